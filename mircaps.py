@@ -1,4 +1,4 @@
-"""The MIRCaps builder for `datasets`, and `load_dataset`, which selects rows without decoding a picture."""
+"""The MIRCaps builder for `datasets`, and `load_dataset`, which selects rows without decoding an image."""
 
 from collections.abc import Iterator
 from dataclasses import astuple
@@ -13,7 +13,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.readme import cache_label
 from mircaps_core.folder.store import Root, digest
-from mircaps_core.pictures.drawing import show
+from mircaps_core.images.drawing import show
 from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, features_of
 from mircaps_core.selection import Names, Selection
 from mircaps_core.stripes import Stripe, mixed_stripes, read_stripe, stripes_in_order
@@ -46,7 +46,7 @@ class MIRCaps(datasets.ArrowBasedBuilder):  # type: ignore[misc]
         if prompt is not None and format is None:
             raise MircapsError("A prompt is only used with format='trl'. Add that, or leave the prompt out.")
         if context and config_name != "region":
-            raise MircapsError("context=True is for the region config: the other two show the whole picture.")
+            raise MircapsError("context=True is for the region config: the other two show the whole image.")
         folder = open_folder(root)
         self._selection = Selection.of(sources, categories, domain, license)
         self._shards = self._selection.shards(folder, config_name)
@@ -109,10 +109,10 @@ def load_dataset(
         split: `train`, `validation` or `test`, or a slice such as `train[:10%]`.
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
         sources: Keep the rows of these sources.
-        categories: Keep the regions of these categories, or the pictures that have one of them.
+        categories: Keep the regions of these categories, or the images that have one of them.
         domain: `general` or `cctv`.
-        license: `commercial` keeps pictures that may be redistributed and used commercially; or SPDX ids.
-        context: For `region`: decode the whole picture too. With `format="trl"` it is the second image.
+        license: `commercial` keeps images that may be redistributed and used commercially; or SPDX ids.
+        context: For `region`: decode the whole image too. With `format="trl"` it is the second image.
         format: `trl` gives `images`, `prompt` and `completion`, one example per caption.
         prompt: With `format="trl"`, the prompt of every example, in place of one that names the caption's aspect.
         streaming: Read the shards as they are needed, with the sources interleaved, and cache nothing.
@@ -135,8 +135,8 @@ def load_dataset(
     )
     if absent := [known for known in SPLITS if known in str(split) and known not in builder.splits]:
         raise MircapsError(
-            f"No chosen {name} row is in the {absent[0]} split, which happens with few pictures. "
-            f"Load {' or '.join(builder.splits)}, widen the selection, or bring more pictures with `mircaps add`."
+            f"No chosen {name} row is in the {absent[0]} split, which happens with few images. "
+            f"Load {' or '.join(builder.splits)}, widen the selection, or bring more images with `mircaps add`."
         )
     if streaming:
         return builder.as_streaming_dataset(split)

@@ -1,6 +1,6 @@
 """`add` and loading against their alternatives, side by side. Needs `pip install globox`.
 
-python -m benchmarks.add_and_load WORK_DIR [--pictures 5000] [--jobs labels,add,region,open,rows]
+python -m benchmarks.add_and_load WORK_DIR [--images 5000] [--jobs labels,add,region,open,rows]
 """
 
 import argparse
@@ -78,7 +78,7 @@ def show(job, ours, theirs, alternative, unit="s"):
 
 
 def labels(bench):
-    """Both sides end with the pictures unpacked and one YOLO file each. Ours also hashes and filters."""
+    """Both sides end with the images unpacked and one YOLO file each. Ours also hashes and filters."""
     import globox
 
     def with_globox(archive, format, directory):
@@ -113,10 +113,10 @@ def labels(bench):
 
 def whole_add(bench):
     with zipfile.ZipFile(bench.work / "coco.zip") as archive:
-        pictures = [archive.read(name) for name in archive.namelist() if name.endswith(".jpg")]
+        images = [archive.read(name) for name in archive.namelist() if name.endswith(".jpg")]
 
     def decode_all(_):
-        for data in pictures:
+        for data in images:
             Image.open(io.BytesIO(data)).load()
 
     def command(directory):
@@ -127,9 +127,9 @@ def whole_add(bench):
     show("the whole of `mircaps add`", bench.seconds(command), bench.seconds(decode_all, 1), "one Pillow decode")
 
 
-def boxes_by_picture(root):
-    pictures = datasets.load_dataset(str(root), "image", split="all").cast_column("image", datasets.Image(decode=False))
-    return [(row["image"]["path"], row["objects"]["bbox"]) for row in pictures]
+def boxes_by_image(root):
+    images = datasets.load_dataset(str(root), "image", split="all").cast_column("image", datasets.Image(decode=False))
+    return [(row["image"]["path"], row["objects"]["bbox"]) for row in images]
 
 
 def crop_of(image, bbox):
@@ -139,8 +139,8 @@ def crop_of(image, bbox):
 
 def region(bench):
     """Ours: from a source without region captions to a loaded config, reading the CSV and cutting every crop."""
-    pictures = boxes_by_picture(bench.built())
-    count, some = sum(len(boxes) for _, boxes in pictures), pictures[:480]
+    images = boxes_by_image(bench.built())
+    count, some = sum(len(boxes) for _, boxes in images), images[:480]
 
     def crops():
         for path, boxes in some:
@@ -196,7 +196,7 @@ def random_rows(bench):
         for at, (path, bbox) in zip(chosen[:500], boxes, strict=False)
     ]
     psnr = 10 * np.log10(255**2 / np.maximum(errors, 1e-3))
-    print(f"crop PSNR against the picture's own pixels: median {np.median(psnr):.1f} dB, lowest {psnr.min():.1f} dB")
+    print(f"crop PSNR against the image's own pixels: median {np.median(psnr):.1f} dB, lowest {psnr.min():.1f} dB")
 
 
 JOBS = {"labels": labels, "add": whole_add, "region": region, "open": open_again, "rows": random_rows}
@@ -205,15 +205,15 @@ JOBS = {"labels": labels, "add": whole_add, "region": region, "open": open_again
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--pictures", type=int, default=5000)
+    parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--jobs", default=",".join(JOBS))
     options = parser.parse_args()
-    bench = Bench(options.work.resolve() / f"{options.pictures}-{options.seed}", options.repeats)
+    bench = Bench(options.work.resolve() / f"{options.images}-{options.seed}", options.repeats)
     datasets.config.HF_DATASETS_CACHE = bench.work / "cache"
     if not (bench.work / "regions.csv").exists():
-        write_sources(bench.work, options.pictures, options.seed)
+        write_sources(bench.work, options.images, options.seed)
     try:
         for name in options.jobs.split(","):
             JOBS[name](bench)

@@ -1,4 +1,4 @@
-"""Time and peak memory of `mircaps assess` on the paper's largest pictures: two JPEGs and a PNG of 7200 x 10800.
+"""Time and peak memory of `mircaps assess` on the paper's largest images: two JPEGs and a PNG of 7200 x 10800.
 
 python -m benchmarks.assess_memory WORK_DIR [--model ID]
 """

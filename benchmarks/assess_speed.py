@@ -1,8 +1,8 @@
 """`mircaps assess` beside the usual tools, on the COCO photos in ../shared/data.
 
-python -m benchmarks.assess_speed plain [--pictures 1000]      needs cleanvision
-python -m benchmarks.assess_speed quality [--pictures 20]      needs pypiqe, brisque, and mmagic with --no-deps
-python -m benchmarks.assess_speed clip --model ID [--pictures 32] [--captions 7]      needs torchmetrics
+python -m benchmarks.assess_speed plain [--images 1000]      needs cleanvision
+python -m benchmarks.assess_speed quality [--images 20]      needs pypiqe, brisque, and mmagic with --no-deps
+python -m benchmarks.assess_speed clip --model ID [--images 32] [--captions 7]      needs torchmetrics
 
 Imports and the loading of models are outside the times, on both sides.
 """
@@ -33,15 +33,15 @@ def plain(options, work):
     from cleanvision import Imagelab
 
     from mircaps_assess.assessing import assess
+    from mircaps_core.images.duplicates import find_duplicates
+    from mircaps_core.images.fingerprint import fingerprint
+    from mircaps_core.images.reading import decode
     from mircaps_core.parallel import thread_count
-    from mircaps_core.pictures.fingerprint import fingerprint
-    from mircaps_core.pictures.reading import decode
-    from mircaps_core.pictures.twins import find_twins
     from mircaps_fetch import add
 
     (photos := work / "photos").mkdir()
     prints, fingerprinting = [], 0
-    for number, (data, *_) in enumerate(variants(options.pictures or 1000)):
+    for number, (data, *_) in enumerate(variants(options.images or 1000)):
         (photos / f"{number}.jpg").write_bytes(data)
         pixels = decode(data)
         seconds, made = timed(fingerprint, pixels)
@@ -51,11 +51,15 @@ def plain(options, work):
 
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         theirs, _ = timed(lambda: Imagelab(str(photos)).find_issues(n_jobs=thread_count(), verbose=False))
-    show(f"cleanvision, {len(prints):,} pictures, {thread_count()} jobs", theirs)
+    show(f"cleanvision, {len(prints):,} images, {thread_count()} jobs", theirs)
     ours, _ = timed(lambda: assess(work / "mircaps", quality=False, clip=False))
     show("assess --no-quality --no-clip, with its report", ours, theirs)
-    searching, pairs = timed(lambda: find_twins(np.array(prints)))
-    show(f"  plus finding the {len(pairs):,} twins, which add has done", ours + fingerprinting + searching, theirs)
+    searching, pairs = timed(lambda: find_duplicates(np.array(prints)))
+    show(
+        f"  plus finding the {len(pairs):,} near-duplicates, which add has done",
+        ours + fingerprinting + searching,
+        theirs,
+    )
     show("  again, from the cache", timed(lambda: assess(work / "mircaps", quality=False, clip=False))[0], theirs)
 
 
@@ -90,7 +94,7 @@ def quality(options, _work):
             return super().scale_features(np.hstack(features))
 
     reuse_freed_memory()
-    photos = [np.asarray(photo) for photo, *_ in real_photos()[: options.pictures or 20]]
+    photos = [np.asarray(photo) for photo, *_ in real_photos()[: options.images or 20]]
     greys, niqe, brisque = list(map(grey_of, photos)), mmagic_niqe(), Brisque()
     quality_scores(greys[0])
     ours, scores = timed(lambda: np.array([quality_scores(grey_of(photo)) for photo in photos]))
@@ -117,7 +121,7 @@ def clip(options, _work):
 
     # All different, and as long as the paper's: about 12.8 words.
     texts = list(dict.fromkeys(f"{caption} Seen outdoors." for *_, captions in real_photos() for caption in captions))
-    paths, each = sorted((COCO / "images").iterdir())[: options.pictures or 32], options.captions
+    paths, each = sorted((COCO / "images").iterdir())[: options.images or 32], options.captions
     subjects = [(path, texts[at * each : (at + 1) * each]) for at, path in enumerate(paths)]
     pairs = [(path, caption) for path, captions in subjects for caption in captions]
 
@@ -153,7 +157,7 @@ if __name__ == "__main__":
     jobs = {"plain": plain, "quality": quality, "clip": clip}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("--pictures", type=int)
+    parser.add_argument("--images", type=int)
     parser.add_argument("--captions", type=int, default=7)
     parser.add_argument("--model", default="openai/clip-vit-base-patch32")
     arguments = parser.parse_args()

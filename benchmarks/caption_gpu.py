@@ -37,11 +37,11 @@ THINGS = [
     "fire",
     "smoke",
 ]
-CHECKS = [YesNo(f"Is there a {thing} in this picture? Answer Yes or No.") for thing in THINGS]
+CHECKS = [YesNo(f"Is there a {thing} in this image? Answer Yes or No.") for thing in THINGS]
 SAMPLED = [replace(request, sampling=Sampling(0.7, 0.9, seed)) for seed, request in enumerate(REQUESTS)]
 
 
-def pictures(count: int, width: int, height: int) -> list[Image.Image]:
+def images(count: int, width: int, height: int) -> list[Image.Image]:
     random = np.random.default_rng(0)
     distinct = [Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8)) for _ in range(min(count, 64))]
     return [distinct[index % len(distinct)] for index in range(count)]
@@ -51,13 +51,13 @@ def report(name: str, seconds: float, baseline: float | None = None) -> None:
     hours = seconds / len(PROMPTS) * PAPER_CAPTIONS / 3600
     peak = torch.cuda.max_memory_allocated() / 2**30
     ratio = f"  {baseline / seconds:.1f}x" if baseline else ""
-    print(f"{name:58} {seconds * 1000:7.1f} ms/picture {hours:6.1f} GPU-hours {peak:5.1f} GiB{ratio}", flush=True)
+    print(f"{name:58} {seconds * 1000:7.1f} ms/image {hours:6.1f} GPU-hours {peak:5.1f} GiB{ratio}", flush=True)
     torch.cuda.reset_peak_memory_stats()
 
 
 def best_generate(model: Any, processor: Any, size: tuple[int, int], batch: int) -> float:
     """Doubles the batch until memory runs out, then tries halfway back."""
-    run_generate(model, processor, pictures(1, *size), len(PROMPTS))
+    run_generate(model, processor, images(1, *size), len(PROMPTS))
     times: list[float] = []
 
     def fits(count: int) -> bool:
@@ -65,7 +65,7 @@ def best_generate(model: Any, processor: Any, size: tuple[int, int], batch: int)
         torch.cuda.reset_peak_memory_stats()
         rows = count * len(PROMPTS)
         try:
-            times.append(run_generate(model, processor, pictures(count, *size), rows, min_new_tokens=NEW_TOKENS)[0])
+            times.append(run_generate(model, processor, images(count, *size), rows, min_new_tokens=NEW_TOKENS)[0])
         except torch.OutOfMemoryError:
             print(f"generate, {size[0]}x{size[1]}, {rows} rows: out of memory", flush=True)
             return False
@@ -90,8 +90,8 @@ def busy_share(engine: Any, sample: list[Image.Image]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--pictures", type=int, default=800, help="for each timing of the engine")
-    count = parser.parse_args().pictures
+    parser.add_argument("--images", type=int, default=800, help="for each timing of the engine")
+    count = parser.parse_args().images
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     model, processor = internvl_14b(PROMPTS + [check.prompt for check in CHECKS])
     print(f"{model.num_parameters() / 1e9:.2f} billion weights")
@@ -101,16 +101,16 @@ def main() -> None:
     engine: Any = engine_for(model, processor, "InternVL3.5-14B")
     engine.chat.end_tokens = frozenset()
     print(engine.limits)
-    run_engine(engine, pictures(32, *small), lambda _: [SAMPLED, CHECKS])
+    run_engine(engine, images(32, *small), lambda _: [SAMPLED, CHECKS])
     torch.cuda.reset_peak_memory_stats()
-    report("engine, 640x480 (1 tile)", run_engine(engine, pictures(count, *small))[0], baselines[small])
-    report("engine, 1280x720 (3 tiles)", run_engine(engine, pictures(count // 2, *large))[0], baselines[large])
-    report("engine, 640x480, only 16 pictures", run_engine(engine, pictures(16, *small))[0], baselines[small])
-    seconds = run_engine(engine, pictures(count, *small), lambda _: [SAMPLED, CHECKS])[0]
+    report("engine, 640x480 (1 tile)", run_engine(engine, images(count, *small))[0], baselines[small])
+    report("engine, 1280x720 (3 tiles)", run_engine(engine, images(count // 2, *large))[0], baselines[large])
+    report("engine, 640x480, only 16 images", run_engine(engine, images(16, *small))[0], baselines[small])
+    seconds = run_engine(engine, images(count, *small), lambda _: [SAMPLED, CHECKS])[0]
     report(f"engine, 640x480, sampled, then {len(CHECKS)} Yes/No checks", seconds)
-    print(f"kernels run {busy_share(engine, pictures(count // 2, *small)):.1%} of the time")
+    print(f"kernels run {busy_share(engine, images(count // 2, *small)):.1%} of the time")
     engine.decoder.operations = Operations
-    report("engine without Triton, 640x480", run_engine(engine, pictures(count // 8, *small))[0], baselines[small])
+    report("engine without Triton, 640x480", run_engine(engine, images(count // 8, *small))[0], baselines[small])
 
 
 if __name__ == "__main__":

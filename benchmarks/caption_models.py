@@ -18,12 +18,12 @@ INTERNVL_TOKENS = {
 }
 
 
-def chat_template(picture: str) -> str:
-    """ChatML, as InternVL and Qwen-VL use it, with `picture` standing for the image."""
+def chat_template(image: str) -> str:
+    """ChatML, as InternVL and Qwen-VL use it, with `image` standing for the image."""
     return (
         "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
         "{% for part in message['content'] %}"
-        f"{{{{ {picture!r} if part['type'] == 'image' else part['text'] }}}}"
+        f"{{{{ {image!r} if part['type'] == 'image' else part['text'] }}}}"
         "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )

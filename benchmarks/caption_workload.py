@@ -1,4 +1,4 @@
-"""The work that the caption benchmarks time: seven prompts a picture, by an engine or by plain `generate`."""
+"""The work that the caption benchmarks time: seven prompts an image, by an engine or by plain `generate`."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,21 +12,21 @@ from mircaps_build.engines.local.chat import ChatFormat
 
 NEW_TOKENS = 32
 PROMPTS = [
-    "Name the main objects that you can see in this picture, in one sentence.",
+    "Name the main objects that you can see in this image, in one sentence.",
     "How large is the main object, compared with the things around it? Answer in one sentence.",
     "What colours does the main object have? Answer in one sentence.",
-    "Say in one sentence what the main object in this picture is doing.",
+    "Say in one sentence what the main object in this image is doing.",
     "In what state or condition is the main object? Answer in one sentence.",
-    "Describe the scene and the surroundings in this picture, in one sentence.",
+    "Describe the scene and the surroundings in this image, in one sentence.",
     "Give one further detail about the main object that is easy to miss, in one sentence.",
 ]
 REQUESTS = [Request(prompt, NEW_TOKENS) for prompt in PROMPTS]
 
 
 def run_engine(
-    engine: Engine, pictures: Sequence[Image.Image], rounds: Callable[[int], Sequence[Sequence[Ask]]] | None = None
+    engine: Engine, images: Sequence[Image.Image], rounds: Callable[[int], Sequence[Sequence[Ask]]] | None = None
 ) -> tuple[float, list[list[Reply]]]:
-    """Seconds a picture, image preparation included, and each picture's replies to its `rounds` or the prompts."""
+    """Seconds an image, image preparation included, and each image's replies to its `rounds` or the prompts."""
 
     def dialogue(index: int) -> Dialogue[tuple[int, list[Reply]]]:
         replies: list[Reply] = []
@@ -35,19 +35,19 @@ def run_engine(
         return index, replies
 
     start = time.perf_counter()
-    results = dict(engine.run(Job(picture.copy, dialogue(index)) for index, picture in enumerate(pictures)))
+    results = dict(engine.run(Job(image.copy, dialogue(index)) for index, image in enumerate(images)))
     seconds = time.perf_counter() - start
     if errors := {reply.error for replies in results.values() for reply in replies if reply.error}:
         raise SystemExit(f"Requests failed, so the time means nothing: {errors}")
-    return seconds / len(pictures), [results[index] for index in range(len(pictures))]
+    return seconds / len(images), [results[index] for index in range(len(images))]
 
 
 def run_generate(
-    model: Any, processor: Any, pictures: Sequence[Image.Image], batch_rows: int, **options: Any
+    model: Any, processor: Any, images: Sequence[Image.Image], batch_rows: int, **options: Any
 ) -> tuple[float, list[str]]:
-    """Seconds a picture and the texts, on the pixels that the engine sees. Preparing them is not counted."""
+    """Seconds an image and the texts, on the pixels that the engine sees. Preparing them is not counted."""
     chat = ChatFormat(model, processor, None)
-    rows = [(chat.fit(picture), request) for picture in pictures for request in REQUESTS]
+    rows = [(chat.fit(image), request) for image in images for request in REQUESTS]
     seconds, texts = 0.0, []
     for first in range(0, len(rows), batch_rows):
         inputs = chat.inputs(*zip(*rows[first : first + batch_rows], strict=True)).to(model.device, model.dtype)
@@ -56,4 +56,4 @@ def run_generate(
             tokens = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, **options).cpu()
         seconds += time.perf_counter() - start
         texts += processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return seconds / len(pictures), [text.strip() for text in texts]
+    return seconds / len(images), [text.strip() for text in texts]

@@ -1,6 +1,6 @@
 """Scoring, against pycocoevalcap and pycocotools.
 
-python -m benchmarks.eval_speed [--captions 5000] [--pictures 2000]
+python -m benchmarks.eval_speed [--captions 5000] [--images 2000]
 
 Both sides must agree to 1e-6. Needs `pip install pycocoevalcap pycocotools`; no Java is used.
 """
@@ -55,7 +55,7 @@ def captions(work, count, chance):
 
 
 def generated_detections(work, count, chance):
-    """COCO's 100 pictures repeated, each with 100 predictions: half near an object, half anywhere."""
+    """COCO's 100 images repeated, each with 100 predictions: half near an object, half anywhere."""
     real = json.loads((METRICS / "detection/instances_val2014_100.json").read_text())
     images, objects, said = [], [], []
     for number in range(count):
@@ -95,11 +95,11 @@ def report(title, ours, rival, theirs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--captions", type=int, default=5000)
-    parser.add_argument("--pictures", type=int, default=2000)
+    parser.add_argument("--images", type=int, default=2000)
     arguments, chance = parser.parse_args(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         captions(Path(scratch), arguments.captions, chance)
         example = METRICS / "detection/instances_val2014_fakebbox100_results.json"
-        detection("COCO's example, 100 pictures", example, METRICS / "detection/instances_val2014_100.json")
-        files = generated_detections(Path(scratch), arguments.pictures, chance)
-        detection(f"{arguments.pictures:,} pictures x 100 predictions", *files)
+        detection("COCO's example, 100 images", example, METRICS / "detection/instances_val2014_100.json")
+        files = generated_detections(Path(scratch), arguments.images, chance)
+        detection(f"{arguments.images:,} images x 100 predictions", *files)

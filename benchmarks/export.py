@@ -1,8 +1,8 @@
 """A YOLO and a COCO export, against globox writing the same labels.
 
-python -m benchmarks.export [--pictures 5000] [--work DIR]
+python -m benchmarks.export [--images 5000] [--work DIR]
 
-Ours opens the folder, checks and links every picture, and writes the labels. globox is timed twice: writing labels
+Ours opens the folder, checks and links every image, and writes the labels. globox is timed twice: writing labels
 that it holds in memory, and reading them from a COCO file first. Needs `pip install globox`.
 """
 
@@ -26,7 +26,7 @@ ROUNDS = 5
 
 
 def make_folder(work, count):
-    """Small pictures, since an export reads only their two ends, with the real photos' boxes: ten each on average."""
+    """Small images, since an export reads only their two ends, with the real photos' boxes: ten each on average."""
     photos, chance = real_photos(), np.random.default_rng(0)
     (work / "in").mkdir(parents=True)
     classes, images, annotations = {}, [], []
@@ -57,7 +57,7 @@ def main(work, count):
     flat = (globox.Annotation(each.image_id.replace("/", "_"), each.image_size, each.boxes) for each in read())
     held = globox.AnnotationSet(flat)
     numbers = {label: number for number, label in enumerate(sorted({box.label for box in held.all_boxes}))}
-    print(f"{len(held):,} pictures, {held.nb_boxes():,} boxes; median of {ROUNDS}")
+    print(f"{len(held):,} images, {held.nb_boxes():,} boxes; median of {ROUNDS}")
     contestants = {
         "read": lambda _: read(),
         "yolo": lambda out: export("yolo", out, filters),
@@ -82,8 +82,8 @@ def main(work, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--pictures", type=int, default=5000)
+    parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--work", type=Path, help="keeps the generated folder for the next run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.work or Path(scratch), arguments.pictures)
+        main(arguments.work or Path(scratch), arguments.images)

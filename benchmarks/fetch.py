@@ -89,8 +89,8 @@ def whole_dataset(arguments, scratch):
             seconds[side] = run(hosts, side, scratch / side)
             folder = read_folder(scratch / side)
             content[side] = [folder.table(name, table) for name in CATALOGUE for table in ("boxes", "captions")]
-            pictures = sum(entry.tables["images"].rows for entry in folder.manifest.sources.values())
-            print(f"{side}: {seconds[side]:.1f} s, {hosts.file_bytes / 1e6:.0f} MB, {pictures:,} pictures")
+            images = sum(entry.tables["images"].rows for entry in folder.manifest.sources.values())
+            print(f"{side}: {seconds[side]:.1f} s, {hosts.file_bytes / 1e6:.0f} MB, {images:,} images")
         assert content["sequence"] == content["fetch"] and not hosts.refusals
         print(f"{seconds['sequence'] / seconds['fetch']:.2f}x at {arguments.rate:g} MB/s; the target is 3x at least")
 
@@ -100,11 +100,11 @@ def coco(arguments, scratch):
     mini = Miniature("coco2014", shots, coco_archives(shots, round(123_287 * arguments.scale) - len(shots)))
     with Hosts(bytes_per_second=arguments.rate * 1e6, latency=0.02) as hosts:
         mini.offer(hosts)
-        offer_release(hosts, release_files(mini, pictures=False, labels=True))
+        offer_release(hosts, release_files(mini, images=False, labels=True))
         seconds = run(hosts, "fetch-coco", scratch / "coco")
     assert read_folder(scratch / "coco").source("coco2014").tables["images"].rows == len(shots)
     needed, offered = sum(len(shot.data) for shot in shots), sum(map(len, mini.files.values()))
-    print(f"{len(shots):,} pictures of {needed / 1e6:.1f} MB in archives of {offered / 1e6:.0f} MB, in {seconds:.1f} s")
+    print(f"{len(shots):,} images of {needed / 1e6:.1f} MB in archives of {offered / 1e6:.0f} MB, in {seconds:.1f} s")
     print(f"read {hosts.file_bytes / 1e6:.1f} MB, annotations and captions included: {hosts.file_bytes / needed:.2f}x")
     print("the target is 1.2x at most")
 
@@ -112,7 +112,7 @@ def coco(arguments, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["all", "coco", "sequence", "fetch", "fetch-coco"])
-    parser.add_argument("--scale", type=float, default=0.01, help="of the paper's picture counts")
+    parser.add_argument("--scale", type=float, default=0.01, help="of the paper's image counts")
     parser.add_argument("--rate", type=float, default=5)
     parser.add_argument("--one-zip", action="store_true", help="the release is one zip, not one for each source")
     parser.add_argument("--root", type=Path, help=argparse.SUPPRESS)

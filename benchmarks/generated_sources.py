@@ -15,7 +15,7 @@ COCO = Path(__file__).parents[2] / "shared" / "data" / "coco"
 
 
 def real_photos():
-    """(picture, [(class name, bbox)], captions) for each photo."""
+    """(image, [(class name, bbox)], captions) for each photo."""
     if not COCO.is_dir():
         sys.exit(f"This benchmark needs the COCO sample in {COCO}.")
     instances = json.loads((COCO / "instances.json").read_text())
@@ -49,7 +49,7 @@ def variants(count, seed=0):
 
 
 def write_sources(directory, count, seed=0):
-    """`coco.zip`, `voc.zip` and `yolo.zip` of the same pictures, with `captions.csv` and a caption for every box."""
+    """`coco.zip`, `voc.zip` and `yolo.zip` of the same images, with `captions.csv` and a caption for every box."""
     directory.mkdir(parents=True, exist_ok=True)
     classes, images, annotations = {}, [], []
     pictures, regions = [("file_name", "caption")], [("file_name", "box_index", "caption")]

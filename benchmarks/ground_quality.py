@@ -1,6 +1,6 @@
 """Masks, discovery and scenes of real models on COCO val2017 photographs. A second run resumes.
 
-python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--pictures 20] [--overlays]
+python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 20] [--overlays]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from mircaps_build.grounding.wording import Lexicon, sentences_in
 from mircaps_core.categories import category_of
 from mircaps_core.folder.grounding import Results
 from mircaps_core.folder.store import read_folder
-from mircaps_core.pictures.drawing import show
+from mircaps_core.images.drawing import show
 from mircaps_core.spans import composition_of
 from mircaps_core.text.cleanse import cleanse
 from mircaps_fetch import add
@@ -89,9 +89,7 @@ def report_masks(photos: Photos, rows: list[Row]) -> None:
             label = min(labels, key=lambda each: np.abs(np.subtract(each["bbox"], bbox)).sum())
             overlaps.append(coco_masks.iou([mask], [true_mask(label, mask["size"])], [0])[0, 0] if mask else 0)
     crowded = sum(len(row["objects"]["bbox"]) > 15 for row in rows)
-    print(
-        f"{len(rows)} pictures, {crowded} with over 15 objects; mask IoU {mean(overlaps):.3f} on {len(overlaps)} boxes"
-    )
+    print(f"{len(rows)} images, {crowded} with over 15 objects; mask IoU {mean(overlaps):.3f} on {len(overlaps)} boxes")
 
 
 def report_scenes(rows: list[Row], briefs: int) -> None:
@@ -107,7 +105,7 @@ def report_scenes(rows: list[Row], briefs: int) -> None:
     print(f"valid spans: {sum(valid)} of {len(valid)}; objects with a verified description: {briefs}")
     for method, counts in by_method.items():
         mentioned, objects = np.sum(counts, axis=0)
-        print(f"{method}: {len(counts) / len(rows):.0%} of pictures, {mentioned / objects:.1%} of objects mentioned")
+        print(f"{method}: {len(counts) / len(rows):.0%} of images, {mentioned / objects:.1%} of objects mentioned")
     descriptions = [text for row in rows for text in row["objects"]["description"] if text]
     for level, texts in (("scene", [row["caption"] for row in rows]), ("object", descriptions)):
         words, sentences = mean(len(t.split()) for t in texts), mean(len(list(sentences_in(t))) for t in texts)
@@ -118,7 +116,7 @@ def report_discovery(photos: Photos, root: Path) -> None:
     """A match is one to one, at mask IoU 0.5. As in COCO's own evaluation, a mask within a crowd counts for nothing."""
     folder, rows = read_folder(root), grounded_rows(root)
     labels = sum(len(photos.objects[coco_id(row)]) for row in folder.table("coco", "images").to_pylist())
-    print(f"discovery in {len(Results(folder, 'discoveries'))} pictures, which have {labels} COCO objects")
+    print(f"discovery in {len(Results(folder, 'discoveries'))} images, which have {labels} COCO objects")
     for title, by_name in (("same category", True), ("any name", False)):
         matched = found = 0
         for row in rows:
@@ -140,11 +138,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--pictures", type=int, default=20)
+    parser.add_argument("--images", type=int, default=20)
     parser.add_argument("--overlays", action="store_true", help="draw each row into WORK_DIR")
     arguments = parser.parse_args()
     photos, work = Photos(arguments.coco), arguments.work
-    prepare(photos, work, arguments.pictures)
+    prepare(photos, work, arguments.images)
     summaries = {name: ground(root=work / name, yes=True, **options) for name, options in RUNS.items()}
     rows = grounded_rows(work / "labelled")
     report_masks(photos, rows)

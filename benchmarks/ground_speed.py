@@ -1,6 +1,6 @@
 """The three stages against a direct implementation with the same models, and the memory that merging masks takes.
 
-python -m benchmarks.ground_speed stages ../shared/data/coco [--picture 0] [--cpu-time]
+python -m benchmarks.ground_speed stages ../shared/data/coco [--image 0] [--cpu-time]
 python -m benchmarks.ground_speed merging
 """
 
@@ -34,19 +34,19 @@ class DirectEngine:
 
     def run(self, jobs: Iterable[Job[Any]]) -> Iterator[Any]:
         for job in jobs:
-            picture = self._chat.fit(job.load())
+            image = self._chat.fit(job.load())
             try:
                 asks = next(job.dialogue)
                 while True:
-                    asks = job.dialogue.send([self.reply(picture, ask) for ask in asks])
+                    asks = job.dialogue.send([self.reply(image, ask) for ask in asks])
             except StopIteration as end:
                 yield end.value
 
-    def reply(self, picture: Image.Image, ask: Ask) -> Reply:
+    def reply(self, image: Image.Image, ask: Ask) -> Reply:
         import torch
 
         self.calls += 1
-        chat, inputs = self._chat, self._chat.inputs([picture], [ask]).to(self._model.dtype)
+        chat, inputs = self._chat, self._chat.inputs([image], [ask]).to(self._model.dtype)
         if not isinstance(ask, Request):
             first = self._model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
             logits = first.logits[0][0].float()
@@ -79,8 +79,8 @@ class DirectSam:
         self._model = transformers.SamModel.from_pretrained(name, dtype=dtype).eval()
         self._processor = transformers.SamProcessor.from_pretrained(name)
 
-    def embed(self, picture: Image.Image, size: Any) -> "DirectSam":
-        self._picture = picture
+    def embed(self, image: Image.Image, size: Any) -> "DirectSam":
+        self._image = image
         return self
 
     def from_boxes(self, corners: Any) -> list[Segment]:
@@ -88,7 +88,7 @@ class DirectSam:
 
         segments = []
         for box in corners.tolist():
-            inputs = self._processor(self._picture, input_boxes=[[box]], return_tensors="pt")
+            inputs = self._processor(self._image, input_boxes=[[box]], return_tensors="pt")
             with torch.inference_mode():
                 pixels = inputs["pixel_values"].to(self._model.dtype)
                 output = self._model(pixels, input_boxes=inputs["input_boxes"].float(), multimask_output=False)
@@ -104,7 +104,7 @@ def time_stages(coco: Path, place: int, *, cpu_time: bool) -> None:
 
     from benchmarks.ground_quality import MODEL, SEGMENTER, Photos
     from mircaps_build.grounding.grounder import Grounder
-    from mircaps_build.grounding.picture import Item, Picture
+    from mircaps_build.grounding.image import Item, Picture
     from mircaps_build.grounding.settings import Settings
     from mircaps_build.runs.models import ModelOptions
 
@@ -143,9 +143,9 @@ def _warm_up() -> Dialogue[None]:
     yield [YesNo("Is it black? Answer Yes or No.")]
 
 
-def _timed(grounder: Any, picture: Any, clock: Callable[[], float]) -> float:
+def _timed(grounder: Any, image: Any, clock: Callable[[], float]) -> float:
     start = clock()
-    grounder.run([picture], 0, lambda *_: None, lambda _: None)
+    grounder.run([image], 0, lambda *_: None, lambda _: None)
     return clock() - start
 
 
@@ -169,11 +169,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["stages", "merging"])
     parser.add_argument("coco", type=Path, nargs="?", default=Path("../shared/data/coco"))
-    parser.add_argument("--picture", type=int, default=0, help="which of those with ten or more objects")
+    parser.add_argument("--image", type=int, default=0, help="which of those with ten or more objects")
     parser.add_argument("--cpu-time", action="store_true", help="on one thread, for a machine that is not idle")
     arguments = parser.parse_args()
     if arguments.what == "stages":
-        time_stages(arguments.coco, arguments.picture, cpu_time=arguments.cpu_time)
+        time_stages(arguments.coco, arguments.image, cpu_time=arguments.cpu_time)
     else:
         time_merging()
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.join [--key index|crop|corners] [--scale 1]
 
-The files have the row counts of the paper's Table 1, and the pictures 1.39M boxes. The five restricted sources take
+The files have the row counts of the paper's Table 1, and the images 1.39M boxes. The five restricted sources take
 the careful join, with its evidence for upstream order. Labels are read before the clock starts.
 """
 
@@ -20,12 +20,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mircaps_core.columns import joined, texts
-from mircaps_core.pictures.reading import Header
+from mircaps_core.images.reading import Header
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.captions.targets import Targets
-from mircaps_fetch.fetching.choosing import choose_pictures
+from mircaps_fetch.fetching.choosing import choose_images
 from mircaps_fetch.intake.caption_tables import merged_captions, resolve, unmatched_table
 from mircaps_fetch.intake.frames import Placement
 from mircaps_fetch.intake.label_rows import frames_of, unify_rows
@@ -38,7 +38,7 @@ from mircaps_fetch.release.paper import Part
 from mircaps_fetch.sources import SOURCES
 from mircaps_fetch.tree import Member, file_member
 
-BOXES_A_PICTURE = {"crowdhuman": 43, "od_virat_tiny": 14.5, "fgvc_aircraft": 1, "cub": 1, "mcships": 1}
+BOXES_PER_IMAGE = {"crowdhuman": 43, "od_virat_tiny": 14.5, "fgvc_aircraft": 1, "cub": 1, "mcships": 1}
 VOCABULARY = (
     "large small red white dark parked moving bright vehicle person smoke near beside under road field sky building "
     "with and standing, flying wearing helmet clear cloudy street water trees behind"
@@ -56,36 +56,36 @@ def make_source(source, directory, key, scale, chance):
     paper = source.facts.paper
     count, captioned = int(paper.images * scale), int(paper.region_captions * scale) // 7
     names = texts([f"{source.name}_{number:012}.jpg" for number in range(count)])
-    total = int(max(BOXES_A_PICTURE.get(source.name, 0) * count, captioned, count))
+    total = int(max(BOXES_PER_IMAGE.get(source.name, 0) * count, captioned, count))
     owners = np.sort(np.concatenate([np.arange(count), chance.integers(0, count, total - count)]))
     index = np.arange(total) - np.searchsorted(owners, owners)
     categories = texts(source.categories).take(chance.integers(0, len(source.categories), total))
     corners = chance.integers(0, 900, (total, 2))
     corners = np.hstack([corners, corners + chance.integers(10, 100, (total, 2))])
-    pictures = [Picture(Member(name, 0, "", ""), []) for name in names.to_pylist()]
+    images = [Picture(Member(name, 0, "", ""), []) for name in names.to_pylist()]
     for owner, category, box in zip(owners.tolist(), categories.to_pylist(), corners.tolist(), strict=True):
-        pictures[owner].boxes.append(Box(category, *box))
+        images[owner].boxes.append(Box(category, *box))
 
     of_caption = np.arange(int(paper.captions * scale)) // 7 % count
     whole = pa.table({"image_name": names.take(of_caption), "caption": sentences(len(of_caption), chance)})
     box = np.repeat(np.sort(chance.choice(total, captioned, replace=False)), 7)
-    picture, category = names.take(owners[box]), categories.take(box)
-    stem = pc.replace_substring(picture, ".jpg", "")
+    image, category = names.take(owners[box]), categories.take(box)
+    stem = pc.replace_substring(image, ".jpg", "")
     keys = {
-        "index": {"image_name": picture, "box_index": index[box], "category": category},
+        "index": {"image_name": image, "box_index": index[box], "category": category},
         "crop": {"crop_name": joined(stem, "_", category, "_", pa.array(index[box]), ".jpg")},
-        "corners": {"image_name": picture, **dict(zip(("x1", "y1", "x2", "y2"), corners[box].T, strict=True))},
+        "corners": {"image_name": image, **dict(zip(("x1", "y1", "x2", "y2"), corners[box].T, strict=True))},
     }[key]
     paths = [directory / f"{source.facts.folder.lower()}_{level}_captions.csv" for level in ("global", "region")]
     pyarrow.csv.write_csv(whole, paths[0])
     pyarrow.csv.write_csv(pa.table(keys | {"caption": sentences(len(box), chance)}), paths[1])
-    return Labelled("generated", pictures, source.categories), paths
+    return Labelled("generated", images, source.categories), paths
 
 
 def targets_of(source, labelled):
-    count = len(labelled.pictures)
+    count = len(labelled.images)
     probes = [Probe(str(number), Header(1000, 1000, 1, False)) for number in range(count)]
-    ids = [f"{source.name}/{picture.member.stem}" for picture in labelled.pictures]
+    ids = [f"{source.name}/{image.member.stem}" for image in labelled.images]
     spec = SourceSpec(source.name, "")
     rows = unify_rows(labelled, probes, [Placement()] * count, ids, np.ones(count, bool), spec, Report())
     return rows, frames_of(probes), ids
@@ -113,11 +113,11 @@ def main():
             with timed("read"):
                 part = Part(source, SourceFiles(*map(file_member, paths)), JoinSettings(), report)
             with timed("join"):
-                choose_pictures(source, labelled.pictures, part.names, report, rebuilt=False)
+                choose_images(source, labelled.images, part.names, report, rebuilt=False)
                 files = part.captions(labelled, rebuilt=rebuilt)
             label_rows, frames, ids = targets_of(source, labelled)
             with timed("join"):
-                targets = Targets(PictureNames(labelled.pictures, ids, ids), label_rows, frames, np.arange(len(ids)))
+                targets = Targets(ImageNames(labelled.images, ids, ids), label_rows, frames, np.arange(len(ids)))
                 resolved = [resolve(file.join(targets, report), targets) for file in files]
                 rows["aside"] += sum(len(unmatched_table(each, report)) for each in resolved)
             with timed("cleanse"):

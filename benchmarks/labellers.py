@@ -68,7 +68,7 @@ def drc(options: Any, seen: Any, unseen: Scenes) -> None:
     own = {"train_vision": options.model == "small", "id_embedding": not options.no_ids}
     model, processor, _ = load_drc(options.base, torch.float32)
     form, examples = RegionFormat(model, processor, None, id_embedding=not options.no_ids), RegionExamples(seen)
-    # Prepared once, or a small model would spend its time waiting for pictures.
+    # Prepared once, or a small model would spend its time waiting for images.
     prepared = torch.utils.data.DataLoader(
         examples, None, num_workers=options.workers, collate_fn=lambda each: pickle.dumps(form.answered(each))
     )
@@ -77,13 +77,13 @@ def drc(options: Any, seen: Any, unseen: Scenes) -> None:
         return replace(drc_learner(options.base, dtype, None, **own), collate=form.training_batch)
 
     out = trained(options, list(map(pickle.loads, prepared)), load)
-    model, pictures = RegionCaptioner(out, None, None, None), [picture for picture, _ in unseen]
+    model, images = RegionCaptioner(out, None, None, None), [image for image, _ in unseen]
     right, count = Counter[str](), Counter[str]()
-    for start in range(0, len(pictures), model.batch):
-        some = pictures[start : start + model.batch]
+    for start in range(0, len(images), model.batch):
+        some = images[start : start + model.batch]
         replies = model.describe([regions_of(Views(each), each.items, LEXICON) for each in some], 24)
-        for picture, row in zip(some, replies, strict=True):
-            for item, reply in zip(picture.items, row, strict=True):
+        for image, row in zip(some, replies, strict=True):
+            for item, reply in zip(image.items, row, strict=True):
                 count[item.category] += 1
                 right[item.category] += place_in(reply.text) == place_in(str(item.brief))
     print("for example:", [reply.text for reply in replies[0]])
@@ -96,10 +96,10 @@ def scm(options: Any, seen: Any, unseen: Scenes) -> None:
     load = partial(load_captioner, options.base, max_pixels=None, train_vision=options.model == "small")
     out = trained(options, SceneExamples(seen, composed=False), load)
 
-    def ask(picture: Any) -> Any:
-        (reply,) = yield [Request(scene_prompt(picture, picture.items, LEXICON, whole=True, as_json=False), 128)]
-        checked = check_scene(read_sentences(reply), picture.items, picture.width, LEXICON)
-        return len(checked.mentioned) == len(picture.items) and not checked.findings, reply.text
+    def ask(image: Any) -> Any:
+        (reply,) = yield [Request(scene_prompt(image, image.items, LEXICON, whole=True, as_json=False), 128)]
+        checked = check_scene(read_sentences(reply), image.items, image.width, LEXICON)
+        return len(checked.mentioned) == len(image.items) and not checked.findings, reply.text
 
     for name, model in (("SCM", out), ("base", options.base)):
         jobs = (Job(partial(Views(each).numbered, each.items, whole=True), ask(each)) for each, _ in unseen)
@@ -116,19 +116,17 @@ def speed(options: Any, _: Any, unseen: Scenes) -> None:
                 grounder.narrator = SceneWriter(grounder.asking)
             grounder.load_labellers(describer=bool(own), narrator=bool(own))
             assert grounder.opened
-            pictures = [
-                picture for picture, _ in Scenes(options.work / "unseen", range(UNSEEN, UNSEEN + options.unseen))
-            ]
-            for picture in pictures:
-                picture.wants_scene = True
-                for item in picture.items:
+            images = [image for image, _ in Scenes(options.work / "unseen", range(UNSEEN, UNSEEN + options.unseen))]
+            for image in images:
+                image.wants_scene = True
+                for item in image.items:
                     item.wants_description = stage == "objects"
             rows: list[Any] = []
             start, cpu = time.perf_counter(), time.process_time()
-            grounder.run(pictures, 0, lambda _, row, rows=rows: rows.append(row), lambda _: None)
-            seconds, cpu = (time.perf_counter() - start) / len(pictures), (time.process_time() - cpu) / len(pictures)
+            grounder.run(images, 0, lambda _, row, rows=rows: rows.append(row), lambda _: None)
+            seconds, cpu = (time.perf_counter() - start) / len(images), (time.process_time() - cpu) / len(images)
             made = Counter(row.get("method") or ("described" if row["text"] else "dropped") for row in rows)
-            print(f"{stage} by {kind if own else 'base'}: {seconds:.2f} s a picture ({cpu:.2f} s of CPU), {dict(made)}")
+            print(f"{stage} by {kind if own else 'base'}: {seconds:.2f} s an image ({cpu:.2f} s of CPU), {dict(made)}")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Generated scenes of look-alikes, as grounded pictures, and a small model of a real architecture to learn them.
+"""Generated scenes of look-alikes, as grounded images, and a small model of a real architecture to learn them.
 
 A scene has two or three balls that are the same pixel for pixel, and a kite, each in its own cell of a 3 by 3 grid.
 """
@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from benchmarks.caption_models import random_model, smolvlm
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_core import masks
 
 SIDE, SIZE = 96, 22
@@ -21,7 +21,7 @@ BEARINGS = ("Northwest", "North", "Northeast", "West", "Centre", "East", "Southw
 
 
 class Scenes:
-    """The same pictures for the same seeds. Has what the examples read of `GroundedPictures`."""
+    """The same images for the same seeds. Has what the examples read of `GroundedImages`."""
 
     def __init__(self, directory: Path, seeds: range, *, place_first: bool = False) -> None:
         directory.mkdir(parents=True, exist_ok=True)
@@ -38,14 +38,14 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict
     random = np.random.default_rng(seed)
     names = list(random.permutation(["ball"] * random.integers(2, 4) + ["kite"]))
     colours = dict(zip(("ball", "kite"), random.choice(COLOURS, 2, replace=False), strict=True))
-    picture, items, caption = Image.new("RGB", (SIDE, SIDE), (70, 70, 70)), [], ""
+    image, items, caption = Image.new("RGB", (SIDE, SIDE), (70, 70, 70)), [], ""
     spans: dict[str, list[Any]] = {"start": [], "end": [], "region_ids": []}
     for at, (name, cell) in enumerate(zip(map(str, names), random.permutation(9), strict=False)):
         x, y = (np.array([cell % 3, cell // 3]) * 32 + random.integers(2, 9, 2)).tolist()
-        shape = Image.new("1", picture.size)
+        shape = Image.new("1", image.size)
         pen = ImageDraw.Draw(shape)
         (pen.ellipse if name == "ball" else pen.rectangle)((x, y, x + SIZE - 1, y + SIZE - 1), 1)
-        picture.paste(str(colours[name]), mask=shape)
+        image.paste(str(colours[name]), mask=shape)
         phrase = f"{'An' if colours[name] == 'orange' else 'A'} {colours[name]} {name}"
         said, mask = f"{phrase} is at the {PLACES[cell]}.", masks.encode(np.asarray(shape))
         own = f"{BEARINGS[cell]}: {phrase}." if place_first else said
@@ -53,7 +53,7 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict
         for column, value in zip(spans.values(), (len(caption), len(caption) + len(phrase), [str(at)]), strict=True):
             column.append(value)
         caption += f"{said} "
-    picture.save(path := directory / f"{seed}.png", compress_level=1)
+    image.save(path := directory / f"{seed}.png", compress_level=1)
     row = {"caption": caption.strip(), "spans": spans, "objects": {"region_id": [item.id for item in items]}}
     return Picture(str(seed), f"{seed:064x}", path, SIDE, SIDE, items=items), row | {"method": "model"}
 
@@ -61,7 +61,7 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict
 def write_small_smolvlm(directory: Path) -> None:
     """SmolVLM's architecture with random weights. A tile is 96 pixels a side, and nine tokens."""
     texts = [f" An A {colour} ball kite is at the {place}." for colour in COLOURS for place in PLACES]
-    texts.append(f"Picture: Describe each object. {' '.join(BEARINGS)}")
+    texts.append(f"Image: Describe each object. {' '.join(BEARINGS)}")
     shape = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 6, "initializer_range": 0.04}
     ends = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     text = shape | ends | {"vocab_size": 400, "num_hidden_layers": 4}

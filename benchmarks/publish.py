@@ -1,9 +1,9 @@
 """Staging a version against `datasets`' own way, its memory, and the bytes that a next version sends again.
 
-python benchmarks/publish.py WORK_DIR [--only staging|configs|memory|resend] [--pictures 10000]
+python benchmarks/publish.py WORK_DIR [--only staging|configs|memory|resend] [--images 10000]
 
 WORK_DIR keeps the generated folders between runs, and needs about 6 GB. Each timing is a new process, from after its
-imports, with the pictures in the page cache.
+imports, with the images in the page cache.
 """
 
 import argparse
@@ -26,10 +26,10 @@ REPO = "lab/mircaps"
 SMALL = 1000
 
 
-def captioned_pictures(root, count):
+def captioned_images(root, count):
     """Real photos, each made a distinct file by a trailer, with their five captions. No boxes, so one config.
 
-    The tables are written directly: staging never decodes a picture, and `add` would spend minutes on these twins.
+    The tables are written directly: staging never decodes an image, and `add` would spend minutes on these copies.
     """
     from mircaps_core.columns import table_of
     from mircaps_core.folder.commit import commit, writing
@@ -170,25 +170,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", choices=["staging", "configs", "memory", "resend"])
-    parser.add_argument("--pictures", type=int, default=10_000)
+    parser.add_argument("--images", type=int, default=10_000)
     parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
-    work, count = options.work.resolve(), options.pictures
+    work, count = options.work.resolve(), options.images
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if options.only in (None, "staging"):
         compare(
             work,
-            f"{count:,} captioned pictures",
-            captioned_pictures(work / f"p{count}", count),
+            f"{count:,} captioned images",
+            captioned_images(work / f"p{count}", count),
             "imagefolder",
             options.repeats,
         )
     if options.only in (None, "configs"):
-        compare(work, f"{SMALL:,} labelled pictures, three configs", labelled_pictures(work), "folder", options.repeats)
+        compare(work, f"{SMALL:,} labelled images, three configs", labelled_pictures(work), "folder", options.repeats)
     if options.only in (None, "memory"):
-        for pictures in (count // 4, count):
-            _, shards, peak = measure(work, with_mircaps, captioned_pictures(work / f"p{pictures}", pictures))
-            print(f"{pictures:,} pictures in {shards} shards: peak {peak:.0f} MB")
+        for images in (count // 4, count):
+            _, shards, peak = measure(work, with_mircaps, captioned_images(work / f"p{images}", images))
+            print(f"{images:,} images in {shards} shards: peak {peak:.0f} MB")
     if options.only in (None, "resend"):
         resend(work)
 

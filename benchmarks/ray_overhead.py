@@ -1,6 +1,6 @@
 """`mircaps caption` with SmolVLM-256M: on a local Ray cluster, against a single process on the same cores.
 
-    python -m benchmarks.ray_overhead PICTURE_FOLDER
+    python -m benchmarks.ray_overhead IMAGE_FOLDER
 
 The single process has a thread for each core, and Ray's workers divide the cores among them. Ray's own processes run
 on those cores too. Starting the cluster and loading the model are not timed. The model computes in float32, where its
@@ -32,13 +32,13 @@ SCORE_TOLERANCE = 1e-3
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--pictures", type=int, default=72)
+    parser.add_argument("--images", type=int, default=72)
     parser.add_argument("--workers", type=int, default=2)
     return parser.parse_args()
 
 
-def timed_rows(pictures: Path, root: Path, ray: str | None = None) -> tuple[float, list[dict[str, Any]]]:
-    add(pictures, "photos", root=root)
+def timed_rows(images: Path, root: Path, ray: str | None = None) -> tuple[float, list[dict[str, Any]]]:
+    add(images, "photos", root=root)
     summary = caption(model=MODEL, device="cpu", dtype="float32", yes=True, ray=ray, root=root)
     print(f"{'Ray' if ray else 'One process'}: {summary.seconds:.1f} s for {summary.new_captions} captions", flush=True)
     rows = pa.concat_tables(set_rows(read_folder(root), summary.set_name, COLUMNS))
@@ -55,12 +55,12 @@ def main() -> None:
     if options.workers < 1 or cores % options.workers:
         sys.exit(f"{cores} cores cannot be divided evenly among {options.workers} workers.")
     with tempfile.TemporaryDirectory() as scratch:
-        (pictures := Path(scratch, "pictures")).mkdir()
-        for path in sorted(options.folder.glob("*.jpg"))[: options.pictures]:
-            shutil.copy(path, pictures)
-        alone, expected = timed_rows(pictures, Path(scratch, "alone"))
+        (images := Path(scratch, "images")).mkdir()
+        for path in sorted(options.folder.glob("*.jpg"))[: options.images]:
+            shutil.copy(path, images)
+        alone, expected = timed_rows(images, Path(scratch, "alone"))
         with local_cluster([cores // options.workers] * options.workers) as cluster:
-            on_ray, rows = timed_rows(pictures, Path(scratch, "on-ray"), cluster.address)
+            on_ray, rows = timed_rows(images, Path(scratch, "on-ray"), cluster.address)
     equal = sum(map(same, rows, expected))
     print(f"{options.workers} workers on {cores} cores take {on_ray / alone - 1:+.1%} against one process.")
     print(f"{equal} of {len(expected)} rows are the same, with scores within {SCORE_TOLERANCE}.")

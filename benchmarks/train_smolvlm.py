@@ -1,4 +1,4 @@
-"""Fine-tune SmolVLM-256M on the COCO sample's captions, and score it on the held-out pictures.
+"""Fine-tune SmolVLM-256M on the COCO sample's captions, and score it on the held-out images.
 
 python -m benchmarks.train_smolvlm DIR [STAGE...]
 

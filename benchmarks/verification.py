@@ -3,7 +3,7 @@
 python benchmarks/verification.py COCO_DIR --fit     # on the tuning half: prints a calibration for the verifier
 python benchmarks/verification.py COCO_DIR           # on the other half: exits with 1 if a target is missed
 
-COCO_DIR holds images/, instances.json and captions.json. Pictures fall into the two halves in turn, by name.
+COCO_DIR holds images/, instances.json and captions.json. Images fall into the two halves in turn, by name.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from mircaps_build.captioning.facts import Facts
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Dialogue
 from mircaps_build.runs.models import ModelOptions, Models
-from mircaps_build.runs.views import SharedPicture
+from mircaps_build.runs.views import SharedImage
 from mircaps_build.verification.chair import Chair
 from mircaps_build.verification.things import things_in
 from mircaps_build.verification.verifier import Claim, Curve
@@ -53,11 +53,11 @@ class Half:
         self.present = {file.name: chair.present(labels[file.name], references[file.name]) for file in self._files}
 
     def ask(self, dialogue: Callable[[str], Dialogue[T]]) -> dict[str, T]:
-        jobs = ((file.name, SharedPicture(file, 0).whole, partial(dialogue, file.name)) for file in self._files)
+        jobs = ((file.name, SharedImage(file, 0).whole, partial(dialogue, file.name)) for file in self._files)
         return self._answers.run(jobs)
 
     def captions(self, captioner: Captioner) -> Captions:
-        """As `mircaps caption --level image` writes them for pictures without labels."""
+        """As `mircaps caption --level image` writes them for images without labels."""
         described = self.ask(lambda name: captioner.describe(int(re.sub(r"\D", "", name) or 0), "image", Facts(), {}))
         return {name: [each.text for each in own.outcomes.values() if each.text] for name, own in described.items()}
 
@@ -68,7 +68,7 @@ class Half:
 
 
 def fit(half: Half, captions: Captions, model: str) -> None:
-    """Things are true or false by COCO's labels. False statements are the captions of the most similar picture."""
+    """Things are true or false by COCO's labels. False statements are the captions of the most similar image."""
 
     def judged(name: str) -> Dialogue[list[tuple[str, bool, float | None]]]:
         truths = {Claim("statement", text): False for text in captions[half.most_like(name)]}
@@ -106,7 +106,7 @@ def logistic(odds: np.ndarray, true: np.ndarray) -> tuple[float, float]:
 
 
 def report(half: Half, unverified: Captions, verified: Captions) -> bool:
-    """Print both runs and the three targets, with 95% intervals from resampling the pictures."""
+    """Print both runs and the three targets, with 95% intervals from resampling the images."""
     for label, captions in (("unverified", unverified), ("verified", verified)):
         score = half.chair.score(captions, half.present)
         print(
@@ -125,7 +125,7 @@ def report(half: Half, unverified: Captions, verified: Captions) -> bool:
     targets = (
         ("CHAIR-i left", ratio, "at most 50%", ratio[0] <= 0.5),
         ("correct mentions kept", right_after / right, "at least 90%", right_after[0] >= 0.9 * right[0]),
-        ("pictures with five captions or more", enough, "at least 90%", enough[0] >= 0.9),
+        ("images with five captions or more", enough, "at least 90%", enough[0] >= 0.9),
     )
     for label, values, target, met in targets:
         low, high = np.quantile(values, [0.025, 0.975])

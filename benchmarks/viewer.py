@@ -43,13 +43,13 @@ def over_http(url, started):
         report(label, [seconds for seconds, _ in runs], f"{statistics.median(r['total'] for _, r in runs):,.0f} found")
 
     first = get("grid").json()
-    report("command started to first page", [time.perf_counter() - started], f"{first['pictures']:,} pictures")
+    report("command started to first page", [time.perf_counter() - started], f"{first['images']:,} images")
     get("grid", q="the")
     report("command started to search ready", [time.perf_counter() - started])
     chance = random.Random(0)
     words = [re.findall(r"[a-z]+", card["caption"].lower()) for card in first["cards"]]
     words = [own[-4:] for own in words if len(own) >= 4][:REPEATS]
-    grid("a page of the grid", [{"page": chance.randint(1, first["pictures"] // 60 + 1)} for _ in range(REPEATS)])
+    grid("a page of the grid", [{"page": chance.randint(1, first["images"] // 60 + 1)} for _ in range(REPEATS)])
     grid("split and category", [{"split": "train", "category": chance.choice(first["categories"])} for _ in words])
     grid("most objects first", [{"order": "objects", "page": page + 1} for page in range(REPEATS)])
     grid("search: one word", [{"q": own[-1]} for own in words])
@@ -57,10 +57,10 @@ def over_http(url, started):
     grid("search: a phrase", [{"q": f'"{" ".join(own)}"'} for own in words])
     grid("search: the letter a", [{"q": "a"}] * REPEATS)
     crowded = get("grid", order="objects").json()["cards"][:REPEATS]
-    for label, cards in (("a picture's details", first["cards"]), ("details of the most crowded", crowded)):
+    for label, cards in (("an image's details", first["cards"]), ("details of the most crowded", crowded)):
         runs = [timed(get, "details", id=card["image_id"])[0] for card in cards]
         report(label, runs, f"{statistics.median(card['objects'] for card in cards):.0f} objects")
-    runs = [timed(get, "picture", id=card["image_id"], small=1)[0] for card in first["cards"]]
+    runs = [timed(get, "image", id=card["image_id"], small=1)[0] for card in first["cards"]]
     report("a thumbnail", runs, "of {width} x {height} pixels".format(**first["cards"][0]))
     return [own[-1] for own in words]
 
@@ -81,7 +81,7 @@ def in_browser(url, words):
         page.wait_for_selector(".card")
         ids = page.locator(".card").evaluate_all("(cards) => cards.map((card) => card.dataset.id)")
         for label, changes in (
-            ("Chromium: open a picture", [{"id": image_id} for image_id in ids[:REPEATS]]),
+            ("Chromium: open an image", [{"id": image_id} for image_id in ids[:REPEATS]]),
             ("Chromium: search", [{"id": None, "q": word} for word in dict.fromkeys(words)]),
         ):
             runs = []

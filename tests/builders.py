@@ -12,8 +12,8 @@ from PIL import Image
 RED = (255, 0, 0)
 
 
-def picture(seed, size=(96, 64), red=None):
-    """A picture that is no twin of another seed's, and has no red but the box `red` (x, y, width, height)."""
+def make_image(seed, size=(96, 64), red=None):
+    """An image that is no near-duplicate of another seed's, and has no red but the box `red` (x, y, width, height)."""
     cells = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
     cells[..., 0] //= 3
     image = Image.fromarray(cells).resize(size, Image.Resampling.BICUBIC)
@@ -29,7 +29,7 @@ def encoded(image, format="JPEG", **options):
 
 
 def jpeg(seed, size=(96, 64), red=None):
-    return encoded(picture(seed, size, red))
+    return encoded(make_image(seed, size, red))
 
 
 def is_red(image):
@@ -74,7 +74,7 @@ def coco_json(boxes_by_file, size=(96, 64)):
 
 
 def street(directory, count=12, first_seed=0, prefix="p"):
-    """A YOLO folder of pictures with a red car and a person each, and `captions.csv` and `regions.csv` in it."""
+    """A YOLO folder of images with a red car and a person each, and `captions.csv` and `regions.csv` in it."""
     files = {"classes.txt": "car\nperson\n"}
     captions, regions = ["file_name,caption"], ["file_name,box_index,caption"]
     for number in range(count):

@@ -21,9 +21,9 @@ def box_mask(bbox, size=(96, 64)):
 
 
 def grounded_streets(directory):
-    """`street` has 40 captioned pictures of a car and a person, with masks, and a discovered dog in one.
+    """`street` has 40 captioned images of a car and a person, with masks, and a discovered dog in one.
 
-    `yard` labels only helmets, and holds ten pictures of `street` again, so that some leak.
+    `yard` labels only helmets, and holds ten images of `street` again, so that some leak.
     """
     root = directory / "mircaps"
     add_street(directory / "street", root=root, count=40, license="CC-BY-4.0")
@@ -46,13 +46,11 @@ def grounded_streets(directory):
         chunk, subjects = read()
         first = chunk.images["split"].to_pylist().index("train")
         dog = {"x": 40.0, "y": 2.0, "width": 9.0, "height": 9.0, "category": "dog"}
-        picture = {"subject": subjects["discoveries"][[first]], "sha256": chunk.images["sha256"].take([first])}
-        store("discoveries", **picture, objects=[[dog]])
+        image = {"subject": subjects["discoveries"][[first]], "sha256": chunk.images["sha256"].take([first])}
+        store("discoveries", **image, objects=[[dog]])
         chunk, subjects = read()
         counts = [box_mask(bbox)["counts"] for bbox in bbox_of(chunk.boxes)]
-        store(
-            "masks", subject=subjects["masks"], sha256=chunk.images["sha256"].take(chunk.picture_of_box), counts=counts
-        )
+        store("masks", subject=subjects["masks"], sha256=chunk.images["sha256"].take(chunk.image_of_box), counts=counts)
         entry.runs.append({})
         commit(folder)
     return root

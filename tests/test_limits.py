@@ -20,7 +20,7 @@ from mircaps_build.captioning.recipe import load_recipe
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch import add
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.labels.coco import read_coco
 from mircaps_fetch.tree import Member, file_member, open_tree
 from tests.builders import coco_json, encoded, jpeg, voc_xml, write, yolo_row
@@ -33,7 +33,7 @@ from tests.capped import capped
 
 pytestmark = pytest.mark.usefixtures("root")
 
-# An `add` of one picture takes about 100 MB, mostly for libraries' code.
+# An `add` of one image takes about 100 MB, mostly for libraries' code.
 LITTLE = 300
 YOLO = {"a.jpg": jpeg(0), "a.txt": yolo_row(0, BOX), "classes.txt": "car"}
 LAUGHS = "<!DOCTYPE a [<!ENTITY e0 'ha'>" + "".join(f"<!ENTITY e{n + 1} '{f'&e{n};' * 9}'>" for n in range(12)) + "]>"
@@ -108,16 +108,16 @@ def test_input_at_a_limit_is_read(case):
     assert (summary.boxes, summary.captions, summary.counts) == (1, 1, {})
 
 
-def test_pictures_and_labels_past_a_limit_are_dropped_and_the_rest_stay():
-    pictures = {"huge.png": png_claiming(13_378, 13_378), "long.png": png_claiming(65_501, 1), "big.png": 2 * 10**9 + 1}
-    pictures |= {"edge.png": encoded(Image.new("L", (65_500, 1)), "PNG"), "b.jpg": jpeg(1), "c.jpg": jpeg(2)}
-    labels = {f"{Path(name).stem}.xml": "" for name in pictures}
+def test_images_and_labels_past_a_limit_are_dropped_and_the_rest_stay():
+    images = {"huge.png": png_claiming(13_378, 13_378), "long.png": png_claiming(65_501, 1), "big.png": 2 * 10**9 + 1}
+    images |= {"edge.png": encoded(Image.new("L", (65_500, 1)), "PNG"), "b.jpg": jpeg(1), "c.jpg": jpeg(2)}
+    labels = {f"{Path(name).stem}.xml": "" for name in images}
     labels |= {"b.xml": 50_000_001, "c.xml": LAUGHS + "<annotation>&e12;</annotation>"}
 
-    summary = capped(LITTLE, add, saved(pictures | labels), "x")
+    summary = capped(LITTLE, add, saved(images | labels), "x")
 
     report = summary.report.read_text()
-    assert summary.pictures == 1
+    assert summary.images == 1
     assert report.count("178,956,970 pixels, and 65,500 a side") == 2
     assert all(limit in report for limit in ("the limit is 2.0 GB", "over 50,000,000 bytes", "declares entities"))
 
@@ -158,7 +158,7 @@ def test_a_tar_that_would_swell_is_refused_unread(kind, message):
         capped(LITTLE, add, "in.tgz", "x")
 
 
-def test_the_limit_of_a_pictures_metadata():
+def test_the_limit_of_an_images_metadata():
     def with_a_note(length):
         path = saved(YOLO | {"facts.jsonl": json.dumps({"file_name": "a.jpg", "note": "a" * length})})
         return capped(LITTLE, add, path, "x", metadata=path / "facts.jsonl")
@@ -170,7 +170,7 @@ def test_the_limit_of_a_pictures_metadata():
 
 def test_too_many_files_are_refused(monkeypatch):
     monkeypatch.setattr("mircaps_fetch.tree.MOST_FILES", 3)
-    assert add(saved(YOLO), "x").pictures == 1
+    assert add(saved(YOLO), "x").images == 1
 
     with pytest.raises(MircapsError, match="over 3 files, the limit"):
         add(saved({"b.jpg": jpeg(1)}), "x")
@@ -180,12 +180,12 @@ def find_the_frames_of_clips(count):
     frames = [Member(f"clips/{clip}/0001.jpg", 0, "", "") for clip in range(count)]
     written = [frame.path.removeprefix("clips/") for frame in frames]
     write(".", {"x.json": coco_json({name: [("car", (at, 0, 9, 9))] for at, name in enumerate(written)})})
-    pictures = read_coco([*frames, file_member("x.json")], Report()).pictures
-    names = PictureNames(pictures, [""] * count, [""] * count)
-    return [picture.boxes[0].x1 for picture in pictures], list(map(names.find, written))
+    images = read_coco([*frames, file_member("x.json")], Report()).images
+    names = ImageNames(images, [""] * count, [""] * count)
+    return [image.boxes[0].x1 for image in images], list(map(names.find, written))
 
 
-def test_many_pictures_of_one_name_find_their_labels_and_captions():
+def test_many_images_of_one_name_find_their_labels_and_captions():
     assert capped(LITTLE, find_the_frames_of_clips, 20_000) == (list(range(20_000)),) * 2
 
 

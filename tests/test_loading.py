@@ -46,7 +46,7 @@ def test_our_loader_stock_loading_and_streams_agree(built, config):
     assert all(row in streamed for row in everything(stock))
 
 
-def test_a_region_row_is_the_crop_with_its_picture_undecoded_unless_asked_for(built):
+def test_a_region_row_is_the_crop_with_its_image_undecoded_unless_asked_for(built):
     row = mircaps.load_dataset("region", "train", root=built)[0]
 
     assert is_red(row["image"])
@@ -195,7 +195,7 @@ def test_a_moved_folder_loads(root, monkeypatch, obstacle):
     assert row["context"].size == (96, 64)
 
 
-def test_importing_the_loader_leaves_pillows_warning_of_huge_pictures_on():
+def test_importing_the_loader_leaves_pillows_warning_of_huge_images_on():
     program = "import mircaps, PIL.Image as I; I.MAX_IMAGE_PIXELS = 3; I.new('L', (3, 3)).crop((0, 0, 2, 2))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "DecompressionBombWarning" in done.stderr

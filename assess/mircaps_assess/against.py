@@ -1,4 +1,4 @@
-"""`--against DIR`: which of the user's own pictures have a twin in the dataset."""
+"""`--against DIR`: which of the user's own images have a near-duplicate in the dataset."""
 
 import os
 from collections import Counter
@@ -11,38 +11,36 @@ import pyarrow as pa
 from mircaps_assess.cache import Cache, keys_of
 from mircaps_assess.pixels.memory import opened, reuse_freed_memory
 from mircaps_assess.pixels.stage import file_stamp
-from mircaps_core.assessment import Against, TwinPair
+from mircaps_core.assessment import Against, DuplicatePair
 from mircaps_core.columns import Indices, positions
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.store import Folder
 from mircaps_core.groups import connected
+from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
+from mircaps_core.images.reading import IMAGE_SUFFIXES, BadImage, Pixels
 from mircaps_core.parallel import in_parallel
-from mircaps_core.pictures.fingerprint import FINGERPRINT_BYTES, fingerprint
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES, BadPicture, Pixels
-from mircaps_core.pictures.twins import find_twins
 
-# Few enough that the twin finder compares every look-alike with every other.
+# Few enough that the near-duplicate finder compares every look-alike with every other.
 _UNCROWDED = 24
 
 
-def list_pictures(directory: Path, skip: Path) -> list[str]:
-    """The picture files under the directory, in order, without hidden ones and those in the dataset folder `skip`."""
+def list_images(directory: Path, skip: Path) -> list[str]:
+    """The image files under the directory, in order, without hidden ones and those in the dataset folder `skip`."""
     if not directory.is_dir():
-        raise MircapsError(
-            f"{directory} is not a folder. Give --against a folder of pictures; unpack an archive first."
-        )
-    if not (paths := sorted(_picture_files(directory, {str(skip)}))):
-        raise MircapsError(f"{directory} holds no picture files. Give --against the folder that has your pictures.")
+        raise MircapsError(f"{directory} is not a folder. Give --against a folder of images; unpack an archive first.")
+    if not (paths := sorted(_image_files(directory, {str(skip)}))):
+        raise MircapsError(f"{directory} holds no image files. Give --against the folder that has your images.")
     return paths
 
 
-def check_against(folder: Folder, pictures: pa.Table, directory: Path, paths: list[str], cache_dir: Path) -> Against:
-    """`pictures` has every picture's `image_id`, `source`, `split` and `sha256`."""
+def check_against(folder: Folder, images: pa.Table, directory: Path, paths: list[str], cache_dir: Path) -> Against:
+    """`pictures` has every image's `image_id`, `source`, `split` and `sha256`."""
     prints, problems = _fingerprints(paths, cache_dir)
     readable = [at for at in range(len(paths)) if at not in problems]
-    matches = _matches(prints[readable], _stored_fingerprints(folder, pictures))
-    twins = pictures.select(["image_id", "source", "split", "sha256"]).take(matches[:, 1]).to_pylist()
+    matches = _matches(prints[readable], _stored_fingerprints(folder, images))
+    duplicates = images.select(["image_id", "source", "split", "sha256"]).take(matches[:, 1]).to_pylist()
     own = [paths[readable[at]] for at in matches[:, 0].tolist()]
     hashes = {path: sha256_of(path) for path in set(own)}
 
@@ -50,7 +48,7 @@ def check_against(folder: Folder, pictures: pa.Table, directory: Path, paths: li
         return _printable(Path(path).relative_to(directory).as_posix())
 
     def counted(column: str) -> dict[str, int]:
-        found = {(twin[column], path) for path, twin in zip(own, twins, strict=True)}
+        found = {(duplicate[column], path) for path, duplicate in zip(own, duplicates, strict=True)}
         return dict(sorted(Counter(label for label, _ in found).items()))
 
     return Against(
@@ -61,13 +59,15 @@ def check_against(folder: Folder, pictures: pa.Table, directory: Path, paths: li
         by_split=counted("split"),
         by_source=counted("source"),
         pairs=[
-            TwinPair(twin["image_id"], twin["split"], name(path), None, hashes[path] == twin["sha256"])
-            for path, twin in zip(own, twins, strict=True)
+            DuplicatePair(
+                duplicate["image_id"], duplicate["split"], name(path), None, hashes[path] == duplicate["sha256"]
+            )
+            for path, duplicate in zip(own, duplicates, strict=True)
         ],
     )
 
 
-def _picture_files(directory: Path, seen: set[str]) -> Iterator[str]:
+def _image_files(directory: Path, seen: set[str]) -> Iterator[str]:
     def fail(error: OSError) -> None:
         raise MircapsError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable, or move it away.")
 
@@ -78,7 +78,7 @@ def _picture_files(directory: Path, seen: set[str]) -> Iterator[str]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
         for name in names:
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES:
+            if not name.startswith(".") and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES:
                 yield os.path.join(parent, name)
 
 
@@ -88,7 +88,7 @@ def _fingerprints(paths: list[str], cache_dir: Path) -> tuple[Pixels, dict[int, 
     with Cache(cache_dir / "against.bin", FINGERPRINT_BYTES, np.uint8) as cache:
         prints, known = cache.get(keys)
         waiting = np.flatnonzero(~known).tolist()
-        results = in_parallel(_fingerprint_or_problem, [paths[at] for at in waiting], "Reading your pictures")
+        results = in_parallel(_fingerprint_or_problem, [paths[at] for at in waiting], "Reading your images")
         for at, result in zip(waiting, results, strict=True):
             if isinstance(result, str):
                 problems[at] = result
@@ -104,30 +104,30 @@ def _fingerprint_or_problem(path: str) -> bytes | str:
     try:
         with opened(path) as rgb:
             return fingerprint(rgb)
-    except BadPicture as error:
+    except BadImage as error:
         return str(error)
     except OSError as error:
         return str(error.strerror)
 
 
-def _stored_fingerprints(folder: Folder, pictures: pa.Table) -> Pixels:
+def _stored_fingerprints(folder: Folder, images: pa.Table) -> Pixels:
     """A row for each row of `pictures`."""
-    prints = np.zeros((len(pictures), FINGERPRINT_BYTES), np.uint8)
+    prints = np.zeros((len(images), FINGERPRINT_BYTES), np.uint8)
     for entry in folder.manifest.sources.values():
         if "fingerprints" in entry.tables:
             with folder.parquet(entry.tables["fingerprints"]) as file:
                 for batch in file.iter_batches(16_384):
                     rows = np.frombuffer(b"".join(batch["fingerprint"].to_pylist()), np.uint8)
-                    at = positions(pictures["sha256"], batch["sha256"])
+                    at = positions(images["sha256"], batch["sha256"])
                     prints[at >= 0] = rows.reshape(-1, FINGERPRINT_BYTES)[at[at >= 0]]
     return prints
 
 
 def _matches(own: Pixels, held: Pixels) -> Indices:
-    """Sorted pairs of a row of `own` and its twin in `held`."""
-    pairs = find_twins(own, held)
+    """Sorted pairs of a row of `own` and its near-duplicate in `held`."""
+    pairs = find_duplicates(own, held)
     found = [_across(pairs, np.arange(len(own)), np.arange(len(held)))]
-    # In a crowd of look-alikes a picture is paired only with its nearest, which may all be the user's own. Those
+    # In a crowd of look-alikes an image is paired only with its nearest, which may all be the user's own. Those
     # that are chained to the dataset in that way are compared with it again, a few at a time.
     leader = connected(len(own) + len(held), pairs)
     unmatched = np.setdiff1d(np.arange(len(own)), found[0][:, 0])
@@ -135,7 +135,7 @@ def _matches(own: Pixels, held: Pixels) -> Indices:
         members, candidates = unmatched[leader[unmatched] == group], np.flatnonzero(leader[len(own) :] == group)
         for start in range(0, len(members), _UNCROWDED):
             few = members[start : start + _UNCROWDED]
-            found.append(_across(find_twins(own[few], held[candidates]), few, candidates))
+            found.append(_across(find_duplicates(own[few], held[candidates]), few, candidates))
     return np.unique(np.concatenate(found), axis=0)
 
 

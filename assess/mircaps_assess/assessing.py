@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_assess import paper
-from mircaps_assess.against import check_against, list_pictures
+from mircaps_assess.against import check_against, list_images
 from mircaps_assess.clip import ClipModel, ClipUnavailable, find_model
 from mircaps_assess.clip.stage import ClipResult, PairQueue, score_pairs
 from mircaps_assess.clip.step import ClipStep
-from mircaps_assess.duplicates import twins_of
+from mircaps_assess.duplicates import duplicates_of
 from mircaps_assess.figures import Evidence, figures_of
 from mircaps_assess.outputs import CLIP_SCORES, REPORT, copy_outputs, write_outputs
 from mircaps_assess.pixels.stage import measure
@@ -39,7 +39,7 @@ _CORRUPTED_LISTED = 1000
 @dataclass(frozen=True)
 class Assessed:
     assessment: Assessment
-    # The HTML report. The JSON and the tables of pictures, twins and scores lie beside it.
+    # The HTML report. The JSON and the tables of images, near-duplicates and scores lie beside it.
     report: Path
 
 
@@ -58,18 +58,18 @@ def assess(
 ) -> Assessed:
     """Measure the dataset, and write a report and its figures to `assessment/` in the folder.
 
-    Results are cached per picture and per caption, so a second run, or one after a kill, does only what is new.
+    Results are cached per image and per caption, so a second run, or one after a kill, does only what is new.
 
     Args:
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
-        sample: Open only this many pictures, drawn at random, and give 95% intervals for what they show.
+        sample: Open only this many images, drawn at random, and give 95% intervals for what they show.
         seed: Chooses the sample.
-        against: A folder of the user's own pictures, to be checked for twins in the dataset.
+        against: A folder of the user's own images, to be checked for near-duplicates in the dataset.
         quality: Compute NIQE, BRISQUE and PIQE.
         clip: Compute CLIPScore. If the `assess` extra or the default model cannot be had, `left_out` says so.
         clip_model: The Hub id or folder of a CLIP model. One that is named must load.
         device: Where CLIP runs: `cuda`, `cuda:N`, `mps` or `cpu`; by default on every GPU.
-        ray: The address of a Ray cluster that measures the pictures and runs CLIP: `auto`, or `HOST:PORT`.
+        ray: The address of a Ray cluster that measures the images and runs CLIP: `auto`, or `HOST:PORT`.
         out: A folder that gets the report and its files too. For a read-only dataset it also holds the cache.
 
     Raises:
@@ -82,21 +82,21 @@ def assess(
     if clip_model and not clip:
         raise MircapsError("--clip-model and --no-clip contradict each other. Leave one out.")
     folder = open_folder(root)
-    pictures, spans = _pictures(folder)
+    images, spans = _images(folder)
     own_dir = Path(against).expanduser().resolve() if against is not None else None
-    own_paths = list_pictures(own_dir, skip=folder.root) if own_dir else []
+    own_paths = list_images(own_dir, skip=folder.root) if own_dir else []
     left_out = {} if quality else {"quality": "NIQE, BRISQUE and PIQE were switched off with --no-quality."}
     model = _find_model(clip, clip_model, left_out)
-    sampled = Sample(sample, seed) if sample is not None and sample < len(pictures) else None
-    chosen = choose(pictures["image_id"], sampled.size, seed) if sampled else np.ones(len(pictures), bool)
+    sampled = Sample(sample, seed) if sample is not None and sample < len(images) else None
+    chosen = choose(images["image_id"], sampled.size, seed) if sampled else np.ones(len(images), bool)
 
     with open_executor(ray, device) as executor, _workplace(folder, out_dir) as home:
         cache_dir = home / "cache"
-        twins = twins_of(folder, pictures)
-        own = check_against(folder, pictures, own_dir, own_paths, cache_dir) if own_dir else None
+        duplicates = duplicates_of(folder, images)
+        own = check_against(folder, images, own_dir, own_paths, cache_dir) if own_dir else None
         release_memory()
-        measures, damage = measure(pictures, chosen, cache_dir, executor, shared_paths(folder, spans), quality=quality)
-        damaged = np.isin(np.arange(len(pictures)), list(damage))
+        measures, damage = measure(images, chosen, cache_dir, executor, shared_paths(folder, spans), quality=quality)
+        damaged = np.isin(np.arange(len(images)), list(damage))
         with tempfile.TemporaryFile(dir=home) as pairs:
             queue = PairQueue(pairs) if model else None
             tallies = {name: _tally(folder, name, rows, queue, chosen & ~damaged) for name, rows in spans.items()}
@@ -106,13 +106,13 @@ def assess(
                 step, shared = ClipStep(model, device), shared_paths(folder, spans, model.name)
                 scored = _score(queue, step, executor, shared, home, left_out, required=bool(clip_model))
 
-        width, height = (numbers(pictures[side]) for side in ("width", "height"))
+        width, height = (numbers(images[side]) for side in ("width", "height"))
         measures = {"width": width, "height": height, "aspect_ratio": width / height, **measures}
         evidence, everything = (
             Evidence(measures, chosen, damaged, scored.pairs if scored else None),
             total(tallies.values()),
         )
-        overall = figures_of(everything, evidence, slice(0, len(pictures)))
+        overall = figures_of(everything, evidence, slice(0, len(images)))
         assessment = Assessment(
             version=ASSESSMENT_VERSION,
             rows=rows_described(folder),
@@ -124,23 +124,23 @@ def assess(
                 category: {size: everything.boxes[category, size] for size in BOX_SIZES}
                 for category in overall.categories
             },
-            corrupted={pictures["image_id"][at].as_py(): damage[at] for at in sorted(damage)[:_CORRUPTED_LISTED]},
+            corrupted={images["image_id"][at].as_py(): damage[at] for at in sorted(damage)[:_CORRUPTED_LISTED]},
             clip_model=model.public_name if model and scored else None,
             worst_pairs=scored.worst if scored else {},
-            duplicates=twins.figures,
+            duplicates=duplicates.figures,
             against=own,
             left_out=left_out,
             paper=paper.published_figures(),
         )
-        write_outputs(folder, home, assessment, pictures, measures, damage, twins, own_dir)
+        write_outputs(folder, home, assessment, images, measures, damage, duplicates, own_dir)
         if out_dir and out_dir != home:
             with locked_output(out_dir):
                 copy_outputs(home, out_dir)
     return Assessed(assessment, (out_dir or home) / REPORT)
 
 
-def _pictures(folder: Folder) -> tuple[pa.Table, dict[str, slice]]:
-    """Every picture of the folder, and the rows that each source has among them."""
+def _images(folder: Folder) -> tuple[pa.Table, dict[str, slice]]:
+    """Every image of the folder, and the rows that each source has among them."""
     tables, spans, start = [], {}, 0
     for source in sorted(folder.manifest.sources):
         images = folder.table(source, "images", ["image_id", "split", "sha256", "width", "height", "file_name"])
@@ -149,7 +149,7 @@ def _pictures(folder: Folder) -> tuple[pa.Table, dict[str, slice]]:
         tables.append(images.add_column(1, "source", pa.repeat(source, len(images))))
         spans[source] = slice(start, start := start + len(images))
     if not start:
-        raise MircapsError(f"{folder.root} has no pictures to assess. Run `mircaps demo`, `fetch` or `add` first.")
+        raise MircapsError(f"{folder.root} has no images to assess. Run `mircaps demo`, `fetch` or `add` first.")
     return pa.concat_tables(tables), spans
 
 
@@ -205,7 +205,7 @@ def _score(
     required: bool,
 ) -> ClipResult | None:
     if not queue.count:
-        left_out["clip_score"] = "There is no CLIPScore, since none of the pictures measured has a caption."
+        left_out["clip_score"] = "There is no CLIPScore, since none of the images measured has a caption."
         return None
     try:
         result = score_pairs(queue, step, executor, shared, home / "cache", home / (CLIP_SCORES + PARTIAL))

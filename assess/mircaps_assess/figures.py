@@ -21,16 +21,16 @@ _MOST_BINS = 40
 
 @dataclass(frozen=True)
 class PairScores:
-    """The CLIPScore of each scored pair, the row of its picture, and whether it is of a region."""
+    """The CLIPScore of each scored pair, the row of its image, and whether it is of a region."""
 
     scores: NDArray[np.float32]
-    pictures: NDArray[np.int32]
+    images: NDArray[np.int32]
     of_region: Mask
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Everything measured. The arrays have an item for each picture of the folder."""
+    """Everything measured. The arrays have an item for each image of the folder."""
 
     measures: Mapping[str, Floats]
     chosen: Mask
@@ -39,7 +39,7 @@ class Evidence:
 
 
 def figures_of(tally: Tally, evidence: Evidence, rows: slice) -> Figures:
-    """For the pictures `rows`, which `tally` counted."""
+    """For the images `rows`, which `tally` counted."""
     measures = {name: values[rows] for name, values in evidence.measures.items()}
     checked, corrupted = int(evidence.chosen[rows].sum()), int(evidence.damaged[rows].sum())
     sizes = np.column_stack([measures["width"], measures["height"]]).astype(np.int64)
@@ -71,7 +71,7 @@ def figures_of(tally: Tally, evidence: Evidence, rows: slice) -> Figures:
     )
 
 
-def figure_of(values: NDArray[Any], share: float | None = None, pictures: Indices | None = None) -> Figure | None:
+def figure_of(values: NDArray[Any], share: float | None = None, images: Indices | None = None) -> Figure | None:
     """`share` is how much of the population was sampled, if it was; `pictures` as for `mean_interval`."""
     if not len(values):
         return None
@@ -80,7 +80,7 @@ def figure_of(values: NDArray[Any], share: float | None = None, pictures: Indice
     edges = _edges(*((low, high) if len(values) > 400 else (lowest, highest)), whole=values.dtype.kind == "i")
     counts = np.histogram(values, [-np.inf, *edges[1:-1], np.inf])[0].tolist()
     mean, deviation = float(values.mean(dtype=float)), float(values.std(dtype=float))
-    interval = mean_interval(values, share, pictures) if share else None
+    interval = mean_interval(values, share, images) if share else None
     return Figure(len(values), mean, deviation, lowest, median, highest, Histogram(edges, counts), interval)
 
 
@@ -112,10 +112,10 @@ def _captions(tally: CaptionTally) -> CaptionFigures | None:
 
 
 def _clip_scores(pairs: PairScores, rows: slice, share: float | None) -> dict[str, Figure]:
-    own = (pairs.pictures >= rows.start) & (pairs.pictures < rows.stop)
+    own = (pairs.images >= rows.start) & (pairs.images < rows.stop)
     result = {}
     for level, wanted in (("image", own & ~pairs.of_region), ("region", own & pairs.of_region), ("overall", own)):
-        if figure := figure_of(pairs.scores[wanted], share, pairs.pictures[wanted].astype(np.int64)):
+        if figure := figure_of(pairs.scores[wanted], share, pairs.images[wanted].astype(np.int64)):
             # As in torchmetrics, the floor at zero applies to the mean and not to each pair.
             figure.mean = max(figure.mean, 0.0)
             figure.interval = figure.interval and (max(figure.interval[0], 0.0), max(figure.interval[1], 0.0))

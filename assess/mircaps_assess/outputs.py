@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mircaps_assess.duplicates import Twins
+from mircaps_assess.duplicates import DuplicateFindings
 from mircaps_assess.report.page import report_html
 from mircaps_assess.report.thumbnails import Thumbnails
 from mircaps_core.assessment import SIZE_MEASURES, Assessment
@@ -20,11 +20,11 @@ from mircaps_core.spreadsheet import csv_parts
 REPORT = "report.html"
 CLIP_SCORES = "clip_scores.parquet"
 
-_FIGURES, _PICTURES, _TWINS, _AGAINST = "assessment.json", "pictures.csv", "twins.csv", "against.csv"
+_FIGURES, _IMAGES, _DUPLICATES, _AGAINST = "assessment.json", "pictures.csv", "twins.csv", "against.csv"
 _AGAINST_COLUMNS = pa.schema(
     {"twin": pa.string(), "image_id": pa.string(), "split": pa.string(), "identical": pa.bool_()}
 )
-_FILES = (REPORT, _FIGURES, _PICTURES, _TWINS, _AGAINST, CLIP_SCORES)
+_FILES = (REPORT, _FIGURES, _IMAGES, _DUPLICATES, _AGAINST, CLIP_SCORES)
 _ROWS_AT_ONCE = 65_536
 
 
@@ -32,21 +32,21 @@ def write_outputs(
     folder: Folder,
     home: Path,
     assessment: Assessment,
-    pictures: pa.Table,
+    images: pa.Table,
     measures: Mapping[str, Floats],
     damage: Mapping[int, str],
-    twins: Twins,
+    duplicates: DuplicateFindings,
     own_dir: Path | None,
 ) -> None:
     """A file that this run did not produce is removed, so that all of them describe one run."""
-    table = pictures.select(["image_id", "source", "split", "width", "height"])
+    table = images.select(["image_id", "source", "split", "width", "height"])
     for name, values in measures.items():
         if name not in SIZE_MEASURES[:2]:
             table = table.append_column(name, pa.array(values.round(4), mask=~np.isfinite(values)))
-    table = table.append_column("twin_group", twins.groups)
+    table = table.append_column("twin_group", duplicates.groups)
     table = table.append_column("damage", texts([damage.get(at) for at in range(len(table))]))
-    replace_file(home / _PICTURES, _csv_parts(table))
-    replace_file(home / _TWINS, _csv_parts(twins.pairs))
+    replace_file(home / _IMAGES, _csv_parts(table))
+    replace_file(home / _DUPLICATES, _csv_parts(duplicates.pairs))
     if assessment.against:
         pairs = pa.Table.from_pylist(msgspec.to_builtins(assessment.against.pairs), _AGAINST_COLUMNS)
         replace_file(home / _AGAINST, _csv_parts(pairs.rename_columns({"twin": "file"})))
@@ -56,7 +56,7 @@ def write_outputs(
         settle(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
     else:
         (home / CLIP_SCORES).unlink(missing_ok=True)
-    replace_file(home / REPORT, [report_html(assessment, folder, Thumbnails(folder, pictures, own_dir)).encode()])
+    replace_file(home / REPORT, [report_html(assessment, folder, Thumbnails(folder, images, own_dir)).encode()])
     replace_file(home / _FIGURES, [as_json(assessment)])
 
 

@@ -1,4 +1,4 @@
-"""Choosing a sample of pictures, and the 95% intervals of what it shows."""
+"""Choosing a sample of images, and the 95% intervals of what it shows."""
 
 import math
 from statistics import NormalDist
@@ -22,15 +22,15 @@ def choose(image_ids: Column, size: int, seed: int) -> Mask:
     return chosen
 
 
-def mean_interval(values: Floats, share: float, pictures: Indices | None = None) -> tuple[float, float] | None:
+def mean_interval(values: Floats, share: float, images: Indices | None = None) -> tuple[float, float] | None:
     """For the mean of a population of which `share` was sampled.
 
-    Values that belong to one picture were drawn together, so `pictures` says whose each is.
+    Values that belong to one image were drawn together, so `pictures` says whose each is.
     """
     mean = float(values.mean(dtype=float))
     residuals = values - mean
-    if pictures is not None:
-        residuals = np.bincount(pictures, residuals)[np.bincount(pictures) > 0].astype(np.float64)
+    if images is not None:
+        residuals = np.bincount(images, residuals)[np.bincount(images) > 0].astype(np.float64)
     draws = len(residuals)
     if draws < 2:
         return None

@@ -58,21 +58,21 @@ class Tally:
 
     def add_chunk(self, chunk: Chunk) -> None:
         images = chunk.images
-        (of_pictures, pictures), (of_boxes, boxes) = chunk.picture_captions, chunk.box_captions
-        self.captions["image"].add(of_pictures["text"], of_pictures["origin"], len(np.unique(pictures)))
+        (of_images, pictures), (of_boxes, boxes) = chunk.image_captions, chunk.box_captions
+        self.captions["image"].add(of_images["text"], of_images["origin"], len(np.unique(pictures)))
         self.captions["region"].add(of_boxes["text"], of_boxes["origin"], len(np.unique(boxes)))
 
         splits = positions(images["split"], texts(SPLITS))
         has_metadata = positions(images["metadata"].fill_null(""), texts(["", "{}"])) < 0
         owners = (
-            slice(None), numbers(images["labelled"]), chunk.picture_of_box, pictures, chunk.picture_of_box[boxes],
+            slice(None), numbers(images["labelled"]), chunk.image_of_box, pictures, chunk.image_of_box[boxes],
             has_metadata,
         )  # fmt: skip
         self.counts += np.column_stack([np.bincount(splits[own], minlength=len(SPLITS)) for own in owners])
 
         areas = numbers(chunk.boxes["width"]) * numbers(chunk.boxes["height"])
         frames = frames_of(images).prod(axis=1)
-        self.box_scales.append(np.sqrt(areas / frames[chunk.picture_of_box]).astype(np.float32))
+        self.box_scales.append(np.sqrt(areas / frames[chunk.image_of_box]).astype(np.float32))
         names, categories = distinct(chunk.boxes["category"])
         cells = np.bincount(categories * len(BOX_SIZES) + np.digitize(areas, _BOX_AREA_LIMITS))
         for cell in np.flatnonzero(cells).tolist():
@@ -110,7 +110,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 
 def unlabelled(folder: Folder, source: str) -> dict[str, int]:
-    """For each of the 15 categories, the pictures whose labels do not cover it."""
+    """For each of the 15 categories, the images whose labels do not cover it."""
     images, label_sets = folder.table(source, "images", ["input", "labelled"]), folder.source(source).inputs
     labelled = _counted(images["input"].filter(images["labelled"]))
     return {

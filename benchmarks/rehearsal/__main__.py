@@ -28,7 +28,7 @@ _PROGRAMS = {"input": ["-m", "benchmarks.rehearsal.inputs"], "python": ["-c"]}
 
 
 def answer(call):
-    """The stand-in for a chat model. It never looks at the picture."""
+    """The stand-in for a chat model. It never looks at the image."""
     if re.search(r"yes or no", call.prompt, re.I):
         return "Yes"
     if "numbered" in call.prompt or "Merge them" in call.prompt:

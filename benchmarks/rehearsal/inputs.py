@@ -35,7 +35,7 @@ def move(folder, place):
     Path(folder).rename(place)
 
 
-def ten_pictures():
+def ten_images():
     """With boxes and captions. Their names sort far apart, so each falls into a shard of its own."""
     sentences, files = Sentences(10), {"classes.txt": "person\n"}
     captions, regions = ["file_name,caption"], ["file_name,box_index,caption"]
@@ -64,11 +64,11 @@ def _runs_of_subjects(folder):
     for source in folder.manifest.sources:
         images, boxes = folder.table(source, "images"), folder.table(source, "boxes")
         subjects = Subjects(images, boxes)
-        order = np.argsort(subjects.pictures, kind="stable")
+        order = np.argsort(subjects.images, kind="stable")
         for at in np.split(order, range(_RESULTS_PER_PART, len(order), _RESULTS_PER_PART)):
             own = take_or_null(boxes.select([*BBOX, "category"]), np.maximum(at - len(images), -1))
             own = own.append_column("subject", pa.array(subjects.keys[at]))
-            yield own.append_column("sha256", images["sha256"].take(subjects.pictures[at]))
+            yield own.append_column("sha256", images["sha256"].take(subjects.images[at]))
 
 
 def _said(count, chance):
@@ -85,7 +85,7 @@ def _pool():
 
 
 def caption_results():
-    """Seven captions of every picture and box, as a whole run of `caption` would store them."""
+    """Seven captions of every image and box, as a whole run of `caption` would store them."""
     chance = np.random.default_rng(0)
     with writing(None) as folder:
         folder.manifest.caption_sets["all"] = CaptionSet("model:stand-in", {"recipe": "0123abcd"})
@@ -146,15 +146,15 @@ def predictions():
     files = {"captions": [], "detection": [], "grounded": [], "referring": []}
     for part in ChosenRows(EVERYTHING, "grounded", "test").parts(["image_id", "objects"]):
         for row in part.rows.to_pylist():
-            objects, picture = row["objects"], {"image_id": row["image_id"]}
+            objects, image = row["objects"], {"image_id": row["image_id"]}
             said = sentences.about(objects["category"][0])
-            files["captions"].append(picture | {"caption": said[0]})
+            files["captions"].append(image | {"caption": said[0]})
             for category, box in zip(objects["category"], objects["bbox"], strict=True):
                 moved = [side + chance.uniform(-2, 2) for side in box]
-                files["detection"].append(picture | {"category": category, "bbox": moved, "score": chance.random()})
+                files["detection"].append(image | {"category": category, "bbox": moved, "score": chance.random()})
             phrases = [f"a {category}" for category in objects["category"][:5]]
             files["grounded"].append(
-                picture | {"caption": said[0], "phrases": phrases, "pred_masks": objects["mask"][:5]}
+                image | {"caption": said[0], "phrases": phrases, "pred_masks": objects["mask"][:5]}
             )
             for region, mask in zip(objects["region_id"], objects["mask"][::-1], strict=True):
                 files["referring"].append({"region_id": region, "segmentation": mask})

@@ -1,7 +1,7 @@
 """A stand-in for the release and for the five sources that it leaves out, each in its real layout.
 
-Pictures, captions and captioned boxes follow the paper's Table 1, and boxes its total. Most boxes are CrowdHuman's, in
-crowds of up to 800. OD-VIRAT's frames come from fixed cameras, and some fire pictures are copies of D-Fire's.
+Images, captions and captioned boxes follow the paper's Table 1, and boxes its total. Most boxes are CrowdHuman's, in
+crowds of up to 800. OD-VIRAT's frames come from fixed cameras, and some fire images are copies of D-Fire's.
 """
 
 import io
@@ -51,23 +51,23 @@ def box_totals():
     return totals | {"crowdhuman": ABSTRACT_BOXES - sum(totals.values())}
 
 
-def box_counts(source, pictures, total, chance):
-    if total <= pictures:
-        return np.ones(pictures, int)
-    weights, least = chance.lognormal(0, 1, pictures), np.ones(pictures, int)
+def box_counts(source, images, total, chance):
+    if total <= images:
+        return np.ones(images, int)
+    weights, least = chance.lognormal(0, 1, images), np.ones(images, int)
     if source == "dfire":
-        least = (chance.random(pictures) > _DFIRE_EMPTY_SHARE).astype(int)
+        least = (chance.random(images) > _DFIRE_EMPTY_SHARE).astype(int)
     if source == "crowdhuman":  # a body and a head each
-        weights = weights.clip(0, weights.mean() * _LARGEST_CROWD * pictures / total * 0.9)
-        return 2 * (1 + chance.multinomial(total // 2 - pictures, weights / weights.sum()))
+        weights = weights.clip(0, weights.mean() * _LARGEST_CROWD * images / total * 0.9)
+        return 2 * (1 + chance.multinomial(total // 2 - images, weights / weights.sum()))
     return least + chance.multinomial(total - least.sum(), weights * least / (weights * least).sum())
 
 
 def shots_of(source, scale):
     number_of_source, categories = list(CATALOGUE).index(source), SOURCES[source].categories
     chance = np.random.default_rng(number_of_source)
-    pictures = round(CATALOGUE[source].paper.images * scale)
-    for number, count in enumerate(box_counts(source, pictures, round(box_totals()[source] * scale), chance).tolist()):
+    images = round(CATALOGUE[source].paper.images * scale)
+    for number, count in enumerate(box_counts(source, images, round(box_totals()[source] * scale), chance).tolist()):
         sides = chance.uniform(12, 24 if count > 100 else 60, (count, 2))
         boxes = np.hstack([chance.random((count, 2)) * ([WIDTH, HEIGHT - 20] - sides), sides]).round(1).tolist()
         shares = [1 - _DFIRE_SMOKE_SHARE, _DFIRE_SMOKE_SHARE] if source == "dfire" else None
@@ -75,7 +75,7 @@ def shots_of(source, scale):
             ["person", "head"] * (count // 2) if source == "crowdhuman" else chance.choice(categories, count, p=shares)
         )
         if source == "od_virat_tiny":
-            pixels = pixels_of(number_of_source, number * _CAMERAS // pictures)
+            pixels = pixels_of(number_of_source, number * _CAMERAS // images)
             for x, y, *_ in boxes[:12]:
                 pixels[int(y) : int(y) + 5, int(x) : int(x) + 3] = chance.integers(0, 256, 3)
         elif source in _COPIES_OF_DFIRE and number % _COPIES_OF_DFIRE[source] == 0:

@@ -20,7 +20,7 @@ def _refuse_kernel(name: str, **_: object) -> NoReturn:
     raise MircapsError(f"This model needs the Hub's compiled code {name}. To run that, set USE_HUB_KERNELS=YES.")
 
 
-# Several kinds of quantization fetch their kernels whatever this variable says, some only at the first picture.
+# Several kinds of quantization fetch their kernels whatever this variable says, some only at the first image.
 if not is_env_variable_true("USE_HUB_KERNELS"):
     hub_kernels.get_kernel_hub = _refuse_kernel  # type: ignore[attr-defined]
 

@@ -24,11 +24,11 @@ _SUMMARISED = {
 @app.command()
 def assess(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON, and nothing else.")] = False,
-    sample: Annotated[
-        int | None, typer.Option(metavar="N", help="Open only N pictures, and give 95% intervals.")
-    ] = None,
+    sample: Annotated[int | None, typer.Option(metavar="N", help="Open only N images, and give 95% intervals.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the sample.")] = 0,
-    against: Annotated[Path | None, typer.Option(metavar="DIR", help="Your own pictures, to check for twins.")] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your own images, to check for near-duplicates.")
+    ] = None,
     quality: Annotated[bool, typer.Option("--quality/--no-quality", help="NIQE, BRISQUE and PIQE.")] = True,
     clip: Annotated[bool, typer.Option("--clip/--no-clip", help="CLIPScore. Needs the assess extra.")] = True,
     clip_model: Annotated[
@@ -73,28 +73,28 @@ def assess(
 
 
 def _print_summary(assessment: "Assessment") -> None:
-    overall, paper, twins = assessment.overall, assessment.paper, assessment.duplicates
+    overall, paper, duplicates = assessment.overall, assessment.paper, assessment.duplicates
     counts = overall.counts
     print(
-        f"{counts.pictures:,} pictures, {counts.boxes:,} boxes, {counts.captions:,} captions, "
+        f"{counts.pictures:,} images, {counts.boxes:,} boxes, {counts.captions:,} captions, "
         f"{counts.region_captions:,} region captions"
     )
-    heading = f"  95% interval, from {assessment.sample.size:,} pictures" if assessment.sample else ""
+    heading = f"  95% interval, from {assessment.sample.size:,} images" if assessment.sample else ""
     print(f"  {'':<20}{'mean':>10}{'paper':>10}{heading}")
     for name, title in _SUMMARISED.items():
         _print_figure(title, overall.measures.get(name), paper["measures"][name])
     for level in ("image", "region"):
         _print_figure(f"CLIPScore, {level}", overall.clip_score.get(level), paper["clip_score"][level])
     advice = " Run: mircaps verify" if overall.integrity.corrupted else ""
-    print(f"Corrupted: {overall.integrity.corrupted:,} of {overall.integrity.checked:,} pictures.{advice}")
+    print(f"Corrupted: {overall.integrity.corrupted:,} of {overall.integrity.checked:,} images.{advice}")
     print(
-        f"Pictures with a twin: {twins.pictures_with_twin:,}. "
-        f"Validation or test pictures with one in train: {sum(twins.leaks.values()):,}."
+        f"Images with a near-duplicate: {duplicates.pictures_with_twin:,}. "
+        f"Validation or test images with one in train: {sum(duplicates.leaks.values()):,}."
     )
     if own := assessment.against:
         splits = ", ".join(f"{count:,} in {split}" for split, count in own.by_split.items())
         print(
-            f"Your pictures with a twin in the dataset: {own.pictures_with_twin:,} of {own.pictures:,}"
+            f"Your images with a near-duplicate in the dataset: {own.pictures_with_twin:,} of {own.pictures:,}"
             + (f" ({splits}); see against.csv." if splits else ".")
         )
         if own.unreadable:

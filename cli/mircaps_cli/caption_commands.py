@@ -32,9 +32,9 @@ _USES = {"replace": "replaces other captions", "fill": "fills gaps", "off": "off
 @with_options(run=run_options)
 def caption(
     *,
-    level: Annotated[Literal["image", "region"] | None, typer.Option(help="Only pictures, or only boxes.")] = None,
+    level: Annotated[Literal["image", "region"] | None, typer.Option(help="Only images, or only boxes.")] = None,
     source: SourcesOption = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only N pictures, with their boxes.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only N images, with their boxes.")] = None,
     recipe: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own prompts; see `mircaps recipe`.")] = None,
     set_name: Annotated[
         str | None, typer.Option("--set", metavar="NAME", help="The set to write. Default: named after the model.")
@@ -42,7 +42,7 @@ def caption(
     use: UseOption = None,
     run: dict[str, Any],
 ) -> None:
-    """Write seven checked captions for each picture and box. Run it again to resume."""
+    """Write seven checked captions for each image and box. Run it again to resume."""
     from mircaps_build import caption
 
     summary = caption(level=level, sources=source or (), limit=limit, recipe=recipe, set_name=set_name, use=use, **run)
@@ -90,7 +90,7 @@ def _print_dry_run(summary: "CaptionSummary") -> None:
 
     print(
         f"Would write up to {summary.most_captions:,} captions to the set {summary.set_name}; "
-        f"{summary.already_done:,} pictures and boxes are done already."
+        f"{summary.already_done:,} images and boxes are done already."
     )
     print_counts(summary.left_out)
     if summary.estimated_seconds is not None:
@@ -100,13 +100,13 @@ def _print_dry_run(summary: "CaptionSummary") -> None:
 def _print_run(summary: "CaptionSummary") -> None:
     from mircaps_build.runs.estimate import format_duration
 
-    if summary.pictures or summary.boxes:
+    if summary.images or summary.boxes:
         print(
             f"Wrote {summary.new_captions:,} captions in {format_duration(summary.seconds)}, "
             f"and turned down {summary.rejected.total():,} answers on the way."
         )
     else:
-        print(f"There is nothing left to describe; {summary.already_done:,} pictures and boxes are done.")
+        print(f"There is nothing left to describe; {summary.already_done:,} images and boxes are done.")
     if counts := dict(sorted((summary.left_out | summary.missing).items())):
         print_counts(counts)
         print(f"Each is listed in {summary.report}")

@@ -52,11 +52,11 @@ def add(
     name: Annotated[str, typer.Option(help="The source to create, or to add to.")],
     path: Annotated[
         Path | None,
-        typer.Argument(help="A folder, zip or tar: pictures, with any labels. Leave it out to add only captions."),
+        typer.Argument(help="A folder, zip or tar: images, with any labels. Leave it out to add only captions."),
     ] = None,
-    captions: Annotated[list[Path] | None, _files("Picture captions: CSV, TSV, JSON Lines or COCO JSON.")] = None,
+    captions: Annotated[list[Path] | None, _files("Image captions: CSV, TSV, JSON Lines or COCO JSON.")] = None,
     region_captions: Annotated[list[Path] | None, _files("Box captions, by index, coordinates or crop name.")] = None,
-    metadata: Annotated[list[Path] | None, _files("A row of facts for each picture.")] = None,
+    metadata: Annotated[list[Path] | None, _files("A row of facts for each image.")] = None,
     labels: Annotated[
         Path | None, typer.Option(help="A folder, archive or file of labels, in place of PATH's labels.")
     ] = None,
@@ -64,8 +64,8 @@ def add(
         list[str] | None,
         typer.Option("--map", metavar="OLD=NEW", help="Rename a class; OLD= drops it. May be repeated."),
     ] = None,
-    license: Annotated[str | None, typer.Option(metavar="SPDX", help="For pictures that state no licence.")] = None,
-    attribution: Annotated[str, typer.Option(help="For pictures that state no credit.")] = "",
+    license: Annotated[str | None, typer.Option(metavar="SPDX", help="For images that state no licence.")] = None,
+    attribution: Annotated[str, typer.Option(help="For images that state no credit.")] = "",
     domain: Annotated[Literal["general", "cctv"] | None, typer.Option(help="Default: general.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Make the source exactly this input.")] = False,
     format: Annotated[
@@ -77,11 +77,11 @@ def add(
     index_per_category: IndexPerCategoryOption = False,
     bbox_format: BboxFormatOption = None,
     box_frame: Annotated[
-        Literal["upright", "stored"] | None, typer.Option(help="How EXIF-rotated pictures were shown when labelled.")
+        Literal["upright", "stored"] | None, typer.Option(help="How EXIF-rotated images were shown when labelled.")
     ] = None,
     root: RootOption = None,
 ) -> None:
-    """Add your own pictures, with their labels and captions."""
+    """Add your own images, with their labels and captions."""
     from mircaps_fetch import add, add_captions
 
     of_captions: dict[str, Any] = {
@@ -93,7 +93,7 @@ def add(
         "bbox_format": bbox_format,
         "root": root,
     }
-    of_pictures: dict[str, Any] = {
+    of_images: dict[str, Any] = {
         "metadata": metadata,
         "labels": labels,
         "class_map": pairs("--map", class_map),
@@ -104,6 +104,6 @@ def add(
         "box_frame": box_frame,
         "replace": replace,
     }
-    if path is None and any(of_pictures.values()):
-        raise MircapsError("Without PATH, only captions can be added. For the other options, give the pictures again.")
-    print_summary(add(path, name, **of_captions, **of_pictures) if path else add_captions(name, **of_captions))
+    if path is None and any(of_images.values()):
+        raise MircapsError("Without PATH, only captions can be added. For the other options, give the images again.")
+    print_summary(add(path, name, **of_captions, **of_images) if path else add_captions(name, **of_captions))

@@ -165,7 +165,7 @@ def _print(result: "Evaluation", as_json: bool) -> None:
 
 
 def _print_scores(title: str, scores: "Scores") -> None:
-    print(f"{title}: {scores.pictures:,} pictures" + (", with 95% intervals" if scores.intervals else ""))
+    print(f"{title}: {scores.pictures:,} images" + (", with 95% intervals" if scores.intervals else ""))
     for name, value in scores.scores.items():
         line = f"  {name:<12}{value:>8.4f}"
         if name in scores.intervals:

@@ -46,7 +46,7 @@ def fetch(
         ),
     ] = None,
     upstream: Annotated[
-        bool, typer.Option("--upstream", help="Take pictures and labels from the sources' own hosts.")
+        bool, typer.Option("--upstream", help="Take images and labels from the sources' own hosts.")
     ] = False,
     box_order: Annotated[
         Literal["certain", "upstream"] | None,
@@ -110,12 +110,12 @@ def sources(
             raise MircapsError(f"Failed: {', '.join(report.failed)}. Please paste the report above into a bug.")
         return
     statuses = list_sources(sources or (), root=root)
-    rows = [["Source", "Licence of the pictures", "Pictures", "Size", "From", "Own host", "Here"]]
+    rows = [["Source", "Licence of the images", "Images", "Size", "From", "Own host", "Here"]]
     for status in statuses:
-        facts, held = status.facts, status.holdings.pictures
+        facts, held = status.facts, status.holdings.images
         licence = facts.licence.removeprefix("LicenseRef-")
         if licence == "unknown":
-            licence = "none stated" if facts.restricted else "one for each picture"
+            licence = "none stated" if facts.restricted else "one for each image"
         rows.append(
             [
                 facts.name,
@@ -124,11 +124,11 @@ def sources(
                 format_bytes(status.size) if status.size else "unknown",
                 "release" if facts.released else "own host",
                 status.access,
-                status.state + f", {held:,} pictures" * bool(held),
+                status.state + f", {held:,} images" * bool(held),
             ]
         )
     print_table(rows, right=(2, 3))
-    print("\n* Needs your consent to its terms. Pictures: the paper's count. Size: what its own host sends, roughly.")
+    print("\n* Needs your consent to its terms. Images: the paper's count. Size: what its own host sends, roughly.")
     for status in statuses if sources else ():
         print(f"\n{status.facts.title}: {status.facts.homepage}\n{status.facts.terms}\n{status.facts.citation}")
 
@@ -148,11 +148,11 @@ def _print_outcome(outcome: "Outcome") -> None:
 
 
 def _print_result(result: "FetchResult") -> None:
-    rows = [["Source", "State", "Pictures", "(paper)", "Captions", "(paper)", "Region captions", "(paper)", "Aside"]]
+    rows = [["Source", "State", "Images", "(paper)", "Captions", "(paper)", "Region captions", "(paper)", "Aside"]]
     counts = []
     for outcome in result.outcomes.values():
         ours, paper = outcome.holdings, outcome.paper
-        own = [ours.pictures, paper.images, ours.captions, paper.captions, ours.region_captions, paper.region_captions]
+        own = [ours.images, paper.images, ours.captions, paper.captions, ours.region_captions, paper.region_captions]
         counts.append([*own, ours.captions_aside])
         rows.append([outcome.source, outcome.state, *(f"{count:,}" for count in counts[-1])])
     if len(counts) > 1:

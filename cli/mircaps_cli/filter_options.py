@@ -9,14 +9,16 @@ if TYPE_CHECKING:
 
 of_rows = in_panel("Rows")
 
-KeepLeaksOption = Annotated[bool, of_rows("--keep-leaks", help="Keep held-out pictures that have a twin in train.")]
+KeepLeaksOption = Annotated[
+    bool, of_rows("--keep-leaks", help="Keep held-out images that have a near-duplicate in train.")
+]
 
 
 def filter_options(
     source: Annotated[list[str] | None, of_rows(metavar="NAME", help="Only this source. May be repeated.")] = None,
     category: Annotated[
         list[str] | None,
-        of_rows(metavar="NAME", help="Regions of this category, or pictures with one. May be repeated."),
+        of_rows(metavar="NAME", help="Regions of this category, or images with one. May be repeated."),
     ] = None,
     domain: Annotated[str | None, of_rows(metavar="NAME", help="general or cctv.")] = None,
     license: Annotated[

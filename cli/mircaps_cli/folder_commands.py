@@ -47,10 +47,10 @@ def remove(
     result = remove(source, root, purge=purge)
     ratings = f", {result.purged_ratings:,} ratings" if result.purged_ratings else ""
     purged = f"{result.purged:,} generated rows{ratings}"
-    if result.pictures is None:
+    if result.images is None:
         print(f"{source} was already out. Purged {purged}.")
     else:
-        print(f"Took out {source}: {result.pictures:,} pictures" + (f", {purged}." if purge else "."))
+        print(f"Took out {source}: {result.images:,} images" + (f", {purged}." if purge else "."))
     print("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
 
 

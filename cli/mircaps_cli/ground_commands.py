@@ -27,10 +27,10 @@ def ground(
     ] = None,
     redo: Annotated[bool, typer.Option("--redo", help="Replace what these stages made before.")] = False,
     source: SourcesOption = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only N pictures.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only N images.")] = None,
     discover: Annotated[
         bool | None,
-        _option("--discover/--no-discover", help="Find objects that have no box. Default: in pictures without labels."),
+        _option("--discover/--no-discover", help="Find objects that have no box. Default: in images without labels."),
     ] = None,
     categories: Annotated[
         list[str] | None, _option(metavar="NAMES", help="Discover only these, as in helmet,vest; `paper` for the 15.")
@@ -43,7 +43,7 @@ def ground(
     scm: Annotated[str | None, typer.Option(metavar="DIR", help="Write scenes with a `train scm` model.")] = None,
     run: dict[str, Any],
 ) -> None:
-    """Make masks, object descriptions and a dense grounded caption for each picture. Run it again to resume."""
+    """Make masks, object descriptions and a dense grounded caption for each image. Run it again to resume."""
     arguments = dict(locals())
     from mircaps_build import ground
 
@@ -67,7 +67,7 @@ def ground(
 def _print_dry_run(summary: "GroundSummary") -> None:
     from mircaps_build.runs.estimate import format_duration
 
-    print(f"Would work on {summary.pictures:,} pictures" + (", and make:" if summary.pictures else "."))
+    print(f"Would work on {summary.images:,} images" + (", and make:" if summary.images else "."))
     print_counts(+summary.wanted)
     if summary.wanted["discoveries"]:
         print("Discovered objects come on top of these.")
@@ -78,8 +78,8 @@ def _print_dry_run(summary: "GroundSummary") -> None:
 def _print_run(summary: "GroundSummary") -> None:
     from mircaps_build.runs.estimate import format_duration
 
-    if summary.pictures:
-        print(f"Worked on {summary.pictures:,} pictures in {format_duration(summary.seconds)}.")
+    if summary.images:
+        print(f"Worked on {summary.images:,} images in {format_duration(summary.seconds)}.")
     else:
         print("There is nothing left to ground.")
     if summary.rejected:
@@ -91,7 +91,7 @@ def _print_run(summary: "GroundSummary") -> None:
     )
     for method, count in sorted(summary.methods.items()):
         share = count.mentioned / count.objects
-        print(f"{count.pictures:>11,}  scenes by method {method}, which mention {share:.0%} of their objects")
+        print(f"{count.images:>11,}  scenes by method {method}, which mention {share:.0%} of their objects")
     if summary.missing:
         print_counts(dict(sorted(summary.missing.items())))
         print(f"Each is listed in {summary.report}")

@@ -63,7 +63,7 @@ def _options(
 
 
 def main() -> None:
-    # Pictures past our limit are refused. Pillow's warning at half of it would only alarm.
+    # Images past our limit are refused. Pillow's warning at half of it would only alarm.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     # By default the collector looks for cycles every 700 objects, and a command may make millions that have none.
     gc.set_threshold(50_000)

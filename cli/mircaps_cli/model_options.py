@@ -25,10 +25,10 @@ EndpointOption = Annotated[
 RevisionOption = Annotated[str | None, _option(metavar="REV", help="The model's commit, branch or tag on the Hub.")]
 DeviceOption = Annotated[str | None, _option(metavar="NAME", help="cuda, cuda:N, mps or cpu. Default: the best.")]
 DtypeOption = Annotated[str | None, _option(metavar="TYPE", help="bfloat16, float16 or float32.")]
-MaxPixelsOption = Annotated[int | None, _option(metavar="N", help="The most pixels that a model sees of a picture.")]
-ConcurrencyOption = Annotated[int | None, _option(metavar="N", help="The most requests or pictures in flight.")]
+MaxPixelsOption = Annotated[int | None, _option(metavar="N", help="The most pixels that a model sees of an image.")]
+ConcurrencyOption = Annotated[int | None, _option(metavar="N", help="The most requests or images in flight.")]
 SendRestrictedOption = Annotated[
-    bool, _option("--send-restricted", help="Send pictures without an open licence to a server on another machine.")
+    bool, _option("--send-restricted", help="Send images without an open licence to a server on another machine.")
 ]
 RayOption = Annotated[
     str | None,

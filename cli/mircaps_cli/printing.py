@@ -9,12 +9,12 @@ if TYPE_CHECKING:
 
 def print_summary(summary: "Summary") -> None:
     print(
-        f"{summary.source} ({summary.format}): {summary.pictures:,} pictures ({summary.new_pictures:,} new), "
+        f"{summary.source} ({summary.format}): {summary.images:,} images ({summary.new_images:,} new), "
         f"{summary.boxes:,} boxes, {summary.captions:,} captions, {summary.region_captions:,} region captions"
     )
     print_rows(summary.rows)
     if summary.leaks:
-        print(f"{summary.leaks:,} validation or test pictures have a twin in a training split; see the leaks column.")
+        print(f"{summary.leaks:,} validation or test images have a near-duplicate in training (the leaks column).")
     if summary.counts:
         print_counts(summary.counts)
         print(f"Each is listed in {summary.report}")

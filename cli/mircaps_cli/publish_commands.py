@@ -14,7 +14,7 @@ from mircaps_core.progress import format_bytes
 
 app = typer.Typer()
 
-_TWINS_SHOWN = 10
+_DUPLICATES_SHOWN = 10
 
 
 @app.command()
@@ -31,7 +31,7 @@ def publish(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Stage the repository here, and keep it.")] = None,
     root: RootOption = None,
 ) -> None:
-    """Publish a version to the Hub. Restricted pictures go out as captions and hashes only."""
+    """Publish a version to the Hub. Restricted images go out as captions and hashes only."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from mircaps_card import publish
@@ -66,10 +66,12 @@ def publish(
 @app.command()
 def exclude(
     image_ids: Annotated[list[str] | None, typer.Argument(metavar="[IMAGE_ID]...", help="None: show the list.")] = None,
-    undo: Annotated[bool, typer.Option("--undo", help="Take these ids and their twins off the list.")] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Take these ids and their near-duplicates off the list.")
+    ] = False,
     root: RootOption = None,
 ) -> None:
-    """Take pictures and their twins down, from this folder and from every later build and version."""
+    """Take images and their near-duplicates down, from this folder and from every later build and version."""
     from mircaps_core.folder import takedown
 
     if undo and not image_ids:
@@ -78,16 +80,16 @@ def exclude(
         entries = takedown.takedown_list(root)
         for entry in entries:
             name = entry["image_id"] or entry["sha256"]
-            print(name if entry["request"] == name else f"{name}  (twin of {entry['request']})")
-        print(f"{len(entries):,} pictures are on the takedown list.")
+            print(name if entry["request"] == name else f"{name}  (near-duplicate of {entry['request']})")
+        print(f"{len(entries):,} images are on the takedown list.")
     elif undo:
         count = takedown.readmit(image_ids, root)
-        print(f"Took {count:,} pictures off the list. They return when you add or fetch their sources again.")
+        print(f"Took {count:,} images off the list. They return when you add or fetch their sources again.")
     else:
         result = takedown.exclude(image_ids, root)
-        print(f"Took out {len(result.asked):,} pictures and {len(result.twins):,} twins.")
-        for twin in result.twins[:_TWINS_SHOWN]:
-            print(f"  twin: {twin}")
+        print(f"Took out {len(result.asked):,} images and {len(result.duplicates):,} near-duplicates.")
+        for duplicate in result.duplicates[:_DUPLICATES_SHOWN]:
+            print(f"  near-duplicate: {duplicate}")
         if result.waiting:
             print(f"{len(result.waiting):,} are of sources that are not here, and will be left out of their fetch.")
         print("To delete the files, run: mircaps clean. To take them off the Hub, publish a new version, then withdraw")

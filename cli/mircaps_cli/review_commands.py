@@ -31,7 +31,7 @@ def review(
     browser: BrowserOption = True,
     seed: Annotated[int | None, _of_sample(metavar="N", help="Chooses the sample. Default: 0.")] = None,
     per_source: Annotated[
-        int | None, _of_sample(metavar="N", help="Pictures from each source, and as many crops. Default: 142.")
+        int | None, _of_sample(metavar="N", help="Images from each source, and as many crops. Default: 142.")
     ] = None,
     source: Annotated[list[str] | None, _of_sample(metavar="NAME", help="Only this source. Repeatable.")] = None,
     redraw: Annotated[bool, _of_sample("--redraw", help="Draw anew, from the folder as it is now.")] = False,

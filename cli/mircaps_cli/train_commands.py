@@ -22,7 +22,7 @@ app.add_typer(kinds, name="train")
 
 _option = in_panel("Training", show_default=True)
 
-MaxPixels = Annotated[int | None, typer.Option(metavar="N", help="The most pixels shown of a picture.")]
+MaxPixels = Annotated[int | None, typer.Option(metavar="N", help="The most pixels shown of an image.")]
 TrainVision = Annotated[bool, typer.Option("--train-vision", help="Train the vision encoder too.")]
 
 
@@ -49,7 +49,7 @@ def _training(
     gradient_checkpointing: Annotated[
         bool, _option("--gradient-checkpointing", help="Less memory, for more time.")
     ] = False,
-    workers: Annotated[int | None, _option(metavar="N", help="Processes that load pictures.")] = None,
+    workers: Annotated[int | None, _option(metavar="N", help="Processes that load images.")] = None,
 ) -> "Training":
     options = dict(locals())
     from mircaps_build.training import Training

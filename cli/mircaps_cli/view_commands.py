@@ -28,20 +28,20 @@ def view(
     port: PortOption = 0,
     browser: BrowserOption = True,
     html: Annotated[Path | None, _saving(metavar="FILE", help="Save a sample as one page, and serve nothing.")] = None,
-    sample: Annotated[int | None, _saving(metavar="N", help="How many pictures. Default: 60.")] = None,
+    sample: Annotated[int | None, _saving(metavar="N", help="How many images. Default: 60.")] = None,
     seed: Annotated[int | None, _saving(metavar="N", help="Chooses the sample.")] = None,
     source: Annotated[list[str] | None, _saving(metavar="NAME", help="Only this source. Repeatable.")] = None,
     split: Annotated[list[str] | None, _saving(metavar="NAME", help="Only this split. Repeatable.")] = None,
-    category: Annotated[list[str] | None, _saving(metavar="NAME", help="Only pictures with one. Repeatable.")] = None,
+    category: Annotated[list[str] | None, _saving(metavar="NAME", help="Only images with one. Repeatable.")] = None,
     domain: Annotated[str | None, _saving(metavar="NAME", help="general or cctv.")] = None,
     license: Annotated[list[str] | None, _saving(metavar="SPDX", help="A licence, or commercial. Repeatable.")] = None,
-    search: Annotated[str | None, _saving(metavar="WORDS", help="Only pictures with such a caption.")] = None,
+    search: Annotated[str | None, _saving(metavar="WORDS", help="Only images with such a caption.")] = None,
     include_restricted: Annotated[
-        bool, _saving("--include-restricted", help="Also save pictures that may not be passed on.")
+        bool, _saving("--include-restricted", help="Also save images that may not be passed on.")
     ] = False,
     root: RootOption = None,
 ) -> None:
-    """Browse the pictures with their boxes, masks and captions."""
+    """Browse the images with their boxes, masks and captions."""
     from mircaps_assess.view import save_html, view
 
     choices: dict[str, Any] = {"sample": sample, "seed": seed, "sources": source, "splits": split}
@@ -53,7 +53,7 @@ def view(
         serve(view(root, port=port, browser=browser), "The viewer")
         return
     saved = save_html(html, root, include_restricted=include_restricted, **given)
-    print(f"Saved {saved.pictures:,} of {saved.matching:,} pictures in {saved.path}")
+    print(f"Saved {saved.images:,} of {saved.matching:,} images in {saved.path}")
     if saved.withheld:
         print(f"Restricted, and so left out of the draw: {saved.withheld:,}. See --include-restricted.")
     if saved.unreadable:

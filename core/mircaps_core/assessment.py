@@ -27,7 +27,7 @@ class Histogram(msgspec.Struct):
 
 
 class Figure(msgspec.Struct):
-    """One quantity over `count` pictures, boxes or captions."""
+    """One quantity over `count` images, boxes or captions."""
 
     count: int
     mean: float
@@ -55,7 +55,7 @@ class CaptionFigures(msgspec.Struct):
     """The paper's Table 2 and DenseWorld's Table 7, for one level of caption."""
 
     captions: int
-    # The pictures or boxes that have at least one.
+    # The images or boxes that have at least one.
     subjects: int
     per_subject: float
     characters: float
@@ -66,7 +66,7 @@ class CaptionFigures(msgspec.Struct):
 
 
 class Integrity(msgspec.Struct):
-    """Of the pictures that were opened, those that are missing, changed or cannot be decoded."""
+    """Of the images that were opened, those that are missing, changed or cannot be decoded."""
 
     checked: int = 0
     corrupted: int = 0
@@ -86,9 +86,9 @@ class Figures(msgspec.Struct):
     categories: dict[str, int]
     # Boxes by COCO's classes: `small` is under 32 x 32 pixels, `medium` under 96 x 96, and the rest `large`.
     box_sizes: dict[str, int]
-    # The square root of a box's share of its picture.
+    # The square root of a box's share of its image.
     box_scale: Figure | None
-    # Width and height of the pictures with the fewest and the most pixels.
+    # Width and height of the images with the fewest and the most pixels.
     smallest: tuple[int, int] | None
     largest: tuple[int, int] | None
     measures: dict[str, Figure]
@@ -105,7 +105,7 @@ class ScoredPair(msgspec.Struct):
     bbox: list[float] | None = None
 
 
-class TwinPair(msgspec.Struct):
+class DuplicatePair(msgspec.Struct):
     image_id: str
     split: str
     # An `image_id`, or for `Against` a path in the user's folder.
@@ -115,7 +115,7 @@ class TwinPair(msgspec.Struct):
 
 
 class Overlap(msgspec.Struct):
-    """`pictures` of the split or source `of` have a twin in `within`."""
+    """`pictures` of the split or source `of` have a near-duplicate in `within`."""
 
     of: str
     within: str
@@ -123,37 +123,37 @@ class Overlap(msgspec.Struct):
 
 
 class Duplicates(msgspec.Struct):
-    """Twins are re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."""
+    """Near-duplicates are re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."""
 
     pictures_with_twin: int
     groups: int
     largest_group: int
-    # Pictures beyond the first with the same bytes.
+    # Images beyond the first with the same bytes.
     identical_copies: int
-    # Validation and test pictures with a twin in a training split, by source.
+    # Validation and test images with a near-duplicate in a training split, by source.
     leaks: dict[str, int]
     between_splits: list[Overlap]
     between_sources: list[Overlap]
     # A few, leaks first. `twins.csv` beside the stored result has every pair.
-    examples: list[TwinPair]
+    examples: list[DuplicatePair]
 
 
 class Against(msgspec.Struct):
-    """A user's own pictures, checked for twins in the folder."""
+    """A user's own images, checked for near-duplicates in the folder."""
 
     folder_name: str
     pictures: int
     # Files that could not be read, and why.
     unreadable: dict[str, str]
     pictures_with_twin: int
-    # The user's pictures with a twin, by the twin's split and source.
+    # The user's images with a near-duplicate, by the near-duplicate's split and source.
     by_split: dict[str, int]
     by_source: dict[str, int]
-    pairs: list[TwinPair]
+    pairs: list[DuplicatePair]
 
 
 class Sample(msgspec.Struct):
-    """Pixels and CLIPScore were measured on `size` of the pictures. Counts, sizes and twins are always of all."""
+    """Pixels and CLIPScore were measured on `size` of the images. Counts, sizes and duplicates are always of all."""
 
     size: int
     seed: int
@@ -166,7 +166,7 @@ class Assessment(msgspec.Struct):
     sample: Sample | None
     overall: Figures
     sources: dict[str, Figures]
-    # For each source and each of the paper's 15 categories, the pictures in which nobody looked for it.
+    # For each source and each of the paper's 15 categories, the images in which nobody looked for it.
     unlabelled: dict[str, dict[str, int]]
     box_sizes_by_category: dict[str, dict[str, int]]
     # The reason by `image_id`, for the first thousand.
@@ -184,7 +184,7 @@ class Assessment(msgspec.Struct):
 
 
 def assessment_dir(folder: Folder) -> Path:
-    """Holds the result, the report and the per-picture cache. Nothing in it is part of the dataset."""
+    """Holds the result, the report and the per-image cache. Nothing in it is part of the dataset."""
     return folder.root / "assessment"
 
 

@@ -58,9 +58,9 @@ def bbox_of(table: pa.Table) -> Floats:
     return np.column_stack([numbers(table[name]) for name in BBOX])
 
 
-def frames_of(pictures: pa.Table) -> Floats:
-    """Each picture's width and height."""
-    return np.column_stack([numbers(pictures["width"]), numbers(pictures["height"])]).astype(np.float64)
+def frames_of(images: pa.Table) -> Floats:
+    """Each image's width and height."""
+    return np.column_stack([numbers(images["width"]), numbers(images["height"])]).astype(np.float64)
 
 
 def visible_sides(bbox: Floats, visible_heights: Floats) -> tuple[Floats, Floats]:

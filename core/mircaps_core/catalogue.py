@@ -32,25 +32,25 @@ class SourceFacts:
     makers: str
     homepage: str
     citation: str
-    # The SPDX id of the pictures; `unknown` where none is stated, or where it differs picture by picture.
+    # The SPDX id of the images; `unknown` where none is stated, or where it differs image by image.
     licence: str
     terms: str
     # Left out for a source that the paper lacks.
     paper: PaperCounts = NOT_IN_PAPER
     domain: str = "general"
-    # One of the five whose pictures and labels the paper does not redistribute.
+    # One of the five whose images and labels the paper does not redistribute.
     restricted: bool = False
-    # Pictures from a simulator, not a camera.
+    # Images from a simulator, not a camera.
     synthetic: bool = False
 
     @property
     def released(self) -> bool:
-        """Whether the release has its pictures."""
+        """Whether the release has its images."""
         return self.paper != NOT_IN_PAPER and not self.restricted
 
     @property
     def needs_consent(self) -> bool:
-        """Whether a user must accept `terms` before getting the pictures."""
+        """Whether a user must accept `terms` before getting the images."""
         return self.restricted or self.licence == NON_COMMERCIAL
 
 
@@ -65,7 +65,7 @@ _SOURCES = (
         "Aircraft. arXiv:1306.5151, 2013.",
         licence=NON_COMMERCIAL,
         terms="For non-commercial research only. The photographers keep the copyright. The owner asks that the "
-        "20-pixel copyright strip at the bottom of each picture be kept from models.",
+        "20-pixel copyright strip at the bottom of each image be kept from models.",
         paper=PaperCounts(10_000, 70_000, 69_723, 6_668),
         restricted=True,
     ),
@@ -78,7 +78,7 @@ _SOURCES = (
         citation="P. V. A. B. de Venâncio, T. M. Rezende, A. C. Lisboa and A. V. Barbosa. Fire Detection based on a "
         "Two-Dimensional Convolutional Neural Network and Temporal Analysis. LA-CCI, 2021.",
         licence="CC0-1.0",
-        terms="CC0 1.0 on the collection. Its makers say that they hold no copyright in the pictures, and those named "
+        terms="CC0 1.0 on the collection. Its makers say that they hold no copyright in the images, and those named "
         "PublicDataset* are reported to stay under their first providers' terms.",
         paper=PaperCounts(21_527, 149_323, 185_753),
     ),
@@ -91,7 +91,7 @@ _SOURCES = (
         citation="S. Wu, X. Zhang, R. Liu and B. Li. A dataset for fire and smoke object detection. Multimedia Tools "
         "and Applications, 2022.",
         licence=UNKNOWN,
-        terms="The owner states no licence, so no right to share the pictures is given. The Roboflow copy says "
+        terms="The owner states no licence, so no right to share the images is given. The Roboflow copy says "
         '"Public Domain", but nothing shows that its uploader owns them.',
         paper=PaperCounts(8_735, 61_135, 131_925),
         restricted=True,
@@ -105,7 +105,7 @@ _SOURCES = (
         citation="S. Shao, Z. Zhao, B. Li, T. Xiao, G. Yu, X. Zhang and J. Sun. CrowdHuman: A Benchmark for Detecting "
         "Human in a Crowd. arXiv:1805.00123, 2018.",
         licence=NON_COMMERCIAL,
-        terms="For non-commercial research and education only. The pictures may not be redistributed.",
+        terms="For non-commercial research and education only. The images may not be redistributed.",
         paper=PaperCounts(20_396, 135_549, 248_768),
         restricted=True,
     ),
@@ -146,7 +146,7 @@ _SOURCES = (
         citation="Annotated Fire-Smoke Image Dataset for fire detection Using YOLO. CQUniversity, Figshare 28747046.",
         licence="CC-BY-4.0",
         terms='CC BY 4.0 on the record, although the data.yaml inside says "Private". Some file names suggest stock '
-        "photos, game screenshots and pictures of the other fire sources.",
+        "photos, game screenshots and images of the other fire sources.",
         paper=PaperCounts(4_954, 34_678, 77_473),
     ),
     SourceFacts(
@@ -158,7 +158,7 @@ _SOURCES = (
         citation="C. Wah, S. Branson, P. Welinder, P. Perona and S. Belongie. The Caltech-UCSD Birds-200-2011 Dataset. "
         "Technical report CNS-TR-2011-001, California Institute of Technology, 2011.",
         licence=NON_COMMERCIAL,
-        terms="Its makers do not own the pictures, and limit them to non-commercial research and education.",
+        terms="Its makers do not own the images, and limit them to non-commercial research and education.",
         paper=PaperCounts(11_787, 82_509, 82_463, 11_787),
     ),
     SourceFacts(
@@ -170,7 +170,7 @@ _SOURCES = (
         citation="A. Kumar, T. Kashiyama, H. Maeda and Y. Sekimoto. Citywide reconstruction of cross-sectional traffic "
         "flow from moving camera videos. IEEE Big Data, 2021.",
         licence="MIT",
-        terms="MIT, the licence of its repository. The pictures are the 2022 challenge set, from a driving simulator.",
+        terms="MIT, the licence of its repository. The images are the 2022 challenge set, from a driving simulator.",
         paper=PaperCounts(12_940, 90_580, 238_834),
         synthetic=True,
     ),
@@ -182,7 +182,7 @@ _SOURCES = (
         homepage="https://cocodataset.org/",
         citation="T.-Y. Lin et al. Microsoft COCO: Common Objects in Context. ECCV, 2014.",
         licence=UNKNOWN,
-        terms="CC BY 4.0 covers the annotations only. Each picture has its own Flickr licence, and most of those are "
+        terms="CC BY 4.0 covers the annotations only. Each image has its own Flickr licence, and most of those are "
         "non-commercial.",
         paper=PaperCounts(12_583, 88_081, 199_088),
     ),
@@ -195,7 +195,7 @@ _SOURCES = (
         citation="Y. Zheng and S. Zhang. Mcships: A Large-Scale Ship Dataset For Detection And Fine-Grained "
         "Categorization In The Wild. ICME, 2020.",
         licence=UNKNOWN,
-        terms="The owner asks for a citation and states no licence, so no right to share the pictures is given.",
+        terms="The owner asks for a citation and states no licence, so no right to share the images is given.",
         paper=PaperCounts(7_879, 55_153, 55_153, 78_171),
         restricted=True,
     ),
@@ -207,7 +207,7 @@ _SOURCES = (
         homepage="https://data.mendeley.com/datasets/zkzghjvpn2/6",
         citation="Personal Protective Equipment (PPE) dataset, version 6. Mendeley Data, zkzghjvpn2.",
         licence="CC-BY-4.0",
-        terms="CC BY 4.0. Most of its pictures are reported to come from other datasets.",
+        terms="CC BY 4.0. Most of its images are reported to come from other datasets.",
         paper=PaperCounts(2_286, 16_002, 26_604),
     ),
     SourceFacts(

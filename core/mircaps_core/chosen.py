@@ -16,13 +16,13 @@ from mircaps_core.columns import Column, Indices, Mask, joined, numbers, offsets
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.manifest import Shard
-from mircaps_core.folder.rows import picture_cells
+from mircaps_core.folder.rows import image_cells
 from mircaps_core.folder.store import Folder, Root, digest
-from mircaps_core.schemas import PICTURE, ROWS, SPLITS
+from mircaps_core.schemas import IMAGE_CELL, ROWS, SPLITS
 from mircaps_core.selection import Names, Selection
 
-LEAKING = "left out: held out, but with a twin in a training split"
-AMBIGUOUS = "referring expressions left out: another object in the picture has the same description"
+LEAKING = "left out: held out, but with a near-duplicate in a training split"
+AMBIGUOUS = "referring expressions left out: another object in the image has the same description"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Part(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """The boxes of some pictures, in order. `owner` is each one's picture."""
+    """The boxes of some images, in order. `owner` is each one's image."""
 
     owner: Indices
     bbox: Floats
@@ -58,8 +58,8 @@ class Boxes(NamedTuple):
     def where(self, kept: Mask) -> "Boxes":
         return Boxes(self.owner[kept], self.bbox[kept], self.category.filter(kept), self.region_id.filter(kept))
 
-    def offsets(self, pictures: int) -> Indices:
-        return offsets_of(self.owner, pictures)
+    def offsets(self, images: int) -> Indices:
+        return offsets_of(self.owner, images)
 
 
 class ChosenRows:
@@ -77,7 +77,7 @@ class ChosenRows:
             present = " and ".join(split for split in SPLITS if any(shard.split == split for _, shard in shards))
             raise MircapsError(
                 f"No chosen {config} row is in the {' or '.join(wanted)} split; they are in {present}. "
-                "Choose another split, widen the selection, or bring more pictures with `mircaps add`."
+                "Choose another split, widen the selection, or bring more images with `mircaps add`."
             )
 
     @property
@@ -109,7 +109,9 @@ class ChosenRows:
     def table(self, columns: Sequence[str]) -> pa.Table:
         if tables := [part.rows for part in self.parts(columns)]:
             return pa.concat_tables(tables)
-        raise MircapsError("Every chosen row has a twin in a training split. Choose another split, or keep leaks.")
+        raise MircapsError(
+            "Every chosen row has a near-duplicate in a training split. Choose another split, or keep leaks."
+        )
 
     def choose(self, rows: pa.Table) -> pa.Table:
         """Those of a shard's rows that are chosen."""
@@ -121,7 +123,7 @@ class ChosenRows:
         return repointed(rows if kept.all() else rows.filter(kept), self.folder)
 
     def beside(self, part: Part, config: str, columns: Sequence[str]) -> pa.Table:
-        """Another config's rows about the part's pictures."""
+        """Another config's rows about the part's images."""
         columns = list(dict.fromkeys(["image_id", *columns]))
         packed = next(shards for shards in self.folder.source(part.source).shards.values() if part.shard in shards)
         for shard in packed:
@@ -140,7 +142,7 @@ class ChosenRows:
         return hidden
 
     def labelled(self, part: Part, *, model_boxes: bool = False) -> Mask:
-        """Which pictures have box labels. One that nobody labelled is not one without objects."""
+        """Which images have box labels. One that nobody labelled is not one without objects."""
         has_labels: Mask = numbers(pc.list_value_length(part.rows["labelled_categories"])) > 0
         if model_boxes:
             has_labels |= numbers(pc.list_value_length(pc.struct_field(part.rows["objects"], "category"))) > 0
@@ -158,7 +160,7 @@ class ChosenRows:
         return boxes.where(numbers(pc.not_equal(flat["origin"], "model")))
 
     def labelled_pictures(self, *, model_boxes: bool = False) -> tuple[pa.Table, Boxes, int]:
-        """Every picture that has box labels, their boxes, and how many pictures have none."""
+        """Every image that has box labels, their boxes, and how many images have none."""
         columns = ["image", "image_id", "source", "labelled_categories"]
         tables, unlabelled = [ROWS["image"].empty_table().select(columns)], 0
         boxes = [Boxes(np.empty(0, np.int64), np.empty((0, 4)), texts([]), texts([]))]
@@ -177,9 +179,9 @@ def repointed(rows: pa.Table, folder: Folder) -> pa.Table:
     """For a moved folder whose shards cannot be repaired, such as a read-only mount."""
     if folder.manifest.root != str(folder.root):
         for number, field in enumerate(rows.schema):
-            if field.type == PICTURE:
+            if field.type == IMAGE_CELL:
                 inside = pc.utf8_slice_codeunits(pc.struct_field(rows[number], "path"), len(folder.manifest.root))
-                rows = rows.set_column(number, field, picture_cells(joined(str(folder.root), inside)))
+                rows = rows.set_column(number, field, image_cells(joined(str(folder.root), inside)))
     return rows
 
 

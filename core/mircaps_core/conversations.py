@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_core.columns import Column, lists, map_distinct, owners_of, whole
-from mircaps_core.schemas import PICTURE
+from mircaps_core.schemas import IMAGE_CELL
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string()})
 _TURNS = pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)}))
-EXAMPLES = pa.schema({"images": pa.list_(PICTURE), "prompt": _TURNS, "completion": _TURNS})
+EXAMPLES = pa.schema({"images": pa.list_(IMAGE_CELL), "prompt": _TURNS, "completion": _TURNS})
 
 # Seven different answers to one prompt would teach a model to pick an aspect at random.
 _ASK_ABOUT = {
@@ -38,7 +38,7 @@ def prompt_for(subject: str, aspect: str | None = None) -> str:
 
 
 def trl_examples(rows: pa.Table, config: str, *, context: bool, prompt: str | None) -> pa.Table:
-    """One example per caption. The pictures stay paths, so no pixel is copied."""
+    """One example per caption. The images stay paths, so no pixel is copied."""
     if config == "grounded":
         captions, owners, aspects = rows["caption"], np.arange(len(rows)), pa.nulls(len(rows), pa.string())
     else:

@@ -45,5 +45,5 @@ def stated_licence(name: str) -> str:
 
 
 def is_open(licence: str) -> bool:
-    """Whether anyone may redistribute the picture and crops of it, commercially too."""
+    """Whether anyone may redistribute the image and crops of it, commercially too."""
     return licence in _OPEN or re.fullmatch(r"CC-BY(-SA)?-\d\.\d", licence) is not None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mircaps_core.columns import Indices, Mask
 from mircaps_core.errors import MircapsError
 
-# A run is written in characters of five bits each, lowest first. Seven hold any picture's pixel count, with its sign.
+# A run is written in characters of five bits each, lowest first. Seven hold any image's pixel count, with its sign.
 _MOST_CHARACTERS = 7
 _MORE, _SIGN, _ZERO = 0x20, 0x10, 48
 

@@ -15,7 +15,7 @@ EXCLUDED_FILE = "excluded.json"
 RELEASE_FORMAT = 1
 
 # The values of the `restriction` column.
-TERMS, TWIN, NO_CREDIT = "terms", "twin", "attribution"
+TERMS, DUPLICATE, NO_CREDIT = "terms", "twin", "attribution"
 
 # Restricted rows take only the columns named here, so a column that is added to the local rows cannot leak.
 _RESTRICTED_COLUMNS = {
@@ -28,7 +28,7 @@ _PROVENANCE = ("source", "domain", "license", "attribution", "leaks")
 
 
 def restricted_name(config: str) -> str:
-    """The config that holds this config's rows of restricted pictures."""
+    """The config that holds this config's rows of restricted images."""
     return f"{config}_restricted"
 
 
@@ -109,7 +109,7 @@ class Release(msgspec.Struct):
     excluded: int
     history: list[Notes]
     files: dict[ShardPath, PublishedFile]
-    # The pictures that are restricted only as twins, which a folder without the other source could not tell.
+    # The images that are restricted only as near-duplicates, which a folder without the other source could not tell.
     twins: list[Sha256]
 
     def row_counts(self) -> dict[str, dict[str, int]]:
@@ -121,7 +121,7 @@ class Release(msgspec.Struct):
 
 
 class Exclusion(msgspec.Struct, frozen=True):
-    """An entry of `excluded.json`. A picture of an unpublished source has no id, and one not yet seen no hash."""
+    """An entry of `excluded.json`. An image of an unpublished source has no id, and one not yet seen no hash."""
 
     image_id: str | None
     sha256: Sha256 | None

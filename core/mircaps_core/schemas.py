@@ -49,19 +49,19 @@ TABLES = {
             "origin": _TEXT,
         }
     ),
-    # `box` is 0 for a caption of the whole picture.
+    # `box` is 0 for a caption of the whole image.
     "captions": pa.schema({"image_id": _TEXT, "box": pa.uint64(), "text": _TEXT, **_CAPTION_INFO}),
     "unmatched": pa.schema({"origin": _TEXT, "picture": _TEXT, "key": _TEXT, "text": _TEXT, "reason": _TEXT}),
     "fingerprints": pa.schema({"sha256": _TEXT, "fingerprint": pa.binary()}),
     "twins": pa.schema({"sha256": _TEXT, "twin": _TEXT}),
-    # Pictures that leak by a published version's word, which holds even if their twins are not here.
+    # Images that leak by a published version's word, which holds even if their near-duplicates are not here.
     "leaks": pa.schema({"sha256": _TEXT}),
     # These two list derived files, so that damage and edits can be told.
     "crops": pa.schema({"name": _TEXT, "checksum": pa.uint64()}),
     "layout": pa.schema({"name": _TEXT, "checksum": pa.uint64()}),
 }
 
-# One row for each aspect that a model was asked about. The box and its category are null for a whole picture.
+# One row for each aspect that a model was asked about. The box and its category are null for a whole image.
 GENERATED_CAPTIONS = pa.schema(
     {
         "subject": pa.uint64(),  # see folder.generated.Subjects
@@ -80,7 +80,7 @@ GENERATED_CAPTIONS = pa.schema(
     }
 )
 
-PICTURE = pa.struct({"bytes": pa.binary(), "path": _TEXT})
+IMAGE_CELL = pa.struct({"bytes": pa.binary(), "path": _TEXT})
 MASK = pa.struct({"size": pa.list_(pa.int32()), "counts": _TEXT})
 _OBJECT = {"region_id": _TEXT, "bbox": pa.list_(pa.float64()), "category": _TEXT, "category_id": pa.int64()}
 _CAPTIONS = {"captions": pa.list_(_TEXT), "caption_info": pa.list_(pa.struct(_CAPTION_INFO))}
@@ -95,7 +95,7 @@ def features_of(schema: pa.Schema) -> dict[str, Any]:
     """The schema as `datasets.Features.from_dict` reads it, in the spelling that 3.6 and later all accept."""
 
     def feature(name: str, kind: pa.DataType) -> Any:
-        if kind == PICTURE:
+        if kind == IMAGE_CELL:
             return {"_type": "Image", "mode": "RGB", "decode": name != "context"}
         if pa.types.is_struct(kind):
             return {field.name: feature(field.name, field.type) for field in kind}
@@ -117,7 +117,7 @@ def with_features(fields: Any) -> pa.Schema:
 
 
 def _config_schema(**columns: pa.DataType) -> pa.Schema:
-    return with_features({"image": PICTURE, "image_id": _TEXT, **columns, **_PROVENANCE})
+    return with_features({"image": IMAGE_CELL, "image_id": _TEXT, **columns, **_PROVENANCE})
 
 
 ROWS = {
@@ -130,7 +130,7 @@ ROWS = {
         labelled_categories=pa.list_(_TEXT),
         metadata=_TEXT,
     ),
-    "region": _config_schema(**_OBJECT, **_CAPTIONS, context=PICTURE),
+    "region": _config_schema(**_OBJECT, **_CAPTIONS, context=IMAGE_CELL),
     "grounded": _config_schema(
         caption=_TEXT,
         spans=_parallel_lists(start=pa.int32(), end=pa.int32(), region_ids=pa.list_(_TEXT)),

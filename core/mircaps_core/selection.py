@@ -1,4 +1,4 @@
-"""Choosing rows by source, category, domain and licence, without touching a picture."""
+"""Choosing rows by source, category, domain and licence, without touching an image."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -78,11 +78,11 @@ class Selection:
         raise MircapsError(
             f"No {config} row has the chosen categories and licences. The chosen sources have the categories "
             f"{_listing(_categories(rows)[0])}, and the licences {_listing(rows['license'])}. "
-            "Widen the selection, or state the licence of your own pictures with `mircaps add --license`."
+            "Widen the selection, or state the licence of your own images with `mircaps add --license`."
         )
 
     def mask(self, rows: pa.Table) -> Mask:
-        """Which rows pass the category and licence filters. A picture passes if any of its objects does."""
+        """Which rows pass the category and licence filters. An image passes if any of its objects does."""
         chosen = np.ones(len(rows), bool)
         if (licences := self.licences) is not None:
 

@@ -1,4 +1,4 @@
-"""Train, validation and test: about 80/10/10, with related pictures kept together."""
+"""Train, validation and test: about 80/10/10, with related images kept together."""
 
 import hashlib
 import posixpath
@@ -20,7 +20,7 @@ _VARIANT_MARK = re.compile(
 _FRAME = re.compile(r"(.*(?:frame|[_.-](?:mp4|avi|mov|mkv|webm|mpe?g|m4v|wmv|flv)))[ _.-]*(\d{1,12})")
 # One second of video. Frames further apart share a group only when their pixels say so.
 _NEIGHBOURING_FRAMES = 30
-# A group with more than this many pictures and over a tenth of its source would swamp a held-out split.
+# A group with more than this many images and over a tenth of its source would swamp a held-out split.
 _LARGEST_HELD_OUT_GROUP = 100
 
 
@@ -31,17 +31,17 @@ def without_roboflow_suffix(stem: str) -> str:
 
 
 def assign_splits(
-    source: str, paths: Sequence[str], stored: Sequence[str | None], twins: Iterable[tuple[int, int]]
+    source: str, paths: Sequence[str], stored: Sequence[str | None], duplicates: Iterable[tuple[int, int]]
 ) -> list[str]:
-    """A split for each picture of one source. Those that have a `stored` split keep it, and their groups follow.
+    """A split for each image of one source. Those that have a `stored` split keep it, and their groups follow.
 
-    `paths` are the pictures' original paths, and `twins` pairs of positions among them.
+    `paths` are the images' original paths, and `twins` pairs of positions among them.
     """
     keys = [_group_key(path) for path in paths]
-    links = np.array([*twins, *_related_by_name(keys)], np.int64).reshape(-1, 2)
+    links = np.array([*duplicates, *_related_by_name(keys)], np.int64).reshape(-1, 2)
     groups = defaultdict(list)
-    for picture, group in enumerate(connected(len(paths), links).tolist()):
-        groups[group].append(picture)
+    for image, group in enumerate(connected(len(paths), links).tolist()):
+        groups[group].append(image)
 
     splits = [""] * len(paths)
     for members in groups.values():
@@ -64,11 +64,11 @@ def _group_key(path: str) -> str:
 def _related_by_name(keys: Sequence[str]) -> Iterator[tuple[int, int]]:
     first_with_key: dict[str, int] = {}
     clips = defaultdict(list)
-    for picture, key in enumerate(keys):
-        if (first := first_with_key.setdefault(key, picture)) != picture:
-            yield first, picture
+    for image, key in enumerate(keys):
+        if (first := first_with_key.setdefault(key, image)) != image:
+            yield first, image
         elif frame := _FRAME.fullmatch(key):
-            clips[frame[1]].append((int(frame[2]), picture))
+            clips[frame[1]].append((int(frame[2]), image))
     for frames in clips.values():
         for (earlier, first), (later, second) in pairwise(sorted(frames)):
             if later - earlier <= _NEIGHBOURING_FRAMES:

@@ -1,4 +1,4 @@
-"""Bringing pictures, labels and captions into the dataset folder."""
+"""Bringing images, labels and captions into the dataset folder."""
 
 from typing import TYPE_CHECKING
 

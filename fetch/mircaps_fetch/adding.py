@@ -50,24 +50,24 @@ def add(
     sample: bool = False,
     root: Root = None,
 ) -> Summary:
-    """Add a folder, zip or tar of pictures, with any labels in it, to the source `name`.
+    """Add a folder, zip or tar of images, with any labels in it, to the source `name`.
 
     Args:
-        captions: Files of picture captions: CSV, TSV, JSON Lines or COCO JSON.
+        captions: Files of image captions: CSV, TSV, JSON Lines or COCO JSON.
         region_captions: Files of box captions, keyed by index, coordinates or crop file name.
-        metadata: Files with a row of facts for each picture; `license` and `attribution` columns set those.
+        metadata: Files with a row of facts for each image; `license` and `attribution` columns set those.
         labels: A folder, archive or single file with the labels, in place of any inside `path`.
         class_map: Class name or YOLO id to category; "" drops the class.
-        license: An SPDX id, for pictures that bring no licence of their own.
-        attribution: The credit, for pictures that bring none of their own.
+        license: An SPDX id, for images that bring no licence of their own.
+        attribution: The credit, for images that bring none of their own.
         domain: `general` (the default) or `cctv`.
         format: One of `labels.formats.FORMATS`, such as `yolo`, `coco` or `images`; by default it is recognised.
         columns: Meaning to column name, for headers that are not understood.
         index_from: 0 or 1, where the data does not show how boxes are counted.
         index_per_category: The index counts only the boxes of the caption's category.
         bbox_format: `xywh`, `xyxy` or `cxcywh`, where the data does not show how coordinates are written.
-        box_frame: `upright` or `stored`: how EXIF-rotated pictures were shown when they were labelled.
-        replace: Make the source exactly this input. Otherwise it keeps the pictures and captions it has.
+        box_frame: `upright` or `stored`: how EXIF-rotated images were shown when they were labelled.
+        replace: Make the source exactly this input. Otherwise it keeps the images and captions it has.
         sample: The data is a model-labelled sample, which the first real source takes out.
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
 
@@ -95,7 +95,7 @@ def add(
         labelled = read_labels(members, report, format, numbered)
         if labels and labelled.format == "images" and not format:
             raise MircapsError(
-                f"{labels} holds no labels of these pictures in a known format: {', '.join(FORMATS[1:-1])}."
+                f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-1])}."
             )
         for directory, own in source_directories(members).items() if labelled.format == "paper" else ():
             within = directory and f"{directory}/"
@@ -132,15 +132,15 @@ def add_captions(
     bbox_format: str | None = None,
     root: Root = None,
 ) -> Summary:
-    """Add captions to the pictures and boxes that your source `name` holds. The arguments are those of `add`."""
+    """Add captions to the images and boxes that your source `name` holds. The arguments are those of `add`."""
     options, report = _join_options(columns, index_from, index_per_category, bbox_format), Report()
     if not (files := [FileCaptions(file, options) for file in _caption_files(captions, region_captions)]):
-        raise MircapsError("Give a folder or archive of pictures, or --captions for those that the source holds.")
+        raise MircapsError("Give a folder or archive of images, or --captions for those that the source holds.")
     with writing(root) as folder:
         if (kind := folder.source(name).kind) != "user":
             raise MircapsError(
                 f"{name} is {'the demo' if kind == 'sample' else 'the paper'}'s source, which your captions must not "
-                "pass for. Add its pictures with your captions under a name of your own."
+                "pass for. Add its images with your captions under a name of your own."
             )
         spec = SourceSpec(name, input="")
         return take_in_with(folder, spec, "captions", lambda: store_more_captions(folder, spec, files, report), report)

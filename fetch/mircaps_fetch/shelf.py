@@ -23,7 +23,7 @@ from mircaps_fetch.space import Budget
 from mircaps_fetch.tree import Member, file_member, is_hidden, open_tree, path_parts
 
 _ARCHIVE_ENDINGS = (".zip", ".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar")
-# A download, the dataset's copy of its pictures, and their crops.
+# A download, the dataset's copy of its images, and their crops.
 _SPACE_PER_DOWNLOADED_BYTE = 2.2
 _FILES_AT_ONCE = 4
 

@@ -32,7 +32,7 @@ from mircaps_fetch.space import require_space
 MOST_FILES = 5_000_000
 MOST_UNPACKED_BYTES = 10**12
 LARGEST_FILE = 2_000_000_000
-# Pictures hardly compress, so an archive that swells this much, to over a gigabyte, is not a dataset.
+# Images hardly compress, so an archive that swells this much, to over a gigabyte, is not a dataset.
 MOST_EXPANSION = 100
 _ANY_EXPANSION_BELOW = 10**9
 
@@ -188,7 +188,7 @@ def _members(path: Path, scratch: Path, skip: Path | None, opened: ExitStack, re
         elif path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz"):
             raise EOFError("it has no list of files")
         else:
-            raise MircapsError(f"{path} is not a folder, a zip or a tar. Give the folder that holds the pictures.")
+            raise MircapsError(f"{path} is not a folder, a zip or a tar. Give the folder that holds the images.")
     except (*_ARCHIVE_ERRORS, OSError) as error:
         # bz2 reports damage as an OSError without a number.
         if isinstance(error, OSError) and error.errno:

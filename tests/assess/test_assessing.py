@@ -22,7 +22,7 @@ from tests.builders import add_street, coco_json, jpeg, mircaps, rows, write
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """Grows by one for each picture that is decoded to be measured."""
+    """Grows by one for each image that is decoded to be measured."""
     calls, decode = [], batch.decode
     monkeypatch.setattr(batch, "decode", lambda data: calls.append(1) or decode(data))
     return calls
@@ -74,7 +74,7 @@ def test_counts_captions_and_boxes_agree_with_the_rows(root, tmp_path):
     assert (result.overall.measures["niqe"].count, result.overall.measures["piqe"].count) == (2, 32)
 
 
-def test_only_new_pictures_are_decoded_even_after_a_move(root, tmp_path, decoded):
+def test_only_new_images_are_decoded_even_after_a_move(root, tmp_path, decoded):
     add_street(tmp_path / "street")
     first = assess(clip=False)
     written = first.report.stat().st_mtime_ns
@@ -89,7 +89,7 @@ def test_only_new_pictures_are_decoded_even_after_a_move(root, tmp_path, decoded
     assert len(decoded) == 15
 
 
-def test_a_cache_torn_by_a_kill_costs_only_the_torn_picture(root, tmp_path, decoded):
+def test_a_cache_torn_by_a_kill_costs_only_the_torn_image(root, tmp_path, decoded):
     add_street(tmp_path / "street")
     first = measured()
     for path in (root / "assessment" / "cache").glob("*.bin"):
@@ -119,7 +119,7 @@ def test_damage_after_a_first_run_is_found_and_left_out_of_the_means(root, tmp_p
     assert {row["image_id"] for row in listed if row["damage"] and not row["brightness"]} == set(result.corrupted)
 
 
-def test_a_sample_opens_only_its_pictures_and_gives_intervals(root, tmp_path, decoded):
+def test_a_sample_opens_only_its_images_and_gives_intervals(root, tmp_path, decoded):
     add_street(tmp_path / "street", count=40)
 
     sampled = measured(sample=15)
@@ -167,8 +167,8 @@ def test_the_summary_says_what_an_unreachable_model_left_out(root, tmp_path):
 
     assert run.returncode == 0, run.stderr
     assert "CLIPScore and the worst pairs were left out. The CLIP model openai/clip-vit-base-patch32" in run.stdout
-    assert "95% interval, from 5 pictures" in run.stdout
-    assert "twin in the dataset: 12 of 12" in run.stdout
+    assert "95% interval, from 5 images" in run.stdout
+    assert "near-duplicate in the dataset: 12 of 12" in run.stdout
     assert (tmp_path / "copy" / "report.html").read_bytes() == (root / "assessment" / "report.html").read_bytes()
 
 
@@ -189,7 +189,7 @@ def test_what_cannot_be_done_is_refused_with_the_reason(root, tmp_path):
         ({"sample": 0}, "at least 2"),
         ({"out": __file__}, "is a file, and --out takes a folder"),
         ({"against": "nowhere"}, "not a folder"),
-        ({"against": "empty"}, "no picture"),
+        ({"against": "empty"}, "no image"),
     ):
         with pytest.raises(MircapsError, match=reason):
             measured(**options)
@@ -197,7 +197,7 @@ def test_what_cannot_be_done_is_refused_with_the_reason(root, tmp_path):
     with FileLock(root / "assessment" / "cache" / ".lock"), pytest.raises(MircapsError, match="writing an assessment"):
         measured()
     remove("street")
-    with pytest.raises(MircapsError, match="no pictures to assess"):
+    with pytest.raises(MircapsError, match="no images to assess"):
         measured()
 
 

@@ -9,7 +9,7 @@ from mircaps_assess import assess
 from mircaps_core.folder.clean import remove
 from mircaps_core.groups import connected
 from mircaps_fetch import add
-from tests.builders import encoded, jpeg, picture, rows, write
+from tests.builders import encoded, jpeg, make_image, rows, write
 
 SIZE = (192, 128)
 EDITS = (
@@ -26,7 +26,7 @@ def add_originals(directory, count=40):
 
 
 def copies(count):
-    return {f"copy{seed}.jpg": EDITS[seed % len(EDITS)](picture(seed, SIZE)) for seed in range(count)}
+    return {f"copy{seed}.jpg": EDITS[seed % len(EDITS)](make_image(seed, SIZE)) for seed in range(count)}
 
 
 def measured(**options):
@@ -37,33 +37,43 @@ def listed(root, name):
     return list(csv.DictReader((root / "assessment" / name).read_text().splitlines()))
 
 
-def test_twins_are_counted_between_splits_and_sources_as_the_rows_mark_them(root, tmp_path):
+def test_duplicates_are_counted_between_splits_and_sources_as_the_rows_mark_them(root, tmp_path):
     add_originals(tmp_path / "originals")
     add(write(tmp_path / "copies", copies(30)), "copies")
 
-    twins = measured().duplicates
+    duplicates = measured().duplicates
 
-    assert (twins.pictures_with_twin, twins.groups, twins.largest_group, twins.identical_copies) == (60, 30, 2, 6)
-    sources = {(overlap.of, overlap.within): overlap.pictures for overlap in twins.between_sources}
+    assert (
+        duplicates.pictures_with_twin,
+        duplicates.groups,
+        duplicates.largest_group,
+        duplicates.identical_copies,
+    ) == (60, 30, 2, 6)
+    sources = {(overlap.of, overlap.within): overlap.pictures for overlap in duplicates.between_sources}
     assert sources == {("copies", "originals"): 30, ("originals", "copies"): 30}
     loaded = {row["image_id"]: row for row in rows(root, "image")}
     pairs = [(f"copies/copy{seed}", f"originals/p{seed}") for seed in range(30)]
     splits = Counter((loaded[a]["split"], loaded[b]["split"]) for pair in pairs for a, b in (pair, pair[::-1]))
-    assert {(overlap.of, overlap.within): overlap.pictures for overlap in twins.between_splits} == splits
-    assert Counter(twins.leaks) == Counter(row["source"] for row in loaded.values() if row["leaks"])
-    assert loaded[twins.examples[0].image_id]["leaks"]
+    assert {(overlap.of, overlap.within): overlap.pictures for overlap in duplicates.between_splits} == splits
+    assert Counter(duplicates.leaks) == Counter(row["source"] for row in loaded.values() if row["leaks"])
+    assert loaded[duplicates.examples[0].image_id]["leaks"]
     assert {tuple(sorted((row["image_id"], row["twin"]))) for row in listed(root, "twins.csv")} == set(pairs)
     assert Counter(Counter(row["twin_group"] for row in listed(root, "pictures.csv")).values()) == {2: 30, 10: 1}
 
 
-def test_twins_leave_with_their_source(root, tmp_path):
+def test_duplicates_leave_with_their_source(root, tmp_path):
     add_originals(tmp_path / "originals", 5)
     add(write(tmp_path / "copies", copies(5)), "copies")
     remove("originals")
 
-    twins = measured().duplicates
+    duplicates = measured().duplicates
 
-    assert (twins.pictures_with_twin, twins.largest_group, twins.between_splits, twins.examples) == (0, 0, [], [])
+    assert (
+        duplicates.pictures_with_twin,
+        duplicates.largest_group,
+        duplicates.between_splits,
+        duplicates.examples,
+    ) == (0, 0, [], [])
 
 
 def test_against_finds_the_users_copies_and_names_what_it_could_not_read(root, tmp_path):
@@ -75,7 +85,7 @@ def test_against_finds_the_users_copies_and_names_what_it_could_not_read(root, t
 
     assert (against.pictures, against.pictures_with_twin, against.by_source) == (12, 10, {"originals": 10})
     assert sum(against.by_split.values()) == 10
-    assert against.unreadable == {"broken.png": "not a picture"}
+    assert against.unreadable == {"broken.png": "not an image"}
     assert [(row["file"], row["image_id"], row["identical"]) for row in listed(root, "against.csv")] == [
         (f"deep/COPY{seed}.JPG", f"originals/p{seed}", "false" if seed % 5 else "true") for seed in range(10)
     ]
@@ -93,7 +103,7 @@ def test_against_a_folder_that_holds_the_dataset_does_not_match_it_with_itself(r
 
 def test_against_counts_every_frame_of_a_long_still_clip(root, tmp_path):
     add_originals(tmp_path / "originals", 3)
-    still, rng = np.asarray(picture(0, SIZE).crop((6, 4, 186, 124))).clip(0, 247), np.random.default_rng(0)
+    still, rng = np.asarray(make_image(0, SIZE).crop((6, 4, 186, 124))).clip(0, 247), np.random.default_rng(0)
     frames = {
         f"{at}.jpg": encoded(Image.fromarray(still + rng.integers(0, 9, still.shape, np.uint8))) for at in range(200)
     }

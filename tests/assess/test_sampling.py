@@ -16,17 +16,17 @@ def test_a_larger_sample_contains_a_smaller_one_and_another_seed_gives_another()
 @pytest.mark.parametrize("size", [4, 8, 40, 300])
 def test_intervals_hold_the_true_mean_95_times_in_100_although_captions_come_in_groups(size):
     rng = np.random.default_rng(0)
-    pictures = np.repeat(np.arange(len(IDS)), 7)
-    scores = rng.normal(28, 3, len(IDS))[pictures] + rng.normal(0, 1, len(pictures))
+    images = np.repeat(np.arange(len(IDS)), 7)
+    scores = rng.normal(28, 3, len(IDS))[images] + rng.normal(0, 1, len(images))
     hits = 0
     for seed in range(600):
-        drawn = choose(IDS, size, seed)[pictures]
-        low, high = mean_interval(scores[drawn], size / len(IDS), pictures[drawn])
+        drawn = choose(IDS, size, seed)[images]
+        low, high = mean_interval(scores[drawn], size / len(IDS), images[drawn])
         hits += low <= scores.mean() <= high
     assert 0.925 < hits / 600 < 0.975
 
 
-def test_one_picture_gives_no_interval():
+def test_one_image_gives_no_interval():
     assert mean_interval(np.array([1.0, 2.0]), 0.1, np.array([5, 5])) is None
 
 

@@ -20,12 +20,12 @@ def test_the_demo_loads_all_three_configs_and_says_what_it_is(root):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count('datasets.load_dataset("mircaps"') == 3
     assert "model-labelled sample" in result.stdout
-    pictures = rows(root, "image")
-    assert len(pictures) >= 6
-    assert {row["split"] for row in pictures} == {"train", "validation", "test"}
-    assert all(row["license"] != "unknown" and row["attribution"] and row["captions"] for row in pictures)
-    assert {origin for row in pictures for origin in row["objects"]["origin"]} == {"model"}
-    assert {info["origin"] for row in pictures for info in row["caption_info"]} == {"model:sample"}
+    images = rows(root, "image")
+    assert len(images) >= 6
+    assert {row["split"] for row in images} == {"train", "validation", "test"}
+    assert all(row["license"] != "unknown" and row["attribution"] and row["captions"] for row in images)
+    assert {origin for row in images for origin in row["objects"]["origin"]} == {"model"}
+    assert {info["origin"] for row in images for info in row["caption_info"]} == {"model:sample"}
     assert sum(path.stat().st_size for path in SAMPLE.rglob("*")) < 2_000_000
 
 
@@ -45,13 +45,13 @@ def test_add_verify_remove_and_clean(root):
 
     added = mircaps("add", "in", "--name", "cams", *files, "--map", "car=truck", "--map", "person=", "--license", "MIT")
 
-    assert "cams (yolo): 3 pictures (3 new), 3 boxes, 3 captions, 3 region captions" in added.stdout
+    assert "cams (yolo): 3 images (3 new), 3 boxes, 3 captions, 3 region captions" in added.stdout
     assert "3  caption kept aside: its box was dropped" in added.stdout
     assert mircaps("verify").returncode == 0
     next(root.glob("datasets/*/images/*")).unlink()
     damaged = mircaps("verify")
-    assert (damaged.returncode, "picture missing" in damaged.stdout) == (1, True)
-    assert "Took out cams: 3 pictures" in mircaps("remove", "cams").stdout
+    assert (damaged.returncode, "image missing" in damaged.stdout) == (1, True)
+    assert "Took out cams: 3 images" in mircaps("remove", "cams").stdout
     assert mircaps("clean").stdout.startswith("Freed")
     assert not (root / "datasets").exists()
 

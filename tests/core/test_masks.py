@@ -27,7 +27,7 @@ def test_rle_equals_that_of_pycocotools_and_decodes_to_the_mask(mask):
     assert rle == reference(mask)
 
 
-def test_long_runs_of_a_4k_picture_equal_those_of_pycocotools():
+def test_long_runs_of_a_4k_image_equal_those_of_pycocotools():
     mask = np.zeros((2160, 3840), bool)
     mask[100:2000, 3000:3100] = mask[:, 5:900] = mask[7, 3500] = mask[-1, -1] = True
 

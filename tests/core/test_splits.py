@@ -5,11 +5,11 @@ from PIL import ImageOps
 from mircaps_core.folder.clean import remove
 from mircaps_core.splits import assign_splits
 from mircaps_fetch import add
-from tests.builders import encoded, jpeg, picture, rows, write
+from tests.builders import encoded, jpeg, make_image, rows, write
 
 
-def splits_of(paths, twins=(), source="s"):
-    return assign_splits(source, paths, [None] * len(paths), twins)
+def splits_of(paths, duplicates=(), source="s"):
+    return assign_splits(source, paths, [None] * len(paths), duplicates)
 
 
 def test_the_shares_are_about_80_10_10():
@@ -20,7 +20,7 @@ def test_the_shares_are_about_80_10_10():
     assert abs(counts["test"] - 1000) < 100
 
 
-def test_a_pictures_split_depends_on_no_unrelated_picture():
+def test_an_images_split_depends_on_no_unrelated_image():
     paths = [f"{number}.jpg" for number in range(200)]
 
     assert splits_of(paths[::-2]) == splits_of(paths)[::-2]
@@ -53,7 +53,7 @@ def test_one_long_video_is_trained_on():
 
 def test_copies_under_unrelated_names_share_a_split(root):
     files = {f"a{seed}.jpg": jpeg(seed, (192, 128)) for seed in range(40)}
-    files |= {f"b{seed}.jpg": encoded(ImageOps.mirror(picture(seed, (150, 100))), quality=70) for seed in range(40)}
+    files |= {f"b{seed}.jpg": encoded(ImageOps.mirror(make_image(seed, (150, 100))), quality=70) for seed in range(40)}
 
     summary = add(write("in", files), "x")
 
@@ -62,14 +62,15 @@ def test_copies_under_unrelated_names_share_a_split(root):
     assert (len(set(split.values())), summary.leaks) == (3, 0)
 
 
-def test_a_twin_in_another_sources_training_split_flags_a_leak_until_it_is_removed(root):
+def test_a_duplicate_in_another_sources_training_split_flags_a_leak_until_it_is_removed(root):
     def state():
         return {row["image_id"]: (row["split"], row["leaks"]) for row in rows(root, "image")}
 
     add(write("one", {f"{seed}.jpg": jpeg(seed) for seed in range(40)}), "one")
     alone = state()
     summary = add(
-        write("two", {f"{seed}.jpg": encoded(picture(seed), quality=60 + seed % 2 * 35) for seed in range(40)}), "two"
+        write("two", {f"{seed}.jpg": encoded(make_image(seed), quality=60 + seed % 2 * 35) for seed in range(40)}),
+        "two",
     )
 
     both = state()

@@ -39,7 +39,7 @@ def _set_kind(root, name, kind):
 
 
 def ground(root, source, masks="mask"):
-    """Stored results, as from models: a discovered dog, masks, descriptions, and a scene for every other picture."""
+    """Stored results, as from models: a discovered dog, masks, descriptions, and a scene for every other image."""
 
     def store(kind, **columns):
         rows = table_of(grounding.SCHEMAS[kind], run=len(entry.runs), origin="model", settled=True, **columns)
@@ -56,7 +56,7 @@ def ground(root, source, masks="mask"):
         dog = {"x": 40.0, "y": 2.0, "width": 9.0, "height": 9.0, "category": "dog"}
         store("discoveries", subject=subjects["discoveries"][-1:], sha256=chunk.images["sha256"][-1:], objects=[[dog]])
         chunk, subjects = read()
-        boxes = {"subject": subjects["masks"], "sha256": chunk.images["sha256"].take(chunk.picture_of_box)}
+        boxes = {"subject": subjects["masks"], "sha256": chunk.images["sha256"].take(chunk.image_of_box)}
         store("masks", **boxes, counts=[f"{source}-{masks}-{n}" for n in range(len(chunk.boxes))])
         store(
             "descriptions",
@@ -72,12 +72,12 @@ def ground(root, source, masks="mask"):
 
 
 def copy_of(seed):
-    """The street picture of this seed, re-encoded: other bytes, and a twin."""
+    """The street image of this seed, re-encoded: other bytes, and a near-duplicate."""
     return encoded(Image.open(io.BytesIO(jpeg(seed, red=(8, 8, 24, 16)))), quality=70)
 
 
 def mixed_folder(root):
-    """Open, restricted and mixed sources. `ppe/p0` is a twin of `crowdhuman/p0`; `mine` is the user's own."""
+    """Open, restricted and mixed sources. `ppe/p0` is a near-duplicate of `crowdhuman/p0`; `mine` is the user's own."""
     add_source(root, "ppe", 0, 14, files={"images/p0.jpg": copy_of(100)})
     secret_box = {
         f"labels/p{n}.txt": yolo_row(0, (8.25, 8.75, 24, 16)) + yolo_row(1, (61, 21, 16, 40)) for n in range(6)

@@ -25,8 +25,8 @@ def test_the_card_has_valid_metadata_and_the_counts_of_the_files(staged):
 
     assert [config["config_name"] for config in card.data["configs"]] == list(PUBLISHED)
     assert (card.data.license, card.data.size_categories) == ("other", ["n<1K"])
-    assert "32 pictures, 64 boxes, 32 captions, 64 region captions, 26 grounded captions" in card.text
-    assert "16 pictures are here. The other 16 may not" in card.text and "| car | 32 |" in card.text
+    assert "32 images, 64 boxes, 32 captions, 64 region captions, 26 grounded captions" in card.text
+    assert "16 images are here. The other 16 may not" in card.text and "| car | 32 |" in card.text
     assert "It draws on 4 of the paper's 13 sources." in card.text
     for config in PUBLISHED:
         splits = Counter(row["split"] for row in published_rows(staged, config))

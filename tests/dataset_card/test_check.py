@@ -16,7 +16,7 @@ from mircaps_core.published import PUBLISHED
 from tests.builders import jpeg
 from tests.dataset_card.folders import REPO, add_source, copy_of, published_rows
 
-RESTRICTED_PICTURE = jpeg(100, red=(8, 8, 24, 16))
+RESTRICTED_IMAGE = jpeg(100, red=(8, 8, 24, 16))
 
 
 def spoil(directory, config, source, change):
@@ -26,9 +26,9 @@ def spoil(directory, config, source, change):
     pq.write_table(pa.Table.from_pylist([first | change(first), *rest], table.schema), path)
 
 
-def as_the_twin(staged):
-    twin = next(row for row in published_rows(staged, "image_restricted") if row["image_id"] == "ppe/p0")
-    return {"image_id": "ppe/p0", "sha256": twin["sha256"], "image": {"bytes": copy_of(100), "path": "p0.jpg"}}
+def as_the_duplicate(staged):
+    duplicate = next(row for row in published_rows(staged, "image_restricted") if row["image_id"] == "ppe/p0")
+    return {"image_id": "ppe/p0", "sha256": duplicate["sha256"], "image": {"bytes": copy_of(100), "path": "p0.jpg"}}
 
 
 @pytest.fixture
@@ -43,19 +43,19 @@ def check(directory, mixed):
 @pytest.mark.parametrize(
     ("config", "source", "change", "problem"),
     [
-        ("image", "ppe", {"image": {"bytes": RESTRICTED_PICTURE, "path": "a.jpg"}}, "not those of its picture"),
-        ("image", "ppe", {"image": {"bytes": None, "path": "a.jpg"}}, "not those of its picture"),
-        ("image", "ppe", {"original": RESTRICTED_PICTURE}, "not those of its picture"),
-        ("grounded", "ppe", {"image": {"bytes": RESTRICTED_PICTURE, "path": "a.jpg"}}, "not those of its picture"),
-        ("image", "ppe", {"license": "CC-BY-NC-4.0"}, "a restricted picture"),
+        ("image", "ppe", {"image": {"bytes": RESTRICTED_IMAGE, "path": "a.jpg"}}, "not those of its image"),
+        ("image", "ppe", {"image": {"bytes": None, "path": "a.jpg"}}, "not those of its image"),
+        ("image", "ppe", {"original": RESTRICTED_IMAGE}, "not those of its image"),
+        ("grounded", "ppe", {"image": {"bytes": RESTRICTED_IMAGE, "path": "a.jpg"}}, "not those of its image"),
+        ("image", "ppe", {"license": "CC-BY-NC-4.0"}, "a restricted image"),
         ("image", "ppe", {"attribution": " "}, "without the attribution"),
         ("image", "ppe", {"image_id": "mine/p0"}, "another source"),
-        ("image", "ppe", {"sha256": "0" * 64}, "not its picture's"),
+        ("image", "ppe", {"sha256": "0" * 64}, "not its image's"),
         ("region", "ppe", {"captions": ["See /home/ann/notes.txt"]}, "a local path"),
         ("region_restricted", "crowdhuman", {"bbox": [1, 2, 3, 4]}, "a withheld box"),
         ("region_restricted", "crowdhuman", {"captions": ["A man at (1, 2, 3, 4)."]}, "a box in its text"),
         ("image_restricted", "crowdhuman", {"metadata": '{"xmin": 4}'}, "a box in its text"),
-        ("image_restricted", "dfire", {"attribution": "data:image/png;base64,AAAA"}, "a picture in its text"),
+        ("image_restricted", "dfire", {"attribution": "data:image/png;base64,AAAA"}, "an image in its text"),
     ],
 )
 def test_a_spoilt_row_is_named(mixed, copy, config, source, change, problem):
@@ -65,23 +65,23 @@ def test_a_spoilt_row_is_named(mixed, copy, config, source, change, problem):
         check(copy, mixed)
 
 
-def test_a_twin_with_its_own_true_pixels_is_found(mixed, staged, copy):
-    spoil(copy, "image", "ppe", lambda _: as_the_twin(staged))
+def test_a_duplicate_with_its_own_true_pixels_is_found(mixed, staged, copy):
+    spoil(copy, "image", "ppe", lambda _: as_the_duplicate(staged))
 
-    with pytest.raises(Unfit, match=r"a restricted picture \(ppe/p0\)"):
+    with pytest.raises(Unfit, match=r"a restricted image \(ppe/p0\)"):
         check(copy, mixed)
 
 
-def test_the_crop_of_a_restricted_picture_in_the_same_source_is_found(mixed, staged, copy):
-    sha256 = as_the_twin(staged)["sha256"]
+def test_the_crop_of_a_restricted_image_in_the_same_source_is_found(mixed, staged, copy):
+    sha256 = as_the_duplicate(staged)["sha256"]
     crop = next((mixed / "crops" / "ppe" / sha256[:2]).glob(f"{sha256[2:20]}-*"))
     spoil(copy, "region", "ppe", lambda _: {"image": {"bytes": crop.read_bytes(), "path": crop.name}})
 
-    with pytest.raises(Unfit, match="not those of its picture"):
+    with pytest.raises(Unfit, match="not those of its image"):
         check(copy, mixed)
 
 
-def test_boxes_among_the_objects_and_paths_in_picture_cells_are_found(mixed, copy):
+def test_boxes_among_the_objects_and_paths_in_image_cells_are_found(mixed, copy):
     spoil(
         copy, "image_restricted", "crowdhuman", lambda row: {"objects": row["objects"] | {"bbox": [None, [1, 2, 3, 4]]}}
     )
@@ -89,7 +89,7 @@ def test_boxes_among_the_objects_and_paths_in_picture_cells_are_found(mixed, cop
         check(copy, mixed)
 
     shutil.rmtree(copy / "data" / "image_restricted")
-    spoil(copy, "image", "ppe", lambda row: {"image": row["image"] | {"path": "pictures/p1.jpg"}})
+    spoil(copy, "image", "ppe", lambda row: {"image": row["image"] | {"path": "images/p1.jpg"}})
     with pytest.raises(Unfit, match="a local path"):
         check(copy, mixed)
 
@@ -117,24 +117,24 @@ def test_extra_columns_stray_files_and_damaged_shards_are_found(mixed, copy):
     with pytest.raises(Unfit, match="cannot be read"):
         check(copy, mixed)
 
-    path.rename(copy / "picture.jpg")
+    path.rename(copy / "image.jpg")
     with pytest.raises(Unfit, match="no shard of a published source"):
         check(copy, mixed)
 
 
-def test_nothing_is_sent_when_a_local_file_was_swapped_for_another_picture(root, hub):
+def test_nothing_is_sent_when_a_local_file_was_swapped_for_another_image(root, hub):
     add_source(root, "ppe", 0, 3)
     path = next(root.glob("datasets/*/images/p1.jpg"))
     own = path.read_bytes()
-    path.write_bytes(RESTRICTED_PICTURE)
+    path.write_bytes(RESTRICTED_IMAGE)
 
-    with pytest.raises(MircapsError, match=r"not those of its picture \(ppe/p1\)"):
+    with pytest.raises(MircapsError, match=r"not those of its image \(ppe/p1\)"):
         publish(REPO, "1.0.0", root=root)
 
     assert hub.bytes_received() == 0 and list(hub.files(REPO)) == [".gitattributes"]
     path.write_bytes(own)
     publish(REPO, "1.0.0", root=root)
-    assert RESTRICTED_PICTURE not in b"".join(hub.files(REPO).values())
+    assert RESTRICTED_IMAGE not in b"".join(hub.files(REPO).values())
 
 
 def test_a_card_that_names_a_local_path_is_not_left_loadable(mixed, tmp_path, monkeypatch):

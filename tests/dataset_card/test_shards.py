@@ -19,7 +19,7 @@ from tests.dataset_card.folders import REPO, add_source
 
 
 def add_noise(root, name, count, caption="Noise", side=330):
-    """Pictures of about 130 kB that share no bytes."""
+    """Images of about 130 kB that share no bytes."""
     rng = np.random.default_rng(list(name.encode()))
     files = {
         f"{n}.jpg": encoded(Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8))) for n in range(count)
@@ -38,7 +38,7 @@ def test_cuts_cover_every_item_once_and_keep_the_limit(weights, most):
     assert all(end - start == 1 or 0 < sum(weights[start:end]) <= most for start, end in pairwise(cuts))
 
 
-def test_taking_out_one_picture_leaves_nearly_every_shard_as_it_was():
+def test_taking_out_one_image_leaves_nearly_every_shard_as_it_was():
     rng = np.random.default_rng(0)
     weights, priorities = rng.integers(50, 300, 20_000), rng.permutation(20_000)
 
@@ -69,7 +69,7 @@ def test_shards_are_small_indexed_of_one_source_and_interleaved(root, tmp_path):
     assert len(runs) >= 8 and max(runs) < sum(runs) / 4
 
 
-def test_captions_stream_without_the_pictures(hub, root):
+def test_captions_stream_without_the_images(hub, root):
     add_noise(root, "noise", 20)
     result = publish(REPO, "1.0.0", include="noise", root=root)
     hub.bytes_served = 0
@@ -81,7 +81,7 @@ def test_captions_stream_without_the_pictures(hub, root):
 
 
 @pytest.mark.parametrize("hub", ["xet"], indirect=True)
-def test_new_captions_resend_almost_no_picture_under_xet(hub, root):
+def test_new_captions_resend_almost_no_image_under_xet(hub, root):
     add_noise(root, "noise", 12, side=900)
     publish(REPO, "1.0.0", include="noise", root=root)
     first = hub.bytes_received()
@@ -104,7 +104,7 @@ def test_a_change_to_a_small_source_resends_only_its_shards(hub, root):
 
     assert 0 < hub.bytes_received() - first == result.new_bytes < first / 10
     assert result.changes == [
-        "Changed `ppe`: +1 pictures, +2 boxes, +1 captions, +2 region captions, +1 grounded captions."
+        "Changed `ppe`: +1 images, +2 boxes, +1 captions, +2 region captions, +1 grounded captions."
     ]
 
 

@@ -19,14 +19,14 @@ def held(root, config="image"):
     return sorted({image_id for table in tables for image_id in table["image_id"].to_pylist()})
 
 
-def test_an_excluded_picture_leaves_with_its_twins_its_captions_and_its_files(root):
+def test_an_excluded_image_leaves_with_its_duplicates_its_captions_and_its_files(root):
     add_source(root, "ppe", 0, 2)
     add_source(root, "mine", 10, 2, files={"images/p1.jpg": copy_of(0)})
 
     result = exclude(["ppe/p0"], root)
     clean(root)
 
-    assert (result.asked, result.twins) == (["ppe/p0"], ["mine/p1"])
+    assert (result.asked, result.duplicates) == (["ppe/p0"], ["mine/p1"])
     assert held(root) == held(root, "region") == held(root, "grounded") == ["mine/p0", "ppe/p1"]
     files = [path.read_bytes() for path in root.rglob("*") if path.is_file()]
     assert jpeg(0, red=(8, 8, 24, 16)) not in files and copy_of(0) not in files
@@ -34,13 +34,13 @@ def test_an_excluded_picture_leaves_with_its_twins_its_captions_and_its_files(ro
     assert len(list(root.glob("crops/*/*/*"))) == 4 and not verify(root).problems
 
 
-def test_it_stays_out_when_added_again_renamed_or_as_a_new_twin(root):
+def test_it_stays_out_when_added_again_renamed_or_as_a_new_duplicate(root):
     add_source(root, "ppe", 0, 2)
     exclude(["ppe/p0"], root)
     manifest = (root / "manifest.json").read_bytes()
 
     again = add_source(root, "ppe", 0, 2)
-    assert (again.new_pictures, again.counts[EXCLUDED_REASON]) == (0, 1)
+    assert (again.new_images, again.counts[EXCLUDED_REASON]) == (0, 1)
     assert (root / "manifest.json").read_bytes() == manifest
     remove("ppe", root)
     clean(root)
@@ -52,7 +52,7 @@ def test_it_stays_out_when_added_again_renamed_or_as_a_new_twin(root):
 
 def test_an_id_of_a_source_not_yet_fetched_waits_and_a_typo_changes_nothing(root):
     add_source(root, "ppe", 0, 2)
-    with pytest.raises(MircapsError, match="No picture has the id 'ppe/p7'"):
+    with pytest.raises(MircapsError, match="No image has the id 'ppe/p7'"):
         exclude(["ppe/p0", "ppe/p7"], root)
     assert takedown_list(root) == []
 
@@ -90,9 +90,9 @@ def test_the_list_travels_to_another_publisher_without_private_names_and_can_be_
     assert json.loads(hub.files(REPO)["excluded.json"]) == []
 
 
-def test_the_command_takes_a_region_id_for_its_picture(root):
+def test_the_command_takes_a_region_id_for_its_image(root):
     add_source(root, "ppe", 0, 2)
 
     done = mircaps("exclude", "ppe/p1#00ff")
 
-    assert "Took out 1 pictures and 0 twins" in done.stdout and held(root) == ["ppe/p0"]
+    assert "Took out 1 images and 0 near-duplicates" in done.stdout and held(root) == ["ppe/p0"]

@@ -59,8 +59,8 @@ def test_two_versions_load_and_stream_after_shards_went_and_a_column_came(hub, p
 @both_storages
 def test_a_failure_at_shard_3_of_4_keeps_the_old_version_and_the_rerun_sends_the_rest(hub, ppe, monkeypatch):
     publish(REPO, "1.0.0", shard_bytes=70_000, root=ppe)
-    pictures = {f"{name}.jpg": jpeg(50 + n, (640, 480)) for n, name in enumerate("abcd")}
-    add(write(ppe.parent / "big", pictures), "big", license="CC0-1.0", root=ppe)
+    images = {f"{name}.jpg": jpeg(50 + n, (640, 480)) for n, name in enumerate("abcd")}
+    add(write(ppe.parent / "big", images), "big", license="CC0-1.0", root=ppe)
     monkeypatch.setattr("mircaps_card.publishing.versions._SHARDS_PER_BATCH", 0)
     options = {"include": ["big"], "shard_bytes": 70_000, "root": ppe}
     before = hub.bytes_received()
@@ -183,7 +183,7 @@ def test_a_repository_is_private_until_asked_and_its_gate_comes_first_and_stays(
     assert (hub.repos["lab/open"].private, hub.repos["lab/open"].gated) == (False, "manual")
 
 
-def test_a_twin_stays_withheld_when_a_folder_without_the_restricted_source_publishes_next(hub, root, tmp_path):
+def test_a_duplicate_stays_withheld_when_a_folder_without_the_restricted_source_publishes_next(hub, root, tmp_path):
     other = tmp_path / "elsewhere" / "mircaps"
     for each in (root, other):
         add_source(each, "ppe", 0, 2, files={"images/p0.jpg": copy_of(100)})

@@ -40,7 +40,7 @@ def test_open_configs_hold_exactly_the_open_rows_as_they_are_locally(mixed, stag
         assert theirs["attribution"] == CREDIT
 
 
-def test_region_rows_carry_the_crop_and_no_whole_picture(staged):
+def test_region_rows_carry_the_crop_and_no_whole_image(staged):
     cars = [row for row in rows(staged, "region") if row["category"] == "car"]
 
     assert {row["image"].size for row in cars} == {(24, 16)}
@@ -62,8 +62,8 @@ def test_no_restricted_pixel_and_no_local_path_is_in_any_file(mixed, staged):
     decoded = repr([published_rows(staged, config) for config in PUBLISHED])
 
     assert jpeg(1, red=(8, 8, 24, 16))[-200:] in everything
-    for picture in (copy_of(100), *(jpeg(seed, red=(8, 8, 24, 16)) for seed in (100, 200, 302, 303, 305, 400))):
-        assert picture[-200:] not in everything
+    for image in (copy_of(100), *(jpeg(seed, red=(8, 8, 24, 16)) for seed in (100, 200, 302, 303, 305, 400))):
+        assert image[-200:] not in everything
     assert str(mixed.parent) not in decoded and str(mixed.parent).encode() not in everything
     for config in ("image_restricted", "region_restricted", "grounded_restricted"):
         assert "binary" not in str(PUBLISHED[config].remove_metadata()) and "mask" not in str(PUBLISHED[config])
@@ -71,17 +71,17 @@ def test_no_restricted_pixel_and_no_local_path_is_in_any_file(mixed, staged):
 
 def test_the_five_keep_region_ids_but_no_box_and_no_composed_caption(mixed, staged):
     regions = rows(staged, "region_restricted")
-    pictures = {row["image_id"]: row["objects"] for row in published_rows(staged, "image_restricted")}
+    images = {row["image_id"]: row["objects"] for row in published_rows(staged, "image_restricted")}
 
     assert {(row["source"] == "crowdhuman", row["bbox"] is None) for row in regions} == {(True, True), (False, False)}
-    assert pictures["crowdhuman/p1"]["bbox"] == [None, None]
-    assert pictures["dfire/p1"]["bbox"] == [[8, 8, 24, 16], [60, 20, 16, 40]]
+    assert images["crowdhuman/p1"]["bbox"] == [None, None]
+    assert images["dfire/p1"]["bbox"] == [[8, 8, 24, 16], [60, 20, 16, 40]]
     local = {row["region_id"] for row in rows(mixed, "region") if row["source"] == "crowdhuman"}
     assert {row["region_id"] for row in regions if row["source"] == "crowdhuman"} == local
     assert {name.split("/")[0] for name in ids_in(staged, "grounded_restricted")} == {"dfire", "coco2014", "ppe"}
 
 
-def test_masks_go_out_only_with_open_pictures_and_written_scenes_without_the_fives_boxes(root):
+def test_masks_go_out_only_with_open_images_and_written_scenes_without_the_fives_boxes(root):
     for seed, name in ((0, "ppe"), (10, "cub"), (20, "mcships")):
         add_source(root, name, seed, 2)
         ground(root, name)
@@ -104,7 +104,7 @@ def test_a_users_source_goes_out_only_when_included(mixed, staged, tmp_path, mon
 
     assert b"mine" not in (staged / "release.json").read_bytes() and not list(staged.rglob("*mine*"))
     assert [name for name in ids_in(tmp_path / "out", "image") if "mine" in name] == ["mine/p0", "mine/p1", "mine/p2"]
-    assert result.counts["picture published without pixels: it is a twin of a picture with such terms"] == 1
+    assert result.counts["image published without pixels: it is a near-duplicate of an image with such terms"] == 1
 
 
 def test_a_users_copy_of_a_restricted_source_gives_neither_pixels_nor_boxes(root):
@@ -117,7 +117,7 @@ def test_a_users_copy_of_a_restricted_source_gives_neither_pixels_nor_boxes(root
     assert all(row["bbox"] is None for row in published_rows(out, "region_restricted"))
 
 
-def test_restriction_follows_a_chain_of_twins(root):
+def test_restriction_follows_a_chain_of_duplicates(root):
     from mircaps_core.columns import table_of
     from mircaps_core.folder.commit import commit, writing
     from mircaps_core.schemas import TABLES
@@ -127,7 +127,7 @@ def test_restriction_follows_a_chain_of_twins(root):
     with writing(root) as folder:
         p0, p1, p2, _ = folder.table("ppe", "images")["sha256"].to_pylist()
         pairs = folder.table("ppe", "twins").to_pydict()
-        chain = table_of(TABLES["twins"], sha256=[*pairs["sha256"], p1, p1], twin=[*pairs["twin"], p0, p2])
+        chain = table_of(TABLES["twins"], sha256=[*pairs["sha256"], p1, p1], duplicate=[*pairs["twin"], p0, p2])
         folder.set_table("ppe", "twins", chain)
         commit(folder)
 
@@ -135,7 +135,7 @@ def test_restriction_follows_a_chain_of_twins(root):
 
 
 @pytest.mark.parametrize("added_later", [False, True])
-def test_a_twin_stays_restricted_when_the_restricted_source_is_removed(root, added_later):
+def test_a_duplicate_stays_restricted_when_the_restricted_source_is_removed(root, added_later):
     if not added_later:
         add_source(root, "ppe", 0, 2, files={"images/p0.jpg": copy_of(100)})
     add_source(root, "dfs_fire_smoke", 100, 1, licence=None)
@@ -147,7 +147,7 @@ def test_a_twin_stays_restricted_when_the_restricted_source_is_removed(root, add
     assert ids_in(dry_run(root), "image") == ["ppe/p1"]
 
 
-def test_stating_a_licence_later_opens_a_users_pictures(root):
+def test_stating_a_licence_later_opens_a_users_images(root):
     add_source(root, "first_try", 0, 2, licence=None)
     remove("first_try", root)
     add_source(root, "mine", 0, 2, licence="CC-BY-NC-4.0")
@@ -157,7 +157,7 @@ def test_stating_a_licence_later_opens_a_users_pictures(root):
     assert ids_in(dry_run(root, include=["mine"]), "image") == ["mine/p0", "mine/p1"]
 
 
-def test_a_picture_without_the_credit_its_licence_asks_for_is_held_back(root):
+def test_an_image_without_the_credit_its_licence_asks_for_is_held_back(root):
     add_source(root, "ppe", 0, 1, attribution="")
     add_source(root, "mine", 10, 1, attribution="")
 
@@ -192,7 +192,7 @@ def test_paths_pixels_and_withheld_boxes_are_cut_from_text(root):
     assert ppe["attribution"] == cub["attribution"] == "Ann, credit.txt, https://example.org/photos/1/"
 
 
-def test_a_deep_picture_is_shown_in_8_bits_and_kept_whole(root):
+def test_a_deep_image_is_shown_in_8_bits_and_kept_whole(root):
     deep = encoded(Image.fromarray(np.linspace(0, 60_000, 64 * 96).reshape(64, 96).astype(np.uint16)), "PNG")
     add(write(root.parent / "in", {"thermal.png": deep, "a.jpg": jpeg(1)}), "mine", license="CC0-1.0", root=root)
 
@@ -251,7 +251,7 @@ def test_the_command_shows_changes_rows_and_what_was_withheld(mixed, tmp_path):
 
     assert done.returncode == 0, done.stderr
     for expected in (
-        "Added `ppe`: 14 pictures (1 restricted)",
+        "Added `ppe`: 14 images (1 restricted)",
         "region_restricted",
         "Left out: mine",
         "Nothing was sent",

@@ -23,7 +23,7 @@ from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add, fetch
 from mircaps_fetch.hosts import Http
 from tests.assess.review.rating import rate
-from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_picture, packed
+from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_image, packed
 from tests.builders import add_street, coco_json, encoded, jpeg, rows, street, write
 from tests.dataset_card.folders import copy_of, published_rows
 from tests.docs.pages import CHECKOUT, PAGES, SOURCE_ROOTS, Page
@@ -43,7 +43,7 @@ def offer(hosts, *names):
 
 
 def add_one_for_each_split(name="street"):
-    """Training takes a step for each batch, so only two pictures are for training."""
+    """Training takes a step for each batch, so only two images are for training."""
     add_street("all", name, root="trial", count=30)
     splits = {row["file_name"]: row["split"] for row in stored("trial", name, "images")}
     kept = [file for split in ("train", "validation", "test") for file in splits if splits[file] == split]
@@ -60,7 +60,7 @@ def read_json(path):
 def test_readme(reader, world, hub, root):
     offer(world, *IN_PAPER)
     labels = coco_json({"a.png": [BLOCKS["red"]]}, SIZE)
-    Path("photos.zip").write_bytes(zipped({"a.png": encoded(blocks_picture(0), "PNG"), "labels.json": labels}))
+    Path("photos.zip").write_bytes(zipped({"a.png": encoded(blocks_image(0), "PNG"), "labels.json": labels}))
 
     reader.follow(PAGES["readme"])
 
@@ -106,10 +106,10 @@ def test_adding(reader, root):
 
     reader.follow(page, csv=lambda _saved_above: None)
 
-    (picture,), (ferry,) = rows(root, "image"), rows(root, "region")
-    assert (picture["captions"], picture["license"]) == (["A ferry leaves the pier."], "CC-BY-4.0")
+    (image,), (ferry,) = rows(root, "image"), rows(root, "region")
+    assert (image["captions"], image["license"]) == (["A ferry leaves the pier."], "CC-BY-4.0")
     assert (ferry["category"], ferry["captions"]) == ("watercraft", ["A white ferry with two decks."])
-    assert reader.names["summary"].new_pictures == 0
+    assert reader.names["summary"].new_images == 0
 
 
 @pytest.mark.usefixtures("able_models")
@@ -124,9 +124,9 @@ def test_captioning(reader, world, root):
 
     reader.follow(PAGES["captioning"], toml=use_recipe)
 
-    pictures = {row["source"]: row for row in packed(root, "image")}
-    assert {info["origin"] for info in pictures["cub"]["caption_info"]} == {"model:stand-in"}
-    assert [info["aspect"] for info in pictures["my_cams"]["caption_info"]] == ["damage"]
+    images = {row["source"]: row for row in packed(root, "image")}
+    assert {info["origin"] for info in images["cub"]["caption_info"]} == {"model:stand-in"}
+    assert [info["aspect"] for info in images["my_cams"]["caption_info"]] == ["damage"]
     assert {"trial", "mine"} <= set(read_folder(root).manifest.caption_sets)
 
 
@@ -191,7 +191,7 @@ def test_quality(reader, root):
     assert len(reader.names["scores"]) == 2
 
 
-def test_twins(reader):
+def test_duplicates(reader):
     photos = {f"{seed:02}.jpg": jpeg(seed, red=(8, 8, 24, 16)) for seed in range(12)}
     write("photos", photos | {"12.jpg": copy_of(3), "13.jpg": copy_of(11)})
 
@@ -254,7 +254,7 @@ def test_training(reader, monkeypatch):
 def test_evaluating(reader, root):
     page = PAGES["evaluating"]
     boxes, truth = [block.text for block in page.blocks if block.language == "json"]
-    # In a source of this name, a picture of this name falls into the test split.
+    # In a source of this name, an image of this name falls into the test split.
     files = {"tug.jpg": jpeg(0), "labels.json": coco_json({"tug.jpg": [("boat", [8, 8, 24, 16])]})}
     write(".", {"captions.csv": "file_name,caption\ntug.jpg,A tug.", "boxes.json": boxes, "old-boxes.json": "[]"})
     write(".", {"truth.json": truth})

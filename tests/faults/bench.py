@@ -80,7 +80,7 @@ class Bench:
         return Undisturbed(states, operations, self.result())
 
     def loaded(self):
-        """By loader and source, the rows with the hashes of their pictures. The lock keeps loading from repairing."""
+        """By loader and source, the rows with the hashes of their images. The lock keeps loading from repairing."""
         if not self.root.is_dir():
             return {"stock": {}, "ours": {}}
         lock = FileLock(self.root / ".lock", timeout=0)
@@ -107,8 +107,8 @@ class Bench:
             ]
         by_source = {}
         for config, split, row in self._loaded[key]:
-            pictures = {name: _hash(row[name]["path"]) for name in ("image", "context") if name in row}
-            by_source.setdefault(row["source"], []).append((config, split, row | pictures))
+            images = {name: _hash(row[name]["path"]) for name in ("image", "context") if name in row}
+            by_source.setdefault(row["source"], []).append((config, split, row | images))
         return by_source
 
     def _stock(self, config):

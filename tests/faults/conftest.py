@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.build.captioning.scripted import good
-from tests.build.grounding.stand_ins import BLOCKS, SIZE, blocks_picture, good_model
+from tests.build.grounding.stand_ins import BLOCKS, SIZE, blocks_image, good_model
 from tests.builders import coco_json, encoded, street, write
 from tests.faults.bench import Bench
 from tests.faults.processes import SMALL_DISK
@@ -51,7 +51,7 @@ def _inputs(directory):
     shutil.make_archive(street(directory / "street", count=3), "gztar", directory / "street")
     street(directory / "yard", count=2, first_seed=20, prefix="y")
     street(directory / "more", count=2, first_seed=40, prefix="q")
-    files = {f"p{seed}.png": encoded(blocks_picture(seed), "PNG") for seed in range(2)}
+    files = {f"p{seed}.png": encoded(blocks_image(seed), "PNG") for seed in range(2)}
     labels = coco_json({name: [BLOCKS["red"], BLOCKS["blue"]] for name in files}, SIZE)
     write(directory / "blocks", files | {"instances.json": labels})
     return directory

@@ -107,7 +107,7 @@ def test_crowdhuman_comes_from_drive_when_the_hub_turns_us_away(world, root):
 
     mini.offer(world, route=1)
     outcome = fetch("crowdhuman").outcomes["crowdhuman"]
-    assert outcome.holdings.pictures == 4 and "came from https://drive" in " ".join(outcome.summary.notes)
+    assert outcome.holdings.images == 4 and "came from https://drive" in " ".join(outcome.summary.notes)
 
 
 @pytest.mark.parametrize("own_file", [False, True])
@@ -160,13 +160,13 @@ def test_a_want_of_space_is_no_reason_to_turn_to_another_copy(world, tmp_path, m
     assert not world.asked("drive")
 
 
-def test_coco_reads_only_the_pictures_that_the_release_names(world):
+def test_coco_reads_only_the_images_that_the_release_names(world):
     (mini,) = offer(world, "coco2014")
     files = {f"train2014/{shot.stem}.jpg": shot.data for shot in mini.shots[:3]}
     files |= {f"train2014/COCO_train2014_{number:012}.jpg": os.urandom(100_000) for number in range(100, 110)}
     world.offer(SOURCES["coco2014"].routes[0].hosts[1], zipped(files))
 
-    assert fetch("coco2014", upstream=True).outcomes["coco2014"].holdings.pictures == 3
+    assert fetch("coco2014", upstream=True).outcomes["coco2014"].holdings.images == 3
     assert world.file_bytes < 60_000
 
 
@@ -185,10 +185,10 @@ def test_a_source_with_an_archive_lacking_is_incomplete_until_it_has_all(world, 
     (mini,) = offer(world, "crowdhuman")
     archives = mini.save(tmp_path)
     outcome = failing("crowdhuman", archives=archives[1:], accept_license=True)["crowdhuman"]
-    assert (outcome.state, outcome.holdings.pictures) == ("incomplete", 3) and "1 of the 4 pictures" in outcome.problem
+    assert (outcome.state, outcome.holdings.images) == ("incomplete", 3) and "1 of the 4 images" in outcome.problem
     assert list_sources(["crowdhuman"])[0].state == "incomplete"
 
-    assert fetch("crowdhuman", archives=archives).outcomes["crowdhuman"].holdings.pictures == 4
+    assert fetch("crowdhuman", archives=archives).outcomes["crowdhuman"].holdings.images == 4
 
 
 def test_a_part_of_the_archives_never_replaces_a_whole_source(world, root, tmp_path):
@@ -198,7 +198,7 @@ def test_a_part_of_the_archives_never_replaces_a_whole_source(world, root, tmp_p
 
     outcome = failing("crowdhuman", archives=archives[1:])["crowdhuman"]
 
-    assert (outcome.state, outcome.holdings.pictures) == ("failed", 4) and "left as they are" in outcome.problem
+    assert (outcome.state, outcome.holdings.images) == ("failed", 4) and "left as they are" in outcome.problem
 
 
 def test_a_browser_download_of_zips_in_a_zip_is_opened(world, root, tmp_path):
@@ -230,7 +230,7 @@ def test_a_users_source_under_a_papers_name_neither_gives_way_nor_passes_for_it(
     add_street(tmp_path / "street", "ppe", count=2)
 
     outcome = failing("ppe")["ppe"]
-    assert "mircaps remove ppe" in outcome.problem and outcome.holdings.pictures == 0
+    assert "mircaps remove ppe" in outcome.problem and outcome.holdings.images == 0
     assert list_sources(["ppe"])[0].state == "name taken by your own source"
     assert [row["file_name"] for row in stored(root, "ppe", "images")] == ["p0.jpg", "p1.jpg"]
 
@@ -286,6 +286,6 @@ def test_sources_lists_licence_size_access_and_state(world, root):
     assert CliRunner().invoke(app, ["sources"]).output.count("not fetched") == 13 and not root.exists()
     fetch("ppe")
     lines = {line.split(" ")[0]: line for line in CliRunner().invoke(app, ["sources"]).output.splitlines()}
-    assert "CC-BY-4.0" in lines["ppe"] and "fetched, 2 pictures" in lines["ppe"]
+    assert "CC-BY-4.0" in lines["ppe"] and "fetched, 2 images" in lines["ppe"]
     assert "Non-Commercial-Research *" in lines["cub"] and "1.2 GB" in lines["cub"] and "browser" in lines["dfire"]
     assert CliRunner().invoke(app, ["sources", "ppe", "--check"]).exit_code == 0

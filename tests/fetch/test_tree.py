@@ -38,7 +38,7 @@ def test_a_link_in_a_tar_is_not_followed(root, tmp_path):
 
     summary = add("in.tar", "x")
 
-    assert (summary.pictures, summary.counts) == (1, {"file skipped: a link or special file in an archive": 1})
+    assert (summary.images, summary.counts) == (1, {"file skipped: a link or special file in an archive": 1})
 
 
 def test_an_archive_that_swells_past_the_limit_is_refused_unread(root):
@@ -64,7 +64,7 @@ def test_a_member_that_fails_its_checksum_is_dropped(root):
     data[1000] ^= 1
     path.write_bytes(data)
 
-    assert add(path, "x").counts == {"picture dropped: unreadable": 1}
+    assert add(path, "x").counts == {"image dropped: unreadable": 1}
 
 
 def test_other_zip_methods_and_odd_names_work(root):
@@ -80,4 +80,4 @@ def test_adding_the_directory_that_holds_the_dataset_leaves_the_dataset_out(root
 
     summary = add(".", "x")
 
-    assert (summary.pictures, summary.counts) == (1, {})
+    assert (summary.images, summary.counts) == (1, {})

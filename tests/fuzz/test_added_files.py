@@ -12,12 +12,12 @@ import pytest
 from PIL import Image
 
 from mircaps_core.folder.commit import open_folder
-from mircaps_core.pictures.reading import decode, read_header
+from mircaps_core.images.reading import decode, read_header
 from mircaps_core.report import Report
 from mircaps_fetch import add
 from mircaps_fetch.labels.formats import read_labels
 from mircaps_fetch.tree import Unreadable, open_tree
-from tests.builders import coco_json, encoded, jpeg, picture, voc_xml, write, yolo_row
+from tests.builders import coco_json, encoded, jpeg, make_image, voc_xml, write, yolo_row
 from tests.fetch.labels.tool_exports import BOX, TENSORFLOW_CSV, cvat, labelme, studio
 from tests.fuzz.mutations import survivors
 
@@ -82,7 +82,7 @@ def test_damaged_labels(root, name):
     sample = LABELS[name].encode()
 
     for labelled in survivors(sample, 150, lambda data: read_tree(around(name, data), read_labels)):
-        assert [each.member.name for each in labelled.pictures] == ["a.jpg"]
+        assert [each.member.name for each in labelled.images] == ["a.jpg"]
     survivors(sample, 8, lambda data: stored(around(name, data)))
 
 
@@ -110,7 +110,7 @@ def test_damaged_labels_of_a_source(root, source, name, sample):
     read = import_module(f"mircaps_fetch.sources.{source}").read
 
     for labelled in survivors(sample.encode(), 100, lambda data: read_tree(fresh(files | {name: data}), read)):
-        assert len(labelled.pictures) == 1
+        assert len(labelled.images) == 1
 
 
 FILES = {"é/a.txt": b"0 .5 .5 .1 .1\n" * 9, "b.txt": bytes(range(256)), "c.txt": b""}
@@ -156,7 +156,7 @@ def test_a_damaged_archive_never_gives_other_bytes_or_fewer_files(root, method):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"])
-def test_a_damaged_picture_has_the_size_of_its_header_or_is_refused(format):
+def test_a_damaged_image_has_the_size_of_its_header_or_is_refused(format):
     exif = Image.Exif()
     exif[0x0112] = 6
 
@@ -165,4 +165,4 @@ def test_a_damaged_picture_has_the_size_of_its_header_or_is_refused(format):
         if header.width * header.height < 10**6:
             assert decode(data).shape == (header.height, header.width, 3)
 
-    survivors(encoded(picture(0, (12, 8)), format, exif=exif), 200, read)
+    survivors(encoded(make_image(0, (12, 8)), format, exif=exif), 200, read)

@@ -74,7 +74,7 @@ def test_the_viewer_answers_or_refuses_any_query(root):
 
     with view(root, browser=False) as server:
         for data in mutants(sample, 40):
-            for route in ("grid", "details", "picture"):
+            for route in ("grid", "details", "image"):
                 try:
                     opener.open(f"{server.url}{route}?{quote_from_bytes(data, '&=')}").close()
                 except HTTPError as error:

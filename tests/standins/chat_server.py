@@ -25,12 +25,12 @@ class Call:
         return self.body["messages"][0]["content"][1]["text"]
 
     @property
-    def picture_url(self):
+    def image_url(self):
         return self.body["messages"][0]["content"][0]["image_url"]["url"]
 
     @property
-    def picture(self):
-        return Image.open(io.BytesIO(base64.b64decode(self.picture_url.partition(",")[2])))
+    def make_image(self):
+        return Image.open(io.BytesIO(base64.b64decode(self.image_url.partition(",")[2])))
 
 
 @dataclass

@@ -18,7 +18,7 @@ from mircaps_core.categories import CATEGORIES
 from mircaps_core.folder.store import read_folder
 from mircaps_fetch.release.finding import RECORD
 from mircaps_fetch.sources import SOURCES
-from tests.builders import encoded, picture, voc_xml, yolo_row
+from tests.builders import encoded, make_image, voc_xml, yolo_row
 
 SIZE = (128, 96)
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}
@@ -87,7 +87,7 @@ def colour_of(image):
 def shot(stem, labels, name="same"):
     """`labels` are (source's class, category) pairs, placed from left to right."""
     things = [Thing(*label, place, colour) for label, place, colour in zip(labels, PLACES, COLOURS, strict=False)]
-    image = picture(random.Random(repr((stem, labels, name))).getrandbits(32), SIZE)
+    image = make_image(random.Random(repr((stem, labels, name))).getrandbits(32), SIZE)
     for thing in things:
         x, y, width, height = thing.bbox
         image.paste(COLOURS[thing.colour], (x, y, x + width, y + height))
@@ -316,15 +316,15 @@ def miniature(name):
     return globals()[name]()
 
 
-def release_files(mini, *, start=0, order=list, labels=None, pictures=None, key="box_index", named=lambda name: name):
+def release_files(mini, *, start=0, order=list, labels=None, images=None, key="box_index", named=lambda name: name):
     """One source's folder of the release, as the paper describes it.
 
-    `order` gives a picture's boxes in the authors' order, and `named` the name that they gave a category.
+    `order` gives an image's boxes in the authors' order, and `named` the name that they gave a category.
     """
     if mini.source not in IN_PAPER:
         return {}
     facts = CATALOGUE[mini.source]
-    pictures = not facts.restricted if pictures is None else pictures
+    images = not facts.restricted if images is None else images
     files, captions = dict(mini.metadata), ["image_name,caption"]
     regions = [f"image_name,{'x1,y1,x2,y2' if key == 'corners' else key},category,caption"]
     for each in mini.captioned:
@@ -335,9 +335,9 @@ def release_files(mini, *, start=0, order=list, labels=None, pictures=None, key=
             box = f"{x},{y},{x + width},{y + height}" if key == "corners" else index
             for words in ("This one is", "Its colour is"):
                 regions.append(f'"{each.name}",{box},{named(thing.category)},{words} {thing.colour}.')
-        if pictures:
+        if images:
             files[f"images/{each.name}"] = each.data
-        if pictures if labels is None else labels:
+        if images if labels is None else labels:
             rows = (yolo_row(CATEGORIES.index(named(thing.category)), thing.bbox, SIZE) for thing in things)
             files[f"labels/{each.name.removesuffix('.jpg')}.txt"] = "".join(rows)
     files[f"{facts.folder.lower()}_global_captions.csv"] = "\n".join(captions)

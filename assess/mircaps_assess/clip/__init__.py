@@ -1,4 +1,4 @@
-"""CLIPScore: 100 times the cosine between a picture and a caption, as in torchmetrics and the paper's Table 3.
+"""CLIPScore: 100 times the cosine between an image and a caption, as in torchmetrics and the paper's Table 3.
 
 scorer = open_scorer(find_model())
 for scores in scorer.scores((PictureFile(path), captions) for path, captions in pairs):
@@ -42,7 +42,7 @@ class ClipModel:
 
 
 class PictureFile(NamedTuple):
-    """A picture that the scorer reads on its own threads. The model does not see its last `hidden_bottom` rows."""
+    """An image that the scorer reads on its own threads. The model does not see its last `hidden_bottom` rows."""
 
     path: str
     hidden_bottom: int = 0

@@ -1,4 +1,4 @@
-"""The square of a picture that CLIP sees, pixel for pixel as its processor makes it with Pillow."""
+"""The square of an image that CLIP sees, pixel for pixel as its processor makes it with Pillow."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 _BAND_PIXELS = 1 << 22
 # A sliver one pixel wide would be blown up to gigabytes before its middle is cut out.
@@ -28,7 +28,7 @@ class Framing:
         left, top = (new_width - self.side) // 2, (new_height - self.side) // 2
         if longest > _LONGEST_RESIZED:
             return self._middle(rgb, left * width / new_width, top * height / new_height)
-        # Pillow resizes across and then down. Doing the first in bands gives the same without a copy of the picture.
+        # Pillow resizes across and then down. Doing the first in bands gives the same without a copy of the image.
         narrow, rows = Image.new("RGB", (self.side, height)), max(1, _BAND_PIXELS // max(width, new_width))
         for start in range(0, height, rows):
             band = Image.fromarray(rgb[start : start + rows])

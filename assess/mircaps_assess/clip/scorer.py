@@ -1,4 +1,4 @@
-"""Scoring many captions of many pictures, each picture encoded once."""
+"""Scoring many captions of many images, each image encoded once."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,12 +15,12 @@ from torch import Tensor
 
 from mircaps_assess.clip import ClipModel, ClipUnavailable, PictureFile
 from mircaps_assess.clip.framing import Framing
-from mircaps_assess.clip.towers import PictureTower, TextTower
+from mircaps_assess.clip.towers import ImageTower, TextTower
 from mircaps_assess.pixels.memory import opened
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device
+from mircaps_core.images.reading import BadImage, Pixels
 from mircaps_core.parallel import thread_count
-from mircaps_core.pictures.reading import BadPicture, Pixels
 
 Picture = PictureFile | Image.Image | Pixels
 Scores = NDArray[np.float32]
@@ -37,7 +37,7 @@ class ClipScorer:
             model.name, "a whole `CLIPModel` with its processor", "CLIP model", "--clip-model", ClipUnavailable
         ):
             config, processor = checkpoint.config, _processor(checkpoint)
-            self._picture_tower = _load_tower(PictureTower, checkpoint, self._device)
+            self._image_tower = _load_tower(ImageTower, checkpoint, self._device)
             self._text_tower = _load_tower(TextTower, checkpoint, self._device)
         images, vision = processor.image_processor, config.vision_config
         self._framing = Framing(images.size["shortest_edge"], vision.image_size, Image.Resampling(images.resample))
@@ -47,11 +47,11 @@ class ClipScorer:
         )
         self._tokenizer, self._most_tokens = processor.tokenizer, config.text_config.max_position_embeddings
         self._tokenizer.truncation_side = "right"
-        self._pictures_per_step, self._tokens_per_batch = (64, 1024) if self._device.type == "cpu" else (256, 16_384)
-        self._pictures_per_batch = max(1, self._tokens_per_batch // (vision.image_size // vision.patch_size) ** 2)
+        self._images_per_step, self._tokens_per_batch = (64, 1024) if self._device.type == "cpu" else (256, 16_384)
+        self._images_per_batch = max(1, self._tokens_per_batch // (vision.image_size // vision.patch_size) ** 2)
 
     def scores(self, subjects: Iterable[tuple[Picture, Sequence[str]]]) -> Iterator[Scores]:
-        """For each picture, in order, the score of each of its captions; NaN if it could not be read.
+        """For each image, in order, the score of each of its captions; NaN if it could not be read.
 
         A caption past the model's 77 tokens is cut before its end token, which is the one that CLIP reads.
         The CLIPScore of a set is `max(mean of the scores, 0)`.
@@ -60,27 +60,27 @@ class ClipScorer:
         pool = ThreadPoolExecutor(thread_count())
 
         def next_step() -> list[tuple[Future[Pixels | None], Sequence[str]]]:
-            step = islice(waiting, self._pictures_per_step)
-            return [(pool.submit(self._framed, picture), captions) for picture, captions in step]
+            step = islice(waiting, self._images_per_step)
+            return [(pool.submit(self._framed, image), captions) for image, captions in step]
 
         try:
             step = next_step()
             while step:
-                # The next pictures are decoded while the model works on these.
+                # The next images are decoded while the model works on these.
                 current, step = step, next_step()
                 yield from self._score([square.result() for square, _ in current], [own for _, own in current])
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _framed(self, picture: Picture) -> Pixels | None:
-        if isinstance(picture, Image.Image):
-            return self._framing(np.asarray(picture.convert("RGB")))
-        if not isinstance(picture, PictureFile):
-            return self._framing(picture)
+    def _framed(self, image: Picture) -> Pixels | None:
+        if isinstance(image, Image.Image):
+            return self._framing(np.asarray(image.convert("RGB")))
+        if not isinstance(image, PictureFile):
+            return self._framing(image)
         try:
-            with opened(picture.path) as rgb:
-                return self._framing(rgb[: max(1, len(rgb) - picture.hidden_bottom)])
-        except (BadPicture, OSError):
+            with opened(image.path) as rgb:
+                return self._framing(rgb[: max(1, len(rgb) - image.hidden_bottom)])
+        except (BadImage, OSError):
             return None
 
     @torch.inference_mode()
@@ -89,16 +89,16 @@ class ClipScorer:
         usable = [(at, square) for at, square in enumerate(squares) if square is not None and len(captions[at])]
         if usable:
             texts = {text: row for row, text in enumerate(dict.fromkeys(t for at, _ in usable for t in captions[at]))}
-            pictures = self._encode_pictures(np.stack([square for _, square in usable]))
-            scores = (100 * pictures @ self._encode_texts(list(texts)).T).cpu().numpy()
+            images = self._encode_images(np.stack([square for _, square in usable]))
+            scores = (100 * images @ self._encode_texts(list(texts)).T).cpu().numpy()
             for row, (at, _) in zip(scores, usable, strict=True):
                 result[at] = row[[texts[text] for text in captions[at]]]
         return result
 
-    def _encode_pictures(self, squares: Pixels) -> Tensor:
+    def _encode_images(self, squares: Pixels) -> Tensor:
         pixels = torch.from_numpy(squares).to(self._device).permute(0, 3, 1, 2)
-        batches = torch.split(pixels, self._pictures_per_batch)
-        return torch.cat([self._picture_tower((batch - self._mean) / self._std) for batch in batches])
+        batches = torch.split(pixels, self._images_per_batch)
+        return torch.cat([self._image_tower((batch - self._mean) / self._std) for batch in batches])
 
     def _encode_texts(self, texts: list[str]) -> Tensor:
         # A caption that spells out the end token stays text.

@@ -34,7 +34,7 @@ _PAIRS = pa.schema(
     {
         **dict.fromkeys(("image_id", "region_id", "caption", "path"), pa.string()),
         **dict.fromkeys(BBOX, pa.float64()),
-        "picture": pa.int32(),
+        "image": pa.int32(),
         "hidden_bottom": pa.int32(),
         "key": pa.uint64(),
     }
@@ -44,12 +44,12 @@ _PAIRS = pa.schema(
 class ClipResult(NamedTuple):
     pairs: PairScores
     worst: dict[str, list[ScoredPair]]
-    # Pairs whose picture or crop could not be read.
+    # Pairs whose image or crop could not be read.
     unscored: int
 
 
 class PairQueue:
-    """Pairs in batches, each of one level, with the captions of a picture or crop next to each other."""
+    """Pairs in batches, each of one level, with the captions of an image or crop next to each other."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -58,25 +58,25 @@ class PairQueue:
         self.count = 0
 
     def add(self, folder: Folder, source: str, chunk: Chunk, first_row: int, wanted: Mask) -> None:
-        """Queue the pairs of the chunk's `wanted` pictures, the first of which is the folder's `first_row`."""
+        """Queue the pairs of the chunk's `wanted` images, the first of which is the folder's `first_row`."""
         images = chunk.images
 
         def write(captions: pa.Table, owners: NDArray[np.int64], content: pa.Array, **columns: object) -> None:
             keys = keys_of(python_values(joined(content, "|", captions["text"])))
-            own = {"image_id": captions["image_id"], "caption": captions["text"], "picture": first_row + owners}
+            own = {"image_id": captions["image_id"], "caption": captions["text"], "image": first_row + owners}
             self._writer.write_table(table_of(_PAIRS, key=keys, **own, **columns).combine_chunks())
             self.count += len(keys)
 
-        captions, owners = chunk.picture_captions
+        captions, owners = chunk.image_captions
         if (kept := wanted[owners]).any():
             own = images.select(["sha256", "hidden_bottom", "file_name"]).take(owners[kept])
             path, hidden = joined(f"{folder.images_dir(source)}/", own["file_name"]), own["hidden_bottom"]
             write(captions.filter(kept), owners[kept], joined(own["sha256"], hidden), path=path, hidden_bottom=hidden)
         captions, boxes = chunk.box_captions
-        if (kept := wanted[chunk.picture_of_box[boxes]]).any():
+        if (kept := wanted[chunk.image_of_box[boxes]]).any():
             unique, repeats = np.unique(boxes[kept], return_inverse=True)
-            own, owners = chunk.boxes.take(unique), chunk.picture_of_box[unique]
-            # A crop is named after its picture's hash and its window.
+            own, owners = chunk.boxes.take(unique), chunk.image_of_box[unique]
+            # A crop is named after its image's hash and its window.
             names = plan_crops(images, owners, bbox_of(own))["name"].take(repeats)
             path, ids = joined(f"{folder.crops_dir(source)}/", names), region_ids(own).take(repeats)
             bbox = {side: own[side].take(repeats) for side in BBOX}
@@ -106,7 +106,7 @@ def score_pairs(
             scores = values[:, 0]
             rows = pa.Table.from_batches([batch]).append_column("score", pa.array(scores)).filter(scored)
             writer.write_table(rows.select(SCORES.names))
-            columns.append((scores[scored], numbers(rows["picture"]), numbers(rows["region_id"].is_valid())))
+            columns.append((scores[scored], numbers(rows["image"]), numbers(rows["region_id"].is_valid())))
             lowest = rows.take(np.argsort(scores[scored], kind="stable")[:WORST_LISTED]).to_pylist()
             for row in lowest:
                 bbox = [row[side] for side in BBOX] if row["region_id"] else None
@@ -126,15 +126,15 @@ def _score_missing(queue: PairQueue, known: Cache, step: ClipStep, executor: Exe
             known.put(np.array(subject.keys, np.uint64), scores[:, None])
 
     if count := sum(map(len, missing())):
-        subjects = (subject for rows in missing() if len(rows) for subject in _by_picture(rows))
+        subjects = (subject for rows in missing() if len(rows) for subject in _by_image(rows))
         needs = Needs(items=count, gpu=True, paths=shared, batch=_BATCH)
         with executor.start(step, needs) as workers, progress("CLIPScore", count) as advance:
             workers.run(subjects, keep, lambda subject: advance(len(subject.keys)))
 
 
-def _by_picture(rows: pa.RecordBatch) -> Iterator[Captioned]:
+def _by_image(rows: pa.RecordBatch) -> Iterator[Captioned]:
     paths, captions, hidden, keys = rows["path"], rows["caption"], numbers(rows["hidden_bottom"]), numbers(rows["key"])
     changes = np.flatnonzero(numbers(pc.not_equal(paths[1:], paths[:-1]))) + 1
     for start, end in pairwise([0, *changes.tolist(), len(rows)]):
-        picture = PictureFile(paths[start].as_py(), int(hidden[start]))
-        yield Captioned(picture, captions[start:end].to_pylist(), keys[start:end].tolist())
+        image = PictureFile(paths[start].as_py(), int(hidden[start]))
+        yield Captioned(image, captions[start:end].to_pylist(), keys[start:end].tolist())

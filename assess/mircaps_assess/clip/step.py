@@ -15,7 +15,7 @@ from mircaps_build.executors import Announce
 class Captioned(NamedTuple):
     """`keys` are those of the captions' scores in the cache."""
 
-    picture: PictureFile
+    image: PictureFile
     captions: list[str]
     keys: list[int]
 
@@ -35,7 +35,7 @@ class ClipStep:
         finished: Callable[[Captioned], None],
     ) -> None:
         subjects, ahead = tee(items)
-        scored = self._scorer.scores((each.picture, each.captions) for each in ahead)
+        scored = self._scorer.scores((each.image, each.captions) for each in ahead)
         for scores, subject in zip(scored, subjects, strict=True):
             keep(subject, scores)
             finished(subject)

@@ -57,7 +57,7 @@ class _Tower:
         return functional.normalize(self._projection(self._norm(self._layers[-1](states, causal, at))), dim=-1)
 
 
-class PictureTower(_Tower):
+class ImageTower(_Tower):
     def __init__(self, model: Any) -> None:
         tower = model.vision_model
         super().__init__(tower, model.config.vision_config, tower.post_layernorm, model.visual_projection)

@@ -1,4 +1,4 @@
-"""Scores with percentile intervals, from resamples of whole pictures: the regions of one are not independent."""
+"""Scores with percentile intervals, from resamples of whole images: the regions of one are not independent."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,31 +11,31 @@ from mircaps_assess.evaluation.result import Evaluation, Interval, Scores, Scori
 from mircaps_core.boxes import Floats
 from mircaps_core.columns import Indices
 
-# How often each picture was drawn, a row for each resample.
+# How often each image was drawn, a row for each resample.
 Weights: TypeAlias = NDArray[np.uint8]
 # Metrics by name, with a value for each resample; NaN where undefined.
 Statistic: TypeAlias = Callable[[Weights], dict[str, Floats]]
-# The statistic over just these pictures.
+# The statistic over just these images.
 Measure: TypeAlias = Callable[[Indices], Statistic]
 
 _WEIGHTS_AT_ONCE = 250_000
 
 
-def summed(rows: Floats, pictures: Indices, formula: Callable[..., dict[str, Floats]]) -> Measure:
+def summed(rows: Floats, images: Indices, formula: Callable[..., dict[str, Floats]]) -> Measure:
     """A measure that `formula` computes from the sum of each column of `rows`. `pictures` says whose each row is."""
-    by_picture = np.array([np.bincount(pictures, column) for column in rows.T])
+    by_image = np.array([np.bincount(images, column) for column in rows.T])
 
     def within(chosen: Indices) -> Statistic:
-        own = by_picture[:, chosen]
+        own = by_image[:, chosen]
         return lambda weights: formula(*(own @ weights.T.astype(np.float64)))
 
     return within
 
 
-def mean(name: str, values: Floats, pictures: Indices) -> Measure:
+def mean(name: str, values: Floats, images: Indices) -> Measure:
     """The mean of the values that are not NaN."""
     columns = np.column_stack([np.nan_to_num(values), ~np.isnan(values)])
-    return summed(columns, pictures, lambda total, count: {name: total / count})
+    return summed(columns, images, lambda total, count: {name: total / count})
 
 
 def evaluation(
@@ -46,34 +46,34 @@ def evaluation(
     left_out: Counter[str],
     notes: list[str],
 ) -> Evaluation:
-    """`systems` are the measures of the predictions, then of any baseline. `sources` has each picture's, or ""."""
+    """`systems` are the measures of the predictions, then of any baseline. `sources` has each image's, or ""."""
     overall = _scores(systems, np.arange(len(sources)), scoring)
-    of_picture, names = np.array(sources), sorted(set(sources))
+    of_image, names = np.array(sources), sorted(set(sources))
     by_source = {
-        name: overall if len(names) == 1 else _scores(systems, np.flatnonzero(of_picture == name), scoring)
+        name: overall if len(names) == 1 else _scores(systems, np.flatnonzero(of_image == name), scoring)
         for name in names
         if name
     }
     return Evaluation(task, overall, by_source, dict(+left_out), notes)
 
 
-def _scores(systems: Sequence[Sequence[Measure]], pictures: Indices, scoring: Scoring) -> Scores:
-    statistics = [[measure(pictures) for measure in system] for system in systems]
+def _scores(systems: Sequence[Sequence[Measure]], images: Indices, scoring: Scoring) -> Scores:
+    statistics = [[measure(images) for measure in system] for system in systems]
     parts: list[dict[str, list[Floats]]] = [{} for _ in systems]
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        for weights in _draws(len(pictures), scoring):
+        for weights in _draws(len(images), scoring):
             for own, found in zip(statistics, parts, strict=True):
                 for statistic in own:
                     for name, values in statistic(weights).items():
                         found.setdefault(name, []).append(values)
     ours, *baseline = ({name: np.concatenate(values) for name, values in found.items()} for found in parts)
-    # Both systems see the same resamples, so what a picture's difficulty adds to both cancels.
+    # Both systems see the same resamples, so what an image's difficulty adds to both cancels.
     gains = {name: values - other[name] for other in baseline for name, values in ours.items()}
-    return Scores(len(pictures), *_summary(ours), *_summary(gains))
+    return Scores(len(images), *_summary(ours), *_summary(gains))
 
 
 def _draws(count: int, scoring: Scoring) -> Iterator[Weights]:
-    """First the pictures as they are."""
+    """First the images as they are."""
     yield np.ones((1, count), np.uint8)
     chance, at_once = np.random.default_rng(scoring.seed), max(1, _WEIGHTS_AT_ONCE // count)
     for done in range(0, scoring.resamples if count > 1 else 0, at_once):

@@ -7,7 +7,7 @@ import msgspec
 import pyarrow.compute as pc
 
 from mircaps_assess.clip import PictureFile
-from mircaps_assess.evaluation.files import CocoImage, Id, Rows, picture_files, read_object
+from mircaps_assess.evaluation.files import CocoImage, Id, Rows, image_files, read_object
 from mircaps_assess.evaluation.result import File, Scoring
 from mircaps_core.chosen import LEAKING
 from mircaps_core.errors import MircapsError
@@ -32,10 +32,10 @@ class CaptionTruth:
 
     rows: Rows
     references: list[list[str]]
-    pictures: list[str]
+    images: list[str]
     sources: list[str]
     files: list[PictureFile]
-    # The categories of the picture's boxes, and all that its source labels.
+    # The categories of the image's boxes, and all that its source labels.
     objects: list[tuple[list[str], list[str]]]
 
 
@@ -45,16 +45,16 @@ def truth_in_dataset(scoring: Scoring, level: str, left_out: Counter[str]) -> Ca
     everything = chosen.table(["image", "image_id", "source", "captions", *own_columns])
     table = everything.filter(pc.greater(pc.list_value_length(everything["captions"]), 0))
     if not len(table):
-        raise MircapsError("No chosen picture has a caption to score against. Run `mircaps caption`, or choose others.")
+        raise MircapsError("No chosen image has a caption to score against. Run `mircaps caption`, or choose others.")
     left_out[f"rows {LEAKING}"] += chosen.leaking
     left_out["rows left out: no reference caption"] += len(everything) - len(table)
-    pictures, objects = table["image_id"].to_pylist(), []
+    images, objects = table["image_id"].to_pylist(), []
     if level == "image":
         boxed = pc.struct_field(table["objects"], "category").to_pylist()
         objects = list(zip(boxed, table["labelled_categories"].to_pylist(), strict=True))
-    rows = Rows.of_dataset(table["region_id"].to_pylist() if level == "region" else pictures)
+    rows = Rows.of_dataset(table["region_id"].to_pylist() if level == "region" else images)
     references, sources = table["captions"].to_pylist(), table["source"].to_pylist()
-    return CaptionTruth(rows, references, pictures, sources, picture_files(chosen, table), objects)
+    return CaptionTruth(rows, references, images, sources, image_files(chosen, table), objects)
 
 
 def truth_in_file(file: File) -> CaptionTruth:

@@ -52,7 +52,7 @@ class _Scored:
     places: list[int]
     systems: list[list[str]]
     references: list[list[str]]
-    pictures: Indices
+    images: Indices
 
 
 class _NoTorch(MircapsError):
@@ -90,11 +90,11 @@ def evaluate_captions(
     if not places:
         raise MircapsError("The predictions and the baseline have no row in common. Make both for the same rows.")
     left_out["rows left out: no prediction"] += len(truth.references) - len(places)
-    _, first, pictures = np.unique([truth.pictures[at] for at in places], return_index=True, return_inverse=True)
+    _, first, images = np.unique([truth.images[at] for at in places], return_index=True, return_inverse=True)
     references = [truth.references[at] for at in places]
-    scored = _Scored(truth, places, [[system[at] for at in places] for system in found], references, pictures)
+    scored = _Scored(truth, places, [[system[at] for at in places] for system in found], references, images)
 
-    measures = word_measures(scored.systems, references, pictures, wanted, notes)
+    measures = word_measures(scored.systems, references, images, wanted, notes)
     more = [_chair(scored)] if "chair" in wanted else []
     if "bertscore" in wanted:
         try:
@@ -117,7 +117,7 @@ def evaluate_captions(
 def word_measures(
     systems: Sequence[Sequence[str]],
     references: Sequence[Sequence[str]],
-    pictures: Indices,
+    images: Indices,
     wanted: Sequence[str],
     notes: list[str],
 ) -> list[list[Measure]]:
@@ -132,11 +132,11 @@ def word_measures(
         candidates, measures = list(map(tokenize, system)), []
         if "bleu" in wanted or "cider" in wanted:
             counts, cider = ngram_scores(candidates, truth)
-            measures += [summed(counts, pictures, bleu)] if "bleu" in wanted else []
-            measures += [mean("CIDEr-D", cider, pictures)] if "cider" in wanted else []
+            measures += [summed(counts, images, bleu)] if "bleu" in wanted else []
+            measures += [mean("CIDEr-D", cider, images)] if "cider" in wanted else []
         if "meteor" in wanted:
             counts, original = meteor_scores(candidates, truth)
-            measures += [summed(counts, pictures, meteor), mean("METEOR-2005", original, pictures)]
+            measures += [summed(counts, images, meteor), mean("METEOR-2005", original, images)]
         found.append(measures)
     if "meteor" in wanted:
         notes.append("METEOR is Meteor 1.5's formula on exact and stem matches, without synonyms or paraphrases.")
@@ -157,8 +157,8 @@ def _chosen_metrics(
     asked = {name.lower() for name in one_or_many(metrics)}
     if unknown := asked - {*METRICS, "all"}:
         raise MircapsError(f"There is no caption metric {min(unknown)!r}. Choose from: {', '.join(METRICS)}, all.")
-    lacking = {} if truth.files else {"clipscore": "pictures"}
-    lacking |= {} if any(labelled for _, labelled in truth.objects) else {"chair": "whole pictures with box labels"}
+    lacking = {} if truth.files else {"clipscore": "images"}
+    lacking |= {} if any(labelled for _, labelled in truth.objects) else {"chair": "whole images with box labels"}
     if impossible := asked.intersection(lacking):
         name = min(impossible)
         raise MircapsError(f"{name} needs {lacking[name]}. Score against such rows of the dataset, or leave it out.")
@@ -180,7 +180,7 @@ def _read(file: File, truth: CaptionTruth, left_out: Counter[str]) -> dict[int, 
 
 
 def _chair(scored: _Scored) -> list[Measure]:
-    """A mention counts only if the picture's source labels that category: of any other, nothing is known."""
+    """A mention counts only if the image's source labels that category: of any other, nothing is known."""
     chair, known = Chair(), dict[tuple[str, ...], set[str]]()
     counts = np.zeros((len(scored.systems), len(scored.places), 4))
     for item, at in enumerate(scored.places):
@@ -192,9 +192,7 @@ def _chair(scored: _Scored) -> list[Measure]:
             wrong = [name not in present for name in chair.mentions(system[item]) if name in known[key]]
             row[item] = sum(wrong), len(wrong), any(wrong), bool(known[key])
     return [
-        summed(
-            own, scored.pictures, lambda wrong, named, bad, judged: {"CHAIRi": wrong / named, "CHAIRs": bad / judged}
-        )
+        summed(own, scored.images, lambda wrong, named, bad, judged: {"CHAIRi": wrong / named, "CHAIRs": bad / judged})
         for own in counts
     ]
 
@@ -204,19 +202,19 @@ def _bertscore(scored: _Scored, model: str, device: str | None, notes: list[str]
     from mircaps_assess.evaluation.text.bert import bert_scores
 
     notes.append(f"BERTScore is F1 from layer {encoder.layer} of {model}, not rescaled.")
-    return [mean("BERTScore", own, scored.pictures) for own in bert_scores(encoder, scored.systems, scored.references)]
+    return [mean("BERTScore", own, scored.images) for own in bert_scores(encoder, scored.systems, scored.references)]
 
 
 def _clipscore(
     scored: _Scored, name: str | None, device: str | None, left_out: Counter[str], notes: list[str]
 ) -> list[Measure]:
     model, rows = find_model(name), []
-    pictures = (scored.truth.files[at] for at in scored.places)
+    images = (scored.truth.files[at] for at in scored.places)
     with progress("CLIPScore", len(scored.places)) as advance:
-        for own in open_scorer(model, device).scores(zip(pictures, zip(*scored.systems, strict=True), strict=True)):
+        for own in open_scorer(model, device).scores(zip(images, zip(*scored.systems, strict=True), strict=True)):
             rows.append(own)
             advance(1)
     cosines = np.array(rows, np.float64).T / 100
-    left_out["rows left out of CLIPScore: the picture could not be read"] += int(np.isnan(cosines[0]).sum())
+    left_out["rows left out of CLIPScore: the image could not be read"] += int(np.isnan(cosines[0]).sum())
     notes.append(f"CLIPScore is the mean cosine by {model.name}, on Table 7's scale.")
-    return [mean("CLIPScore", own, scored.pictures) for own in cosines]
+    return [mean("CLIPScore", own, scored.images) for own in cosines]

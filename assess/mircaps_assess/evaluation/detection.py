@@ -10,7 +10,7 @@ import numpy as np
 
 from mircaps_assess.clip import PictureFile
 from mircaps_assess.evaluation.bootstrap import Measure, evaluation
-from mircaps_assess.evaluation.files import CocoImage, Id, Rows, picture_files, read_object, read_records
+from mircaps_assess.evaluation.files import CocoImage, Id, Rows, image_files, read_object, read_records
 from mircaps_assess.evaluation.matching import MOST_PREDICTIONS, Objects, match
 from mircaps_assess.evaluation.precision import best_confidence, detection_measure
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_boxes
@@ -60,7 +60,7 @@ class _Truth:
     objects: Objects
     names: list[str]
     numbers: dict[int | None, int]  # the category's place in `names` for each COCO id
-    labelled: Mask  # by picture and category
+    labelled: Mask  # by image and category
     sources: list[str]
     sizes: list[tuple[int, int] | None]
     files: list[PictureFile]
@@ -78,7 +78,7 @@ def evaluate_detection(
 
     Args:
         masks: Compare masks in place of boxes. That needs a COCO file as the references.
-        strict: Count a prediction as false even where the picture's source never labels its category.
+        strict: Count a prediction as false even where the image's source never labels its category.
         confidence: The cut for precision, recall and IoU; by default the one with the best F1.
     """
     check_one_of(predictions, scoring)
@@ -88,45 +88,43 @@ def evaluate_detection(
     left_out, notes = Counter[str](), list[str]()
     truth = _truth_in_file(scoring.references, masks) if scoring.references else _truth_in_dataset(scoring, left_out)
     if truth.objects.crowd.all():
-        raise MircapsError("The scored pictures have no labelled object, so there is nothing to find. Choose others.")
+        raise MircapsError("The scored images have no labelled object, so there is nothing to find. Choose others.")
     baseline = [] if scoring.baseline is None else [_read(scoring.baseline, truth, strict, Counter())]
     if isinstance(predictions, ModelRun):
         asked = [truth.names[at] for at in np.unique(truth.objects.category)]
         predictions = predict_boxes(predictions, scoring, truth.rows.ids, truth.files, asked, notes)
-    systems, pictures = list[list[Measure]](), len(truth.sources)
+    systems, images = list[list[Measure]](), len(truth.sources)
     for predicted in (_read(predictions, truth, strict, left_out), *baseline):
         if (predicted.score <= 1).all():  # some detectors give percentages or logits
             check_number("--confidence", confidence, most=1)
-        matches = match(truth.objects, predicted, pictures)
+        matches = match(truth.objects, predicted, images)
         cut = best_confidence(truth.objects, matches) if confidence is None else confidence
         if not systems:
             beyond = len(predicted.score) - len(matches.iou)
-            left_out[f"predictions left out: past the {MOST_PREDICTIONS} surest of a category in a picture"] += beyond
+            left_out[f"predictions left out: past the {MOST_PREDICTIONS} surest of a category in an image"] += beyond
             why = ", where F1 is best" if confidence is None else ""
             notes.append(f"Precision, recall and IoU are of matches at IoU 0.5 with confidence {cut:.3g} or more{why}.")
-        systems.append([detection_measure(truth.objects, matches, pictures, cut)])
+        systems.append([detection_measure(truth.objects, matches, images, cut)])
     return evaluation("detection", systems, truth.sources, scoring, left_out, notes)
 
 
 def _truth_in_dataset(scoring: Scoring, left_out: Counter[str]) -> _Truth:
     chosen = scoring.rows("image")
     table, boxes, unlabelled = chosen.labelled_pictures()
-    left_out["pictures left out: their source has no box labels for them"] += unlabelled
+    left_out["images left out: their source has no box labels for them"] += unlabelled
     if not len(table):
-        raise MircapsError("No chosen picture has box labels and is free of leaks. Choose other sources or splits.")
-    left_out[f"pictures {LEAKING}"] += chosen.leaking
+        raise MircapsError("No chosen image has box labels and is free of leaks. Choose other sources or splits.")
+    left_out[f"images {LEAKING}"] += chosen.leaking
     names = class_names(chosen.folder)
-    # Equal scores are ranked by picture, so this order makes the result that of pycocotools on an export.
+    # Equal scores are ranked by image, so this order makes the result that of pycocotools on an export.
     order = np.argsort(list(map(coco_id, table["image_id"].to_pylist())))
-    table, picture = table.take(order), np.argsort(order)[boxes.owner]
+    table, image = table.take(order), np.argsort(order)[boxes.owner]
     category, bbox = positions(boxes.category, texts(names)), boxes.bbox
-    objects = Objects(picture, category, bbox, np.ones(len(bbox)), np.zeros(len(bbox), bool))
+    objects = Objects(image, category, bbox, np.ones(len(bbox)), np.zeros(len(bbox), bool))
     labelled = _labelled(table["labelled_categories"].to_pylist(), names)
     numbers: dict[int | None, int] = {at + 1: at for at in range(len(names))}
     rows = Rows.of_dataset(table["image_id"].to_pylist())
-    return _Truth(
-        rows, objects, names, numbers, labelled, table["source"].to_pylist(), [], picture_files(chosen, table)
-    )
+    return _Truth(rows, objects, names, numbers, labelled, table["source"].to_pylist(), [], image_files(chosen, table))
 
 
 def _truth_in_file(file: File, masks: bool) -> _Truth:
@@ -159,7 +157,7 @@ def _read(file: File, truth: _Truth, strict: bool, left_out: Counter[str]) -> Ob
     records = read_records(file, CocoObject, _SHAPE)
     if any(each.score is None for each in records):
         raise MircapsError(f"A prediction in {file} has no `score`, or NaN for one. The form is {_SHAPE}.")
-    picture = truth.rows.find([each.image_id for each in records], file, left_out)
+    image = truth.rows.find([each.image_id for each in records], file, left_out)
     named = {category_of(name): at for at, name in enumerate(truth.names)} | {n: at for at, n in enumerate(truth.names)}
     given = [each.category or each.category_id for each in records]
     place_of = {
@@ -172,30 +170,28 @@ def _read(file: File, truth: _Truth, strict: bool, left_out: Counter[str]) -> Ob
             "(for the dataset, from 1 as in its coco export), or give each prediction its `category` by name."
         )
     category = np.fromiter(map(place_of.__getitem__, given), np.int64, len(given))
-    kept = picture >= 0
+    kept = image >= 0
     left_out["predictions left out: of a category that the truth lacks"] += int((kept & (category < 0)).sum())
     kept &= category >= 0
     if not strict:
-        unlabelled = kept & ~truth.labelled[picture, category]
+        unlabelled = kept & ~truth.labelled[image, category]
         left_out["predictions left out: the source never labels their category (see --strict)"] += int(unlabelled.sum())
         kept &= ~unlabelled
     records = records if kept.all() else [records[at] for at in np.flatnonzero(kept).tolist()]
-    return _objects(records, picture[kept], category[kept], None if truth.objects.masks is None else truth.sizes, file)
+    return _objects(records, image[kept], category[kept], None if truth.objects.masks is None else truth.sizes, file)
 
 
 def _objects(
-    records: list[CocoObject], picture: Any, category: Any, sizes: list[tuple[int, int] | None] | None, file: File
+    records: list[CocoObject], image: Any, category: Any, sizes: list[tuple[int, int] | None] | None, file: File
 ) -> Objects:
-    """With the pictures' `sizes`, masks are read."""
+    """With the images' `sizes`, masks are read."""
     shapes = None
     if sizes is not None:
-        shapes = [
-            rle_of(each.shape(), sizes[at], str(each.image_id)) for each, at in zip(records, picture, strict=True)
-        ]
+        shapes = [rle_of(each.shape(), sizes[at], str(each.image_id)) for each, at in zip(records, image, strict=True)]
     elif any(each.bbox is None for each in records):
         raise MircapsError(f"An object in {file} has no `bbox`. Give every one; or to score masks, add --masks.")
     bbox = np.fromiter(chain.from_iterable(each.bbox or _NO_BOX for each in records), np.float64).reshape(-1, 4)
     score = np.array([each.score or 0 for each in records], np.float64)
     if not (np.isfinite(bbox).all() and np.isfinite(score).all()):
         raise MircapsError(f"A box or a score in {file} is not a finite number. Check what wrote it.")
-    return Objects(picture, category, bbox, score, np.array([each.iscrowd for each in records], bool), shapes)
+    return Objects(image, category, bbox, score, np.array([each.iscrowd for each in records], bool), shapes)

@@ -34,7 +34,7 @@ class CocoImage(msgspec.Struct, gc=False):
     labelled_categories: list[str] | None = None
 
 
-def picture_files(chosen: ChosenRows, rows: pa.Table) -> list[PictureFile]:
+def image_files(chosen: ChosenRows, rows: pa.Table) -> list[PictureFile]:
     """What a model is shown of each row."""
     return list(map(PictureFile, paths_of(rows), chosen.hidden_bottoms(rows["image_id"]).tolist()))
 

@@ -26,7 +26,7 @@ from mircaps_core.targets import masked_phrases
 
 PHRASE_MODEL = "google-bert/bert-base-uncased"
 
-_SHAPE = '{"image_id": 1, "caption": "...", "phrases": ["..."], "pred_masks": [RLE]} for each picture'
+_SHAPE = '{"image_id": 1, "caption": "...", "phrases": ["..."], "pred_masks": [RLE]} for each image'
 _LEAST_IOU = _LEAST_SIMILARITY = 0.5
 
 
@@ -52,7 +52,7 @@ class _Pair(NamedTuple):
 def evaluate_grounded(
     predictions: File, scoring: Scoring = USUAL, *, reference_masks: File | None = None, text_model: str | None = None
 ) -> Evaluation:
-    """Score GLaMM's folder of predictions, or a list of them. A picture without one counts as described by nothing.
+    """Score GLaMM's folder of predictions, or a list of them. An image without one counts as described by nothing.
 
     Args:
         reference_masks: GLaMM's mask ground truth; by default the one named like `scoring.references`, the captions.
@@ -61,22 +61,22 @@ def evaluate_grounded(
     left_out, notes = Counter[str](), list[str]()
     if scoring.references is None:
         if reference_masks is not None:
-            raise MircapsError("--reference-masks goes with the captions of the same pictures. Add --references.")
+            raise MircapsError("--reference-masks goes with the captions of the same images. Add --references.")
         rows, truth, sources = _truth_in_dataset(scoring, left_out)
     else:
         rows, truth, sources = _truth_in_files(scoring.references, reference_masks)
     systems = [_read(predictions, rows, truth, left_out)]
     systems += [] if scoring.baseline is None else [_read(scoring.baseline, rows, truth, Counter())]
-    pictures, references = np.arange(len(truth)), [scene.captions for scene in truth]
+    images, references = np.arange(len(truth)), [scene.captions for scene in truth]
     captions = [[scene.captions[0] for scene in system] for system in systems]
-    measures = word_measures(captions, references, pictures, ["cider", "meteor"], notes)
+    measures = word_measures(captions, references, images, ["cider", "meteor"], notes)
     for own, system in zip(measures, systems, strict=True):
         pairs = [_greedy_pairs(mask_ious(a.masks, b.masks)) for a, b in zip(truth, system, strict=True)]
         mean_ious = np.array([np.mean([pair.iou for pair in found] or 0) for found in pairs])
         recalled = _recalled(truth, system, pairs, text_model or PHRASE_MODEL, scoring.device)
         counts = np.column_stack([recalled, [len(scene.phrases) for scene in truth]])
-        recall = summed(counts, pictures, lambda found, phrases: {"Recall": found / phrases})
-        own += [_ap50(truth, system), mean("mIoU", mean_ious, pictures), recall]
+        recall = summed(counts, images, lambda found, phrases: {"Recall": found / phrases})
+        own += [_ap50(truth, system), mean("mIoU", mean_ious, images), recall]
     return evaluation("grounded", measures, sources, scoring, left_out, notes)
 
 
@@ -84,9 +84,9 @@ def _ap50(truth: Sequence[_Scene], system: Sequence[_Scene]) -> Measure:
     """Every mask has one category and one score, so their order decides."""
 
     def objects(scenes: Sequence[_Scene]) -> Objects:
-        picture = np.repeat(np.arange(len(scenes)), [len(scene.masks) for scene in scenes])
-        count, shapes = len(picture), [mask for scene in scenes for mask in scene.masks]
-        return Objects(picture, picture * 0, np.zeros((count, 4)), np.ones(count), np.zeros(count, bool), shapes)
+        image = np.repeat(np.arange(len(scenes)), [len(scene.masks) for scene in scenes])
+        count, shapes = len(image), [mask for scene in scenes for mask in scene.masks]
+        return Objects(image, image * 0, np.zeros((count, 4)), np.ones(count), np.zeros(count, bool), shapes)
 
     known = objects(truth)
     measure = detection_measure(known, match(known, objects(system), len(truth)), len(truth), 0)
@@ -111,10 +111,10 @@ def _greedy_pairs(ious: Floats) -> list[_Pair]:
 def _recalled(
     truth: Sequence[_Scene], system: Sequence[_Scene], pairs: Sequence[list[_Pair]], model: str, device: str | None
 ) -> list[int]:
-    """The first pair that fails either test ends a picture's matching, even if later ones would pass."""
+    """The first pair that fails either test ends an image's matching, even if later ones would pass."""
     worded = [
         [(known.phrases[pair.truth], scene.phrases[pair.predicted]) for pair in own if pair.iou >= _LEAST_IOU]
-        # GLaMM finds nothing in a picture whose phrases and masks do not pair up.
+        # GLaMM finds nothing in an image whose phrases and masks do not pair up.
         if all(pair.predicted < len(scene.phrases) for pair in own if pair.iou >= _LEAST_IOU)
         else []
         for known, scene, own in zip(truth, system, pairs, strict=True)
@@ -132,7 +132,7 @@ def _recalled(
 def _read(file: File, rows: Rows, truth: Sequence[_Scene], left_out: Counter[str]) -> list[_Scene]:
     records = read_records(file, _Prediction, _SHAPE)
     found = rows.one_each([each.image_id for each in records], records, file, left_out)
-    left_out["pictures without a prediction, scored as described by nothing"] += len(truth) - len(found)
+    left_out["images without a prediction, scored as described by nothing"] += len(truth) - len(found)
     scenes = [_Scene([""], [], [])] * len(truth)
     for at, each in found.items():
         size = size_of(truth[at].masks[0]) if truth[at].masks else None
@@ -148,10 +148,10 @@ def _truth_in_dataset(scoring: Scoring, left_out: Counter[str]) -> tuple[Rows, l
                 words = [row["caption"][start:end] for start, end, _ in phrases]
                 scenes[row["image_id"]] = _Scene([row["caption"]], words, [mask for *_, mask in phrases])
             else:
-                left_out["pictures left out: no phrase has a mask"] += 1
+                left_out["images left out: no phrase has a mask"] += 1
     if not scenes:
-        raise MircapsError("No chosen picture has masks to score against. Run `mircaps ground`, or give --references.")
-    left_out[f"pictures {LEAKING}"] += chosen.leaking
+        raise MircapsError("No chosen image has masks to score against. Run `mircaps ground`, or give --references.")
+    left_out[f"images {LEAKING}"] += chosen.leaking
     ids = sorted(scenes, key=coco_id)
     return Rows.of_dataset(ids), [scenes[each] for each in ids], [each.partition("/")[0] for each in ids]
 

@@ -13,15 +13,15 @@ from mircaps_core.masks import Rle
 from mircaps_core.masks import iou as mask_iou
 
 THRESHOLDS = 10
-# For one category in one picture, as in pycocotools.
+# For one category in one image, as in pycocotools.
 MOST_PREDICTIONS = 100
 
 
 @dataclass(frozen=True)
 class Objects:
-    """True or predicted. Pictures and categories are numbered from 0. With `masks`, those are compared, not boxes."""
+    """True or predicted. Images and categories are numbered from 0. With `masks`, those are compared, not boxes."""
 
-    picture: Indices
+    image: Indices
     category: Indices
     bbox: Floats
     score: Floats
@@ -31,7 +31,7 @@ class Objects:
     def take(self, places: Indices) -> "Objects":
         own = None if self.masks is None else [self.masks[at] for at in places.tolist()]
         return Objects(
-            self.picture[places], self.category[places], self.bbox[places], self.score[places], self.crowd[places], own
+            self.image[places], self.category[places], self.bbox[places], self.score[places], self.crowd[places], own
         )
 
 
@@ -44,21 +44,21 @@ class Matches(NamedTuple):
     iou: Floats  # with the object found at 0.5, or 0
 
 
-def match(truth: Objects, predicted: Objects, pictures: int) -> Matches:
+def match(truth: Objects, predicted: Objects, images: int) -> Matches:
     def pair_of(objects: Objects) -> Indices:
-        return objects.category * pictures + objects.picture
+        return objects.category * images + objects.image
 
-    predicted = predicted.take(np.lexsort((predicted.picture, -predicted.score, predicted.category)))
+    predicted = predicted.take(np.lexsort((predicted.image, -predicted.score, predicted.category)))
     by_pair = np.argsort(pair_of(predicted), kind="stable")
     pairs = pair_of(predicted)[by_pair]
     predicted = predicted.take(
         np.sort(by_pair[np.arange(len(pairs)) - np.searchsorted(pairs, pairs) < MOST_PREDICTIONS])
     )
-    # Most predictions have no object of their category in the picture, and need no matching.
+    # Most predictions have no object of their category in the image, and need no matching.
     contested = np.flatnonzero(np.isin(pair_of(predicted), pair_of(truth)))
-    partner = np.zeros((THRESHOLDS, len(pairs := predicted.picture)), np.int32)
+    partner = np.zeros((THRESHOLDS, len(pairs := predicted.image)), np.int32)
     if len(contested):
-        partner[:, contested] = _partners(truth, predicted.take(contested), pictures)
+        partner[:, contested] = _partners(truth, predicted.take(contested), images)
     ignored = np.append(False, truth.crowd)[partner]
     found = (partner > 0) & ~ignored
     iou, hits = np.zeros(len(pairs)), np.flatnonzero(found[0])
@@ -68,10 +68,10 @@ def match(truth: Objects, predicted: Objects, pictures: int) -> Matches:
 
 def _partners(truth: Objects, predicted: Objects, pictures: int) -> Indices:
     """For each threshold and prediction, the matched object's number from 1, or 0."""
-    columns = (truth.picture + 1, truth.category + 1, truth.bbox, truth.crowd.astype(int))
+    columns = (truth.image + 1, truth.category + 1, truth.bbox, truth.crowd.astype(int))
     annotations = [
-        {"id": number, "image_id": picture, "category_id": category, "bbox": bbox, "iscrowd": crowd, "area": 1}
-        for number, (picture, category, bbox, crowd) in enumerate(zip(*(c.tolist() for c in columns), strict=True), 1)
+        {"id": number, "image_id": image, "category_id": category, "bbox": bbox, "iscrowd": crowd, "area": 1}
+        for number, (image, category, bbox, crowd) in enumerate(zip(*(c.tolist() for c in columns), strict=True), 1)
     ]
     images = [{"id": number + 1, "width": 1, "height": 1} for number in range(pictures)]
     for annotation, mask in zip(annotations, truth.masks or (), strict=False):
@@ -79,7 +79,7 @@ def _partners(truth: Objects, predicted: Objects, pictures: int) -> Indices:
         images[annotation["image_id"] - 1] |= {"height": mask["size"][0], "width": mask["size"][1]}
     categories = [{"id": number + 1, "name": str(number)} for number in np.unique(truth.category).tolist()]
     known = hotcoco.COCO({"images": images, "annotations": annotations, "categories": categories})
-    rows = np.column_stack([predicted.picture + 1, predicted.bbox, predicted.score, predicted.category + 1])
+    rows = np.column_stack([predicted.image + 1, predicted.bbox, predicted.score, predicted.category + 1])
     shapes: Any = predicted.masks
     run = hotcoco.COCOeval(known, known.load_res(rows, segmentation=shapes), "bbox" if shapes is None else "segm")
     run.params.area_rng, run.params.area_rng_lbl, run.params.max_dets = [[0, 1e18]], ["all"], [MOST_PREDICTIONS]

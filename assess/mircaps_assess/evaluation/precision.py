@@ -1,4 +1,4 @@
-"""COCO's average precision, and precision, recall and IoU at one confidence, for any resample of the pictures."""
+"""COCO's average precision, and precision, recall and IoU at one confidence, for any resample of the images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,18 +28,18 @@ def best_confidence(truth: Objects, matches: Matches) -> float:
     return float(cuts[total.argmax()])
 
 
-def detection_measure(truth: Objects, matches: Matches, pictures: int, confidence: float) -> Measure:
-    """All but IoU are means over the categories that have an object in the pictures."""
+def detection_measure(truth: Objects, matches: Matches, images: int, confidence: float) -> Measure:
+    """All but IoU are means over the categories that have an object in the images."""
 
     def within(chosen: Indices) -> Statistic:
-        place = np.full(pictures, -1)
+        place = np.full(images, -1)
         place[chosen] = np.arange(len(chosen))
-        real = ~truth.crowd & (place[truth.picture] >= 0)
+        real = ~truth.crowd & (place[truth.image] >= 0)
         categories = []
         for category in np.unique(truth.category[real]):
             own = np.arange(*np.searchsorted(matches.predictions.category, [category, category + 1]))
-            own = own[place[matches.predictions.picture[own]] >= 0]
-            objects = place[truth.picture[real & (truth.category == category)]]
+            own = own[place[matches.predictions.image[own]] >= 0]
+            objects = place[truth.image[real & (truth.category == category)]]
             categories.append(_Category(objects, matches, own, place, confidence))
         return lambda weights: _means([category.under(weights) for category in categories]) if categories else {}
 
@@ -63,7 +63,7 @@ class _Category:
     """Only matched predictions bend the curve, so between those the others are just counted."""
 
     def __init__(self, objects: Indices, matches: Matches, own: Indices, place: Indices, confidence: float) -> None:
-        self._objects, self._pictures = objects, place[matches.predictions.picture[own]]
+        self._objects, self._images = objects, place[matches.predictions.image[own]]
         matched = np.flatnonzero((matches.found[:, own] | matches.ignored[:, own]).any(axis=0))
         self._sure = int((matches.predictions.score[own] >= confidence).sum())
         self._matched, self._sure_matched = matched, int((matched < self._sure).sum())
@@ -83,7 +83,7 @@ class _Category:
             return result
         objects, as_given = np.maximum(objects, 1), len(weights) == 1
         real: Any = np.float64 if as_given else np.float32
-        drawn = weights.take(self._pictures[: max(self._sure, self._matched[-1] + 1)], axis=1)
+        drawn = weights.take(self._images[: max(self._sure, self._matched[-1] + 1)], axis=1)
         starts = np.append(0, self._matched[:-1] + 1)
         between = np.add.reduceat(drawn[:, : self._matched[-1] + 1], starts, axis=1, dtype=np.int32)
         # From here on a column is a resample: summing down rows is several times faster than along them.

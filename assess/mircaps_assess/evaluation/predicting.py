@@ -38,9 +38,9 @@ class ModelRun:
         endpoint: An OpenAI-compatible server that runs the captioner, or several replicas.
         prompt: By default the one that the model was trained with, or the one for a caption without an aspect.
         max_new_tokens: 50 in the paper.
-        max_pixels: The most pixels of a picture that the captioner is shown; by default as in its training.
+        max_pixels: The most pixels of an image that the captioner is shown; by default as in its training.
         save: Where the predictions go; by default `predictions/` in the dataset folder.
-        send_restricted: Send pictures without an open licence even to a server on another machine.
+        send_restricted: Send images without an open licence even to a server on another machine.
     """
 
     model: str | None = None
@@ -58,16 +58,14 @@ class ModelRun:
 
 def check_one_of(predictions: File | ModelRun, scoring: Scoring) -> None:
     if isinstance(predictions, ModelRun) and scoring.references is not None:
-        raise MircapsError(
-            "A model is scored on the dataset's pictures. Leave --references out, or `mircaps add` them."
-        )
+        raise MircapsError("A model is scored on the dataset's images. Leave --references out, or `mircaps add` them.")
 
 
 def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: CaptionTruth, notes: list[str]) -> Path:
     from mircaps_build.training.describing import describe
     from mircaps_build.training.output import trained_with
 
-    _refuse_to_send_restricted(run, scoring, truth.pictures)
+    _refuse_to_send_restricted(run, scoring, truth.images)
     ids, trained = truth.rows.ids, trained_with(run.model)
     prompt, max_pixels = (
         run.prompt or trained.get("prompt") or prompt_for(level),
@@ -86,7 +84,7 @@ def predict_boxes(
     run: ModelRun, scoring: Scoring, ids: list[str], files: list[PictureFile], categories: list[str], notes: list[str]
 ) -> Path:
     from mircaps_build.grounding.perception import open_detector
-    from mircaps_build.training.examples import open_picture
+    from mircaps_build.training.examples import open_image
     from mircaps_build.training.output import trained_with
 
     require_extra("assess", "Running a detector")
@@ -96,7 +94,7 @@ def predict_boxes(
         detector = open_detector(str(run.model), scoring.device, _LEAST_CONFIDENCE)
         for at in places:
             records = []
-            for category, score, (left, top, right, bottom) in detector.detect(open_picture(*files[at]), categories):
+            for category, score, (left, top, right, bottom) in detector.detect(open_image(*files[at]), categories):
                 bbox = [round(value, 2) for value in (left, top, right - left, bottom - top)]
                 records.append({"image_id": ids[at], "category": category, "bbox": bbox, "score": round(score, 6)})
             yield at, records

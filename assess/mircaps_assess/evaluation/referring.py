@@ -28,7 +28,7 @@ class _Record(msgspec.Struct, gc=False):
 
 class _Target(NamedTuple):
     region_id: str
-    picture: str
+    image: str
     source: str
     mask: masks.Rle
 
@@ -39,13 +39,13 @@ def evaluate_referring(predictions: File, scoring: Scoring = USUAL) -> Evaluatio
     targets = _in_file(scoring.references) if scoring.references else _in_dataset(scoring, left_out)
     if not targets:
         raise MircapsError("There is no described mask to score against. Run `mircaps ground`, or check --references.")
-    _, first, pictures = np.unique([target.picture for target in targets], return_index=True, return_inverse=True)
-    systems = [_measures(predictions, targets, pictures, left_out)]
-    systems += [] if scoring.baseline is None else [_measures(scoring.baseline, targets, pictures, Counter())]
+    _, first, images = np.unique([target.image for target in targets], return_index=True, return_inverse=True)
+    systems = [_measures(predictions, targets, images, left_out)]
+    systems += [] if scoring.baseline is None else [_measures(scoring.baseline, targets, images, Counter())]
     return evaluation("referring", systems, [targets[at].source for at in first], scoring, left_out, [])
 
 
-def _measures(file: File, targets: list[_Target], pictures: Indices, left_out: Counter[str]) -> list[Measure]:
+def _measures(file: File, targets: list[_Target], images: Indices, left_out: Counter[str]) -> list[Measure]:
     records, rows = read_records(file, _Record, _SHAPE), Rows([target.region_id for target in targets])
     found = rows.one_each([each.region_id for each in records], records, file, left_out)
     left_out["expressions without a prediction, scored as an empty mask"] += len(targets) - len(found)
@@ -58,15 +58,15 @@ def _measures(file: File, targets: list[_Target], pictures: Indices, left_out: C
         areas[at] = shared, masks.pixels_in(wanted) + masks.pixels_in(given) - shared
     # Nothing predicted where nothing is meant is right.
     ious = np.where(areas[:, 1] > 0, areas[:, 0] / np.maximum(areas[:, 1], 1), 1)
-    return [summed(areas, pictures, lambda shared, union: {"cIoU": shared / union}), mean("gIoU", ious, pictures)]
+    return [summed(areas, images, lambda shared, union: {"cIoU": shared / union}), mean("gIoU", ious, images)]
 
 
 def _in_file(file: File) -> list[_Target]:
     targets = []
     for each in read_records(file, _Record, _SHAPE):
         name = str(each.region_id)
-        picture = name if each.image_id == "" else str(each.image_id)
-        targets.append(_Target(name, picture, each.source, rle_of(each.segmentation, None, name)))
+        image = name if each.image_id == "" else str(each.image_id)
+        targets.append(_Target(name, image, each.source, rle_of(each.segmentation, None, name)))
     if len({target.region_id for target in targets}) < len(targets):
         raise MircapsError(f"{file} gives one region_id to several records. Give each expression its own.")
     return targets
@@ -79,5 +79,5 @@ def _in_dataset(scoring: Scoring, left_out: Counter[str]) -> list[_Target]:
             objects, ambiguous = referring_objects(row, chosen.selection.categories)
             left_out[AMBIGUOUS] += ambiguous
             targets += [_Target(region_id, row["image_id"], part.source, mask) for region_id, _, mask in objects]
-    left_out[f"pictures {LEAKING}"] += chosen.leaking
+    left_out[f"images {LEAKING}"] += chosen.leaking
     return targets

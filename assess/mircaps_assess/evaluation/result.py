@@ -23,9 +23,9 @@ class Scoring:
         references: A file of ground truth. Without one, the dataset's rows are the truth.
         filters: The dataset folder, and which of its rows.
         splits: By default `test`.
-        keep_leaks: Also score rows that have a twin in a training split.
+        keep_leaks: Also score rows that have a near-duplicate in a training split.
         baseline: Other predictions for the same rows. Each score then comes with its gain over them.
-        resamples: Of the pictures, for the 95% intervals; 0 for none.
+        resamples: Of the images, for the 95% intervals; 0 for none.
         seed: Chooses the resamples.
         device: For the models that score: `cuda`, `cuda:N`, `mps` or `cpu`.
     """
@@ -53,7 +53,7 @@ USUAL = Scoring()
 
 
 class Scores(msgspec.Struct, omit_defaults=True):
-    """By metric. A metric that is undefined for these rows is absent, and so is an interval from one picture."""
+    """By metric. A metric that is undefined for these rows is absent, and so is an interval from one image."""
 
     pictures: int
     scores: dict[str, float]

@@ -9,8 +9,8 @@ from hotcoco import mask as coco_masks
 from mircaps_core import masks
 from mircaps_core.boxes import Floats
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import LONGEST_SIDE, MOST_PIXELS
 from mircaps_core.masks import Rle
-from mircaps_core.pictures.reading import LONGEST_SIDE, MOST_PIXELS
 
 # Drawing an outline takes memory in proportion to its length. This is some 400 times around a 12-megapixel photo.
 LONGEST_OUTLINE = 5_000_000
@@ -33,7 +33,7 @@ def rle_of(given: Segmentation | None, size: tuple[int, int] | None, row: str) -
         raise MircapsError(f"A mask of {row} has no usable size. Give RLE with its `size`, or the image's.")
     if size and own != size:
         raise MircapsError(
-            f"A mask of {row} is {own[1]} by {own[0]} pixels, and its picture {size[1]} by {size[0]}. Resize it."
+            f"A mask of {row} is {own[1]} by {own[0]} pixels, and its image {size[1]} by {size[0]}. Resize it."
         )
     if not isinstance(given, GivenRle):
         outlines = [outline for outline in given if len(outline) >= 6]
@@ -54,7 +54,7 @@ def _check_outlines(outlines: list[list[float]], size: tuple[int, int], row: str
     if any(len(outline) % 2 for outline in outlines):
         raise MircapsError(f"An outline of {row} has an odd count of numbers. Give x and y of each corner.")
     if not all(abs(value) <= 10 * max(size) for outline in outlines for value in outline):
-        raise MircapsError(f"An outline of {row} lies far outside its picture. Give pixels of the picture.")
+        raise MircapsError(f"An outline of {row} lies far outside its image. Give pixels of the image.")
     corners = (np.reshape(outline, (-1, 2)) for outline in outlines)
     if sum(np.abs(each - np.roll(each, 1, axis=0)).sum() for each in corners) > LONGEST_OUTLINE:
         raise MircapsError(f"An outline of {row} is over {LONGEST_OUTLINE:,} pixels long, the limit. Give RLE.")

@@ -1,4 +1,4 @@
-"""NIQE, BRISQUE and PIQE, the three no-reference quality scores, from one pass over a picture. Lower is better."""
+"""NIQE, BRISQUE and PIQE, the three no-reference quality scores, from one pass over an image. Lower is better."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mircaps_assess.iqa import brisque, niqe, piqe
 from mircaps_assess.iqa.coefficients import normalised, redo_borders
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 
 class QualityScores(NamedTuple):
@@ -18,11 +18,11 @@ class QualityScores(NamedTuple):
 
 
 def quality_scores(grey: Pixels) -> QualityScores:
-    """The scores of a height x width picture, such as `pixels.plain.grey_of` gives."""
+    """The scores of a height x width image, such as `pixels.plain.grey_of` gives."""
     height, width = grey.shape
     padded = np.pad(grey, ((0, -height % piqe.BLOCK), (0, -width % piqe.BLOCK)), "symmetric")
     brightest = int(grey.max())
-    # The three normalise the picture alike except at its borders, so one array serves them in turn.
+    # The three normalise the image alike except at its borders, so one array serves them in turn.
     if 0 < brightest < 255:
         piqe_score = piqe.score(normalised(piqe.stretched(padded, brightest), "edge"))
         coefficients = normalised(padded, "edge")

@@ -1,4 +1,4 @@
-"""BRISQUE (Mittal, Moorthy and Bovik, 2012): a regression from a picture's statistics to people's opinion of it."""
+"""BRISQUE (Mittal, Moorthy and Bovik, 2012): a regression from an image's statistics to people's opinion of it."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from mircaps_assess.iqa.coefficients import Coefficients, bands, halved, normali
 from mircaps_assess.iqa.fitting import fit, moments, parameters
 from mircaps_assess.iqa.niqe import HALVING
 from mircaps_core.boxes import Floats
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 
 def score(grey: Pixels, coefficients: Coefficients) -> float:

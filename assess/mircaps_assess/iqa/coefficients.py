@@ -18,7 +18,7 @@ _BELL = np.exp(-0.5 * (np.arange(-_RADIUS, _RADIUS + 1) / (7 / 6)) ** 2)
 _GAUSSIAN: Taps = tuple((_BELL / _BELL.sum()).tolist())
 # A filter is a product with a banded matrix, this many outputs at a time: several times quicker than adding slices.
 _OUTPUTS = 8
-# Bands keep memory flat on the largest pictures. With smaller ones, threads would queue for the interpreter's lock.
+# Bands keep memory flat on the largest images. With smaller ones, threads would queue for the interpreter's lock.
 _BAND_PIXELS = 1 << 19
 # BLAS would spread a longer product over threads of its own, which then fight ours for the cores.
 _LONGEST_PRODUCT = 1024

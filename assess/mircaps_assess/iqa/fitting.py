@@ -34,7 +34,7 @@ def parameters(name: str) -> dict[str, Floats]:
 def moments(rows: Coefficients) -> Floats:
     """For each row: the count and the sum of squares below zero, the same above, and the sum of magnitudes.
 
-    They add up, so the moments of a picture are the sum of those of its rows.
+    They add up, so the moments of an image are the sum of those of its rows.
     """
     below = np.minimum(rows, np.zeros(rows.shape[1], np.float32))
     above = rows - below
@@ -66,5 +66,5 @@ def _shape_table() -> tuple[Floats, Floats, Floats, Floats]:
 
 
 def _count(chosen: NDArray[np.bool_]) -> NDArray[np.uint16]:
-    # No row is longer than the longest side that a picture may have.
+    # No row is longer than the longest side that an image may have.
     return np.asarray(chosen.view(np.uint8).sum(axis=1, dtype=np.uint16))

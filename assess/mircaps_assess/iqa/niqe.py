@@ -1,16 +1,16 @@
-"""NIQE (Mittal, Soundararajan and Bovik, 2013): how far a picture's block statistics lie from pristine pictures'."""
+"""NIQE (Mittal, Soundararajan and Bovik, 2013): how far an image's block statistics lie from pristine images'."""
 
 import numpy as np
 
 from mircaps_assess.iqa.coefficients import Coefficients, bands, halved, normalised
 from mircaps_assess.iqa.fitting import fit, moments, parameters
 from mircaps_core.boxes import Floats
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 BLOCK = 96
 
 _NEIGHBOURS = ((0, 1), (1, 0), (1, 1), (1, -1))
-# MATLAB's `imresize(picture, 0.5)`: bicubic, antialiased.
+# MATLAB's `imresize(image, 0.5)`: bicubic, antialiased.
 HALVING = tuple(weight / 256 for weight in (-3, -9, 29, 111, 111, 29, -9, -3))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from mircaps_assess.iqa.coefficients import Coefficients, bands
 from mircaps_core.boxes import Floats
 from mircaps_core.columns import Mask
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 BLOCK = 16
 
@@ -20,13 +20,13 @@ _SURROUND = [column for column in range(BLOCK) if column not in (7, 9)]
 
 
 def stretched(grey: Pixels, brightest: int) -> Pixels:
-    """The picture with its brightest pixel at 255."""
+    """The image with its brightest pixel at 255."""
     levels = np.floor(255 * (np.arange(brightest + 1) / brightest) + 0.5).astype(np.uint8)
     return np.frombuffer(grey.tobytes().translate(levels.tobytes().ljust(256)), np.uint8).reshape(grey.shape)
 
 
 def score(coefficients: Coefficients) -> float:
-    """`coefficients` are of the stretched picture, mirrored out to a whole number of blocks."""
+    """`coefficients` are of the stretched image, mirrored out to a whole number of blocks."""
     height, width = coefficients.shape
     distortion, busy_blocks = 0.0, 0
     for band in bands(height, width, 8 * BLOCK):

@@ -1,1 +1,1 @@
-"""What is measured on each picture's pixels."""
+"""What is measured on each image's pixels."""

@@ -1,4 +1,4 @@
-"""The per-picture stage: a plain function from files to numbers, which knows of no folder and no cache."""
+"""The per-image stage: a plain function from files to numbers, which knows of no folder and no cache."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,13 +10,13 @@ from mircaps_assess.pixels.memory import reuse_freed_memory, room_for
 from mircaps_assess.pixels.plain import colour_and_grey, sharpness
 from mircaps_build.executors import Announce
 from mircaps_core.folder.files import read_small
+from mircaps_core.images.reading import BadImage, decode
 from mircaps_core.parallel import on_threads
-from mircaps_core.pictures.reading import BadPicture, decode
 
-_PICTURES_A_TURN = 4
+_IMAGES_A_TURN = 4
 
 
-class PictureTask(NamedTuple):
+class ImageTask(NamedTuple):
     """With neither `plain` nor `quality`, the file is only checked against its hash."""
 
     path: str
@@ -34,10 +34,10 @@ class Measured(NamedTuple):
     damage: str = ""
 
 
-def measure_pictures(batch: Iterable[PictureTask]) -> Iterator[Measured]:
-    """One result for each task, in order. Each picture is read and decoded once."""
+def measure_pictures(batch: Iterable[ImageTask]) -> Iterator[Measured]:
+    """One result for each task, in order. Each image is read and decoded once."""
     reuse_freed_memory()
-    return on_threads(_measure, batch, _PICTURES_A_TURN)
+    return on_threads(_measure, batch, _IMAGES_A_TURN)
 
 
 class MeasureStep:
@@ -46,9 +46,9 @@ class MeasureStep:
 
     def run(
         self,
-        items: Iterable[PictureTask],
-        keep: Callable[[PictureTask, Measured], None],
-        finished: Callable[[PictureTask], None],
+        items: Iterable[ImageTask],
+        keep: Callable[[ImageTask, Measured], None],
+        finished: Callable[[ImageTask], None],
     ) -> None:
         tasks, ahead = tee(items)
         for result, task in zip(measure_pictures(ahead), tasks, strict=True):
@@ -56,7 +56,7 @@ class MeasureStep:
             finished(task)
 
 
-def _measure(task: PictureTask) -> Measured:
+def _measure(task: ImageTask) -> Measured:
     with room_for(task.pixels):
         try:
             data = read_small(task.path)
@@ -69,7 +69,7 @@ def _measure(task: PictureTask) -> Measured:
             return Measured(damage="the file is missing")
         except OSError as error:
             return Measured(damage=f"the file cannot be read: {error.strerror}")
-        except BadPicture as error:
+        except BadImage as error:
             return Measured(damage=f"the file cannot be decoded: {error}")
         del data
         plain = [*colour, sharpness(grey)] if task.plain else []

@@ -1,4 +1,4 @@
-"""Keeping memory flat however many threads work on however large pictures."""
+"""Keeping memory flat however many threads work on however large images."""
 
 import threading
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from mircaps_core.folder.files import read_small
-from mircaps_core.pictures.reading import Pixels, decode, read_header
+from mircaps_core.images.reading import Pixels, decode, read_header
 
-# Measuring takes about 10 bytes a pixel. One picture of 7200 x 10800 fits, but not two.
+# Measuring takes about 10 bytes a pixel. One image of 7200 x 10800 fits, but not two.
 _MOST_PIXELS_AT_ONCE = 80_000_000
 _LARGEST_REUSED_BLOCK = 30_000_000
 
@@ -20,7 +20,7 @@ _pixels_in_use = 0
 
 @contextmanager
 def room_for(pixels: int) -> Iterator[None]:
-    """Wait until the picture fits beside those that other threads hold. One over the whole budget runs alone."""
+    """Wait until the image fits beside those that other threads hold. One over the whole budget runs alone."""
     global _pixels_in_use
     with _turn, _freed:
         _freed.wait_for(lambda: not _pixels_in_use or _pixels_in_use + pixels <= _MOST_PIXELS_AT_ONCE)
@@ -35,7 +35,7 @@ def room_for(pixels: int) -> Iterator[None]:
 
 @contextmanager
 def opened(path: str) -> Iterator[Pixels]:
-    """The decoded picture, once there is room for it."""
+    """The decoded image, once there is room for it."""
     data = read_small(path)
     header = read_header(data)
     with room_for(header.width * header.height):
@@ -43,7 +43,7 @@ def opened(path: str) -> Iterator[Pixels]:
 
 
 def reuse_freed_memory() -> None:
-    """Make glibc keep freed arrays for the next picture, which halves the time of the plain measures.
+    """Make glibc keep freed arrays for the next image, which halves the time of the plain measures.
 
     It returns them to the system, and faults them in again, until it has once freed a larger block.
     """

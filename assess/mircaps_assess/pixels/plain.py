@@ -4,7 +4,7 @@ import numpy as np
 
 from mircaps_assess.iqa.coefficients import bands, row_squares
 from mircaps_core.boxes import Floats
-from mircaps_core.pictures.reading import Pixels
+from mircaps_core.images.reading import Pixels
 
 # BT.601, to the digits that MATLAB's `rgb2gray` uses: the quality scores are defined on its result.
 _LUMA = np.array([0.298936021293775, 0.587043074451121, 0.114020904255103], np.float32)
@@ -13,7 +13,7 @@ _EXACT_ROWS = 256
 
 
 def grey_of(rgb: Pixels) -> Pixels:
-    """The luma of a height x width x 3 picture, rounded to 8 bits."""
+    """The luma of a height x width x 3 image, rounded to 8 bits."""
     return colour_and_grey(rgb)[1]
 
 

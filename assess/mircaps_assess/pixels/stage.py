@@ -1,4 +1,4 @@
-"""The measures of a folder's pictures, from the cache where it has them."""
+"""The measures of a folder's images, from the cache where it has them."""
 
 import os
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_assess.cache import Cache, keys_of
-from mircaps_assess.pixels.batch import Measured, MeasureStep, PictureTask
+from mircaps_assess.pixels.batch import ImageTask, Measured, MeasureStep
 from mircaps_build.executors import Executor, Needs
 from mircaps_core.assessment import PLAIN_MEASURES, QUALITY_MEASURES
 from mircaps_core.boxes import Floats
 from mircaps_core.columns import Mask, numbers
 from mircaps_core.progress import progress
 
-# Raise a number when the same picture would give other values.
+# Raise a number when the same image would give other values.
 _PLAIN_CACHE = "plain-1.bin"
 _QUALITY_CACHE = "quality-2.bin"
 _BATCH = (256, 256)
@@ -31,12 +31,12 @@ def file_stamp(path: str) -> str:
 
 
 def measure(
-    pictures: pa.Table, chosen: Mask, cache_dir: Path, executor: Executor, shared: Sequence[Path], *, quality: bool
+    images: pa.Table, chosen: Mask, cache_dir: Path, executor: Executor, shared: Sequence[Path], *, quality: bool
 ) -> tuple[dict[str, Floats], dict[int, str]]:
     """Each measure for every row of `pictures`, NaN where there is none, and what is wrong with damaged rows."""
     rows = np.flatnonzero(chosen)
-    paths, hashes = (pictures[name].take(rows).to_pylist() for name in ("path", "sha256"))
-    sizes = (numbers(pictures["width"]).astype(np.int64) * numbers(pictures["height"]))[rows].tolist()
+    paths, hashes = (images[name].take(rows).to_pylist() for name in ("path", "sha256"))
+    sizes = (numbers(images["width"]).astype(np.int64) * numbers(images["height"]))[rows].tolist()
     keys = keys_of(hashes)
     # Measures go by content. A file that was touched or copied since is hashed again, but not decoded.
     stamps = keys_of(sha256 + file_stamp(path) for sha256, path in zip(hashes, paths, strict=True))
@@ -51,11 +51,11 @@ def measure(
         waiting = np.flatnonzero(needs_plain | needs_scores | ~intact_cache.get(stamps)[1]).tolist()
         # Each row has a file of its own, so no two tasks are equal.
         places = {
-            PictureTask(paths[at], hashes[at], sizes[at], bool(needs_plain[at]), bool(needs_scores[at])): at
+            ImageTask(paths[at], hashes[at], sizes[at], bool(needs_plain[at]), bool(needs_scores[at])): at
             for at in waiting
         }
 
-        def keep(task: PictureTask, result: Measured) -> None:
+        def keep(task: ImageTask, result: Measured) -> None:
             at = places[task]
             if result.damage:
                 damage[int(rows[at])] = result.damage
@@ -71,10 +71,10 @@ def measure(
             needs = Needs(items=len(places), gpu=False, paths=shared, batch=_BATCH)
             with (
                 executor.start(MeasureStep(), needs) as workers,
-                progress("Measuring pictures", len(places)) as advance,
+                progress("Measuring images", len(places)) as advance,
             ):
                 workers.run(places, keep, lambda _: advance(1))
     names = PLAIN_MEASURES + QUALITY_MEASURES if quality else PLAIN_MEASURES
-    columns = np.full((len(names), len(pictures)), np.nan)
+    columns = np.full((len(names), len(images)), np.nan)
     columns[:, rows] = (np.hstack([plain, scores]) if quality else plain).T
     return dict(zip(names, columns, strict=True)), damage

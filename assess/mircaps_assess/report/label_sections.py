@@ -11,14 +11,14 @@ from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import SPLITS
 
 LEVELS = {
-    "image": "Picture captions",
+    "image": "Image captions",
     "region": "Region captions",
     "grounded": "Grounded captions",
     "object": "Object descriptions",
 }
 
 _CATEGORIES_SHOWN = 20
-_COUNT_COLUMNS = ("Pictures", "Labelled", "Boxes", "Captions", "Region captions", "With metadata")
+_COUNT_COLUMNS = ("Images", "Labelled", "Boxes", "Captions", "Region captions", "With metadata")
 
 
 def counts(assessment: Assessment, folder: Folder) -> Content:
@@ -52,7 +52,7 @@ def counts(assessment: Assessment, folder: Folder) -> Content:
         ),
         tag("h3", "By split"),
         table(["Split", *_COUNT_COLUMNS], (row(split, own) for split, own in assessment.overall.splits.items())),
-        table(["Pictures of", *_keyed(SPLITS), ""], by_split) if len(by_split) > 1 else None,
+        table(["Images of", *_keyed(SPLITS), ""], by_split) if len(by_split) > 1 else None,
     ]
 
 
@@ -86,7 +86,7 @@ def captions(assessment: Assessment) -> Content:
         for level, own in levels.items()
     )
     return [
-        table(["", "Count", "Pictures or boxes", "For each", "Characters", "Words", "Sentences"], rows),
+        table(["", "Count", "Images or boxes", "For each", "Characters", "Words", "Sentences"], rows),
         note("Under the last three rows stand DenseWorld's figures for its scene, object and pixel levels."),
         tag(
             "div.grid.wide",
@@ -129,10 +129,10 @@ def boxes(assessment: Assessment) -> Content:
             tag("div.dense", table(["Category", *_keyed(BOX_SIZES), ""], sizes, everything)),
             tag(
                 "div",
-                histogram("Box side over picture side", overall.box_scale),
+                histogram("Box side over image side", overall.box_scale),
                 note(
                     f"As in COCO, small is under 32 {TIMES} 32 pixels and medium under 96 {TIMES} 96. "
-                    "The chart shows the square root of a box's share of its picture."
+                    "The chart shows the square root of a box's share of its image."
                 ),
             ),
         ),
@@ -144,12 +144,12 @@ def coverage(assessment: Assessment) -> Content:
     for source, unlabelled in assessment.unlabelled.items():
         figures, cells = assessment.sources[source], []
         for category, missed in unlabelled.items():
-            count, pictures = figures.categories.get(category, 0), figures.counts.pictures
-            kind = "unlabelled" if missed == pictures else "partly" if missed else "labelled"
-            tip = f"{category}: labelled in {pictures - missed:,} of {pictures:,} pictures"
-            cells.append(tag(f"span.cell.{kind}", f"{count:,}" if count or missed < pictures else DASH, title=tip))
+            count, images = figures.categories.get(category, 0), figures.counts.pictures
+            kind = "unlabelled" if missed == images else "partly" if missed else "labelled"
+            tip = f"{category}: labelled in {images - missed:,} of {images:,} images"
+            cells.append(tag(f"span.cell.{kind}", f"{count:,}" if count or missed < images else DASH, title=tip))
         rows.append([source, *cells])
-    keys = {"labelled": "labelled", "partly": "labelled in some pictures only", "unlabelled": "not labelled"}
+    keys = {"labelled": "labelled", "partly": "labelled in some images only", "unlabelled": "not labelled"}
     return [
         tag("p", "Where a source does not label a category, a missing box is no sign that the object is absent."),
         tag("div.matrix", table(["Boxes", *CATEGORIES], rows)),

@@ -1,7 +1,7 @@
 """The report as a whole."""
 
 from mircaps_assess import paper
-from mircaps_assess.report import label_sections, picture_sections
+from mircaps_assess.report import image_sections, label_sections
 from mircaps_assess.report.markup import Content, beside, counted, document, note, tag
 from mircaps_assess.report.thumbnails import Thumbnails
 from mircaps_core.assessment import Assessment
@@ -15,11 +15,11 @@ def report_html(assessment: Assessment, folder: Folder, thumbnails: Thumbnails) 
         ("captions", "Captions", "Table 2; DenseWorld's Table 7", label_sections.captions(assessment)),
         ("categories", "Categories", "Figure 4", label_sections.boxes(assessment)),
         ("unlabelled", "Unlabelled categories", "", label_sections.coverage(assessment)),
-        ("pictures", "Pictures", "Tables 11 and 12", picture_sections.pictures(assessment)),
-        ("quality", "Picture quality", "Table 10", picture_sections.quality(assessment)),
-        ("clip", "CLIPScore", "Table 3", picture_sections.clip_score(assessment, thumbnails)),
-        ("twins", "Duplicates and leaks", "", picture_sections.duplicates(assessment, thumbnails)),
-        ("against", "Your pictures", "", picture_sections.against(assessment, thumbnails)),
+        ("images", "Images", "Tables 11 and 12", image_sections.images(assessment)),
+        ("quality", "Image quality", "Table 10", image_sections.quality(assessment)),
+        ("clip", "CLIPScore", "Table 3", image_sections.clip_score(assessment, thumbnails)),
+        ("twins", "Duplicates and leaks", "", image_sections.duplicates(assessment, thumbnails)),
+        ("against", "Your images", "", image_sections.against(assessment, thumbnails)),
     ]
     parts = [part for part in parts if part[3]]
     title = f"Quality report: {folder.root.name}"
@@ -42,7 +42,7 @@ def report_html(assessment: Assessment, folder: Folder, thumbnails: Thumbnails) 
 def _summary(assessment: Assessment, folder: Folder) -> Content:
     overall, counts = assessment.overall, assessment.overall.counts
     tiles: list[tuple[str, str, str | None]] = [
-        ("Pictures", f"{counts.pictures:,}", f"{ABSTRACT_TOTAL.images:,}"),
+        ("Images", f"{counts.pictures:,}", f"{ABSTRACT_TOTAL.pictures:,}"),
         ("Boxes", f"{counts.boxes:,}", f"{ABSTRACT_BOXES:,}"),
         ("Captions", f"{counts.captions:,}", f"{ABSTRACT_TOTAL.captions:,}"),
         ("Region captions", f"{counts.region_captions:,}", f"{ABSTRACT_TOTAL.region_captions:,}"),
@@ -55,8 +55,8 @@ def _summary(assessment: Assessment, folder: Folder) -> Content:
     if sample := assessment.sample:
         remarks.insert(
             0,
-            f"Pixels and CLIPScore were measured on a random sample of {sample.size:,} pictures (seed {sample.seed}), "
-            "with 95% intervals. Counts, sizes and twins are of all pictures.",
+            f"Pixels and CLIPScore were measured on a random sample of {sample.size:,} images (seed {sample.seed}), "
+            "with 95% intervals. Counts, sizes and near-duplicates are of all images.",
         )
     if any(entry.kind == "sample" for entry in folder.manifest.sources.values()):
         remarks.insert(0, "This is the demo's model-labelled sample, not MIRCaps.")

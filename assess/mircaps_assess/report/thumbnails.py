@@ -1,4 +1,4 @@
-"""Small pictures for the report, as data URLs."""
+"""Small images for the report, as data URLs."""
 
 import base64
 import io
@@ -15,21 +15,21 @@ from mircaps_assess.report.markup import Html, tag
 from mircaps_core.boxes import crop_windows
 from mircaps_core.folder.restrictions import restricted_hashes
 from mircaps_core.folder.store import Folder
-from mircaps_core.pictures.reading import BadPicture
+from mircaps_core.images.reading import BadImage
 
 _SIDE = 256
 
 
 class Thumbnails:
-    """Reports get passed around, so pictures that may not be, and their twins, are never put in one."""
+    """Reports get passed around, so images that may not be, and their near-duplicates, are never put in one."""
 
-    def __init__(self, folder: Folder, pictures: pa.Table, own_dir: Path | None) -> None:
-        self._pictures, self._own_dir = pictures, own_dir
+    def __init__(self, folder: Folder, images: pa.Table, own_dir: Path | None) -> None:
+        self._images, self._own_dir = images, own_dir
         self._withheld = restricted_hashes(folder, unstated=False)
 
-    def of_picture(self, image_id: str, bbox: Sequence[float] | None = None, copy: str | None = None) -> Html:
-        """The picture, a box of it, or the user's own `copy` of it, which lies in `own_dir`."""
-        (row,) = self._pictures.slice(pc.index(self._pictures["image_id"], image_id).as_py(), 1).to_pylist()
+    def of_image(self, image_id: str, bbox: Sequence[float] | None = None, copy: str | None = None) -> Html:
+        """The image, a box of it, or the user's own `copy` of it, which lies in `own_dir`."""
+        (row,) = self._images.slice(pc.index(self._images["image_id"], image_id).as_py(), 1).to_pylist()
         if row["sha256"] in self._withheld:
             return tag("div.thumb", "Restricted: see it in mircaps view")
         if copy and self._own_dir:
@@ -45,7 +45,7 @@ def _thumbnail(path: str, name: str, bbox: Sequence[float] | None = None) -> Htm
                 rgb = rgb[top:bottom, left:right]
             stride = max(1, max(rgb.shape) // (4 * _SIDE))
             image = Image.fromarray(rgb[::stride, ::stride])
-    except (BadPicture, OSError):
+    except (BadImage, OSError):
         return tag("div.thumb", "Cannot be read")
     image.thumbnail((_SIDE, _SIDE))
     image.save(file := io.BytesIO(), "JPEG", quality=80)

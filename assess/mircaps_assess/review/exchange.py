@@ -44,7 +44,7 @@ class Merged:
 
 
 def export_ratings(study: Study, path: File) -> int:
-    """Write the sample and all of the folder's ratings as JSON, and say how many. It holds no picture or caption."""
+    """Write the sample and all of the folder's ratings as JSON, and say how many. It holds no image or caption."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not (target.is_file() and _looks_exported(target)):
         raise MircapsError(f"{target} exists and is no file of ratings, so it was left alone. Give another name.")

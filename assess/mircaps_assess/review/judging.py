@@ -9,11 +9,11 @@ from PIL import Image
 from mircaps_assess.review.answers import Answers
 from mircaps_assess.review.questions import QUESTIONS
 from mircaps_assess.review.study import Item, Study
-from mircaps_assess.view.pixels import picture_file
+from mircaps_assess.view.pixels import image_file
 from mircaps_build.engines import Dialogue, Job, Reply, YesNo
 from mircaps_build.runs.models import ModelOptions, Models, origin_of
 from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
-from mircaps_build.runs.views import SharedPicture
+from mircaps_build.runs.views import SharedImage
 from mircaps_core.columns import is_in, texts
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.ratings import append_ratings, read_ratings
@@ -43,7 +43,7 @@ def judge(study: Study, options: ModelOptions, *, limit: int | None = None) -> J
     options = replace(options, verify=False)
     restricted = is_in(texts([item.rated.sha256 for item in items]), withheld_hashes(study.folder, options))
     if restricted.all():
-        raise MircapsError(f"Every picture of the sample is restricted, and nothing was sent. {HOW_TO_SEND}")
+        raise MircapsError(f"Every image of the sample is restricted, and nothing was sent. {HOW_TO_SEND}")
     unanswered[WITHHELD] = int(restricted.sum()) * len(QUESTIONS)
     items = [item for item, withheld in zip(items, restricted, strict=True) if not withheld]
     engine = Models(options).open().engine
@@ -65,7 +65,7 @@ def judge(study: Study, options: ModelOptions, *, limit: int | None = None) -> J
 
 
 def _load(study: Study, item: Item) -> Image.Image:
-    return SharedPicture(picture_file(study.folder, item.path), item.hidden_bottom).whole()
+    return SharedImage(image_file(study.folder, item.path), item.hidden_bottom).whole()
 
 
 def _ask(item: Item, questions: list[int]) -> Dialogue[tuple[Item, dict[int, Reply]]]:

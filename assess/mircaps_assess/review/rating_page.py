@@ -41,7 +41,7 @@ def review(study: Study, *, rater: str | None = None, port: int = 0, browser: bo
         browser: Open the page, if this machine has a screen.
     """
     page = _RatingPage(study, None if rater is None else rater_name(rater))
-    reads = {"": page.page, "answers": page.answers, "picture": page.picture, "results": page.results}
+    reads = {"": page.page, "answers": page.answers, "image": page.image, "results": page.results}
     return LocalServer(Site(reads, {"answer": page.save}), port, browser=browser)
 
 
@@ -83,7 +83,7 @@ class _RatingPage:
         given = [[answers.get(rater, item.rated, number) for number in questions] for item in self._items.values()]
         return json_response({"rater": name, "answers": [[each and each.answer for each in own] for own in given]})
 
-    def picture(self, query: Query) -> Response:
+    def image(self, query: Query) -> Response:
         path = self._item(parameter(query, "item")).path
         return jpeg_response(as_jpeg(self._study.folder, path, _LONGEST_SIDE, 95))
 
@@ -104,7 +104,7 @@ class _RatingPage:
 
     def _item(self, key: str) -> Item:
         if key not in self._items:
-            raise Refused(HTTPStatus.NOT_FOUND, "The study has no such picture. Reload the page.")
+            raise Refused(HTTPStatus.NOT_FOUND, "The study has no such image. Reload the page.")
         return self._items[key]
 
 

@@ -19,7 +19,7 @@ from mircaps_core.folder.ratings import ratings_report_dir
 from mircaps_core.selection import Names
 from mircaps_core.spreadsheet import csv_bytes
 
-_HEADINGS = {"image": "Pictures", "region": "Crops"}
+_HEADINGS = {"image": "Images", "region": "Crops"}
 _NUMBERS = [f"Q{number}" for number in range(1, len(QUESTIONS) + 1)]
 _ROW_NAMES = [*(f"{number} {question.name}" for number, question in zip(_NUMBERS, QUESTIONS, strict=True)), "Overall"]
 _PAPER = "Paper"

@@ -25,7 +25,7 @@ from mircaps_core.selection import Names
 
 PAPER_PER_SOURCE = 142
 
-_NOUNS = {"image": "pictures", "region": "crops"}
+_NOUNS = {"image": "images", "region": "crops"}
 
 
 class Drawn(msgspec.Struct, frozen=True, array_like=True):
@@ -45,7 +45,7 @@ class Sample(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Item:
-    """A picture or crop of the sample, as the dataset has it now. `id` is its image id or region id."""
+    """An image or crop of the sample, as the dataset has it now. `id` is its image id or region id."""
 
     rated: Rated
     level: str
@@ -93,12 +93,12 @@ def open_study(
     """The folder's study. Its sample is drawn if there is none, or if an argument asks for another.
 
     A sample that people have begun to rate is replaced only with `redraw`.
-    Drawing anew deletes no rating: each counts again whenever its picture or crop is in the sample.
+    Drawing anew deletes no rating: each counts again whenever its image or crop is in the sample.
 
     Args:
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
         seed: Chooses the sample. At first 0, later the study's.
-        per_source: Pictures from each source, and as many crops. At first 142, later the study's. If a source has
+        per_source: Images from each source, and as many crops. At first 142, later the study's. If a source has
             fewer, every source gives that many.
         sources: The sources to draw from. At first all, later the study's.
         redraw: Draw from the folder as it is now; from all of its sources, unless `sources` are given.
@@ -153,7 +153,7 @@ def write_sample(folder: Folder, sample: Sample) -> None:
 
 
 def items_of(folder: Folder, sample: Sample) -> list[Item]:
-    """What the folder holds of the sample. A picture counts under whatever name and source it has now."""
+    """What the folder holds of the sample. An image counts under whatever name and source it has now."""
     found: dict[tuple[str, Bbox | None], Item] = {}
     wanted = {(each.sha256, each.bbox): each.source for each in sample.drawn}
     for level in LEVELS:
@@ -164,7 +164,7 @@ def items_of(folder: Folder, sample: Sample) -> list[Item]:
             columns = ["image.path", "captions", "image_id" if level == "image" else "region_id"]
             for place, row in zip(places.values(), rows.rows(places, columns), strict=True):
                 key = _key(place)
-                # Where two sources have the picture, the captions of the one that it was drawn from are rated.
+                # Where two sources have the image, the captions of the one that it was drawn from are rated.
                 if key not in found or source == wanted[key] != found[key].source:
                     rated = Rated(*key, digest(sorted(row["captions"])))
                     hidden = place["hidden_bottom"] if level == "image" else 0
@@ -179,7 +179,7 @@ def _key(row: dict[str, str | Sequence[float] | None]) -> tuple[str, Bbox | None
 
 
 def _captioned(folder: Folder, rows: ConfigRows, level: str, source: str, only: pa.Array | None = None) -> pa.Table:
-    """`row`, `sha256`, `bbox` and `hidden_bottom` of the source's rows that have captions, in `only` these pictures."""
+    """`row`, `sha256`, `bbox` and `hidden_bottom` of the source's rows that have captions, in `only` these images."""
     images = folder.table(source, "images", ["image_id", "sha256", "hidden_bottom"])
     if only is not None:
         images = images.filter(is_in(images["sha256"], only))
@@ -230,8 +230,8 @@ def _in_lot_order(candidates: pa.Table, seed: int) -> Iterator[tuple[str, Bbox |
     count = len(candidates)
     if not count:
         return
-    whole_pictures = candidates["bbox"].null_count == count
-    bbox: Floats = np.zeros(4 * count) if whole_pictures else numbers(whole(candidates["bbox"]).flatten())
+    whole_images = candidates["bbox"].null_count == count
+    bbox: Floats = np.zeros(4 * count) if whole_images else numbers(whole(candidates["bbox"]).flatten())
     lots: Keys = box_keys(candidates["sha256"], pa.repeat(f"seed {seed}", count), bbox.reshape(-1, 4))
     order = np.argsort(lots, kind="stable")
     for start in range(0, count, 1024):

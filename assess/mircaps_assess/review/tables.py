@@ -105,7 +105,7 @@ def counted_ratings(study: Study, raters: Names, left_out: Counter[str]) -> Iter
         elif (rating.rated.sha256, rating.rated.bbox) in shown:
             left_out["about captions other than those now in use"] += 1
         else:
-            left_out["about pictures or crops that are not in the sample, or not in this folder"] += 1
+            left_out["about images or crops that are not in the sample, or not in this folder"] += 1
 
 
 def _scores(grid: _Grid) -> Scores:

@@ -1,22 +1,22 @@
-"""Everything that the three configs hold about one picture."""
+"""Everything that the three configs hold about one image."""
 
 from typing import Any
 
 import numpy as np
 
-from mircaps_assess.view.index import PictureIndex
+from mircaps_assess.view.index import ImageIndex
 from mircaps_assess.view.scores import clip_scores_of
+from mircaps_core.images.drawing import phrases
 from mircaps_core.masks import edges_of
-from mircaps_core.pictures.drawing import phrases
 
 _FACTS = ("image_id", "file_name", "width", "height", "source", "domain", "license", "attribution", "leaks", "metadata")
 
 
-def details_of(index: PictureIndex, picture: int) -> dict[str, Any]:
+def details_of(index: ImageIndex, image: int) -> dict[str, Any]:
     """Phrases name their objects by number. A mask is its height and its `masks.edges_of`."""
-    (row,) = index.configs["image"].rows([picture])
+    (row,) = index.configs["image"].rows([image])
     regions, grounded = (
-        index.configs[config].rows(np.flatnonzero(index.owners[config] == picture).tolist())
+        index.configs[config].rows(np.flatnonzero(index.owners[config] == image).tolist())
         for config in ("region", "grounded")
     )
     clip = clip_scores_of(index.folder, row["image_id"]) if "clip" in index.scores else {}
@@ -39,7 +39,7 @@ def details_of(index: PictureIndex, picture: int) -> dict[str, Any]:
         objects[region["region_id"]]["captions"] = captions(region)
     number_of = {region_id: number for number, region_id in enumerate(objects)}
     return {name: row[name] for name in _FACTS} | {
-        "split": index.split_of(picture),
+        "split": index.split_of(image),
         "captions": captions(row),
         "objects": list(objects.values()),
         "grounded": [

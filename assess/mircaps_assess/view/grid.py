@@ -1,4 +1,4 @@
-"""Which pictures the filters leave, in which order, and what the grid shows of each."""
+"""Which images the filters leave, in which order, and what the grid shows of each."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from mircaps_assess.view.index import Matches, PictureIndex
+from mircaps_assess.view.index import ImageIndex, Matches
 from mircaps_assess.view.scores import TITLES, Scores
 from mircaps_assess.view.server import Query, Refused, parameter
 from mircaps_assess.view.words import parse
@@ -25,7 +25,7 @@ _LONGEST_SEARCH = 500
 
 @dataclass(frozen=True)
 class Filters:
-    """A picture must have one of the chosen values of each facet, a caption that matches, and a score in range."""
+    """An image must have one of the chosen values of each facet, a caption that matches, and a score in range."""
 
     facets: Mapping[str, Sequence[str]] = field(default_factory=dict)
     search: str = ""
@@ -35,7 +35,7 @@ class Filters:
 
 
 class Found:
-    def __init__(self, index: PictureIndex, filters: Filters) -> None:
+    def __init__(self, index: ImageIndex, filters: Filters) -> None:
         self._index = index
         self._passing = {
             name: index.facets[name].having(wanted, index.count) for name, wanted in filters.facets.items() if wanted
@@ -60,13 +60,13 @@ class Found:
 
     def in_order(self, order: str) -> Indices:
         index = self._index
-        pictures = index.by_id if order == "id" else index.mixed
-        pictures = pictures[self.chosen()[pictures]]
+        images = index.by_id if order == "id" else index.mixed
+        images = images[self.chosen()[images]]
         keys = {"lowest": self.scores, "highest": -self.scores, "objects": -index.object_counts}
-        return pictures[np.argsort(keys[order][pictures], kind="stable")] if order in keys else pictures
+        return images[np.argsort(keys[order][images], kind="stable")] if order in keys else images
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """For each value of each facet, how many pictures the other filters leave."""
+        """For each value of each facet, how many images the other filters leave."""
         return {name: facet.counts(self.chosen(ignoring=name)) for name, facet in self._index.facets.items()}
 
     def histogram(self) -> list[int]:
@@ -75,55 +75,55 @@ class Found:
         scores = self.scores[self.chosen(ignoring="score") & np.isfinite(self.scores)]
         return list(np.histogram(scores, _BARS, _span(self.scores))[0].tolist())
 
-    def card(self, picture: int) -> dict[str, Any]:
+    def card(self, image: int) -> dict[str, Any]:
         index = self._index
-        row = index.held_row(picture)
+        row = index.held_row(image)
         (card,) = row.select(["image_id", "width", "height", "captions"]).to_pylist()
         captions = card.pop("captions")
-        if self._matches and (block := self._matches.blocks[picture]) >= 0:
-            captions = [index.blocks[block].content()[0][self._matches.captions[picture]].as_py()]
+        if self._matches and (block := self._matches.blocks[image]) >= 0:
+            captions = [index.blocks[block].content()[0][self._matches.captions[image]].as_py()]
         objects = row["objects"][0]
         bbox = numbers(objects["bbox"].values.flatten()).reshape(-1, 4)
         largest = np.argsort(-bbox[:, 2] * bbox[:, 3])[:_MOST_BOXES_ON_A_CARD]
         categories = positions(objects["category"].values, texts(index.facets["category"].names))
         return {
             **card,
-            "split": index.split_of(picture),
+            "split": index.split_of(image),
             "caption": captions[0] if captions else "",
             "objects": len(bbox),
             "boxes": np.column_stack([bbox, categories])[largest].round(1).tolist(),
-            "score": float(self.scores[picture]),
+            "score": float(self.scores[image]),
         }
 
 
-def outline(index: PictureIndex) -> dict[str, Any]:
+def outline(index: ImageIndex) -> dict[str, Any]:
     """What the page offers before any filter is set."""
     return {
-        "pictures": index.count,
+        "images": index.count,
         "categories": index.facets["category"].names,
         "scores": {name: {"title": TITLES[name], "span": _span(scores)} for name, scores in index.scores.items()},
     }
 
 
-def grid_page(index: PictureIndex, query: Query) -> dict[str, Any]:
+def grid_page(index: ImageIndex, query: Query) -> dict[str, Any]:
     facets = {name: query.get(name, []) for name in index.facets}
     low, high, page = (_number(query, name) for name in ("low", "high", "page"))
     found = Found(index, Filters(facets, parameter(query, "q"), parameter(query, "score"), low, high))
-    pictures = found.in_order(parameter(query, "order"))
-    page = min(max(1, int(page or 1)), max(1, math.ceil(len(pictures) / PAGE_SIZE)))
+    images = found.in_order(parameter(query, "order"))
+    page = min(max(1, int(page or 1)), max(1, math.ceil(len(images) / PAGE_SIZE)))
     return outline(index) | {
-        "total": len(pictures),
+        "total": len(images),
         "page": page,
         "counts": found.counts(),
         "score": found.score,
         "histogram": found.histogram(),
         "terms": [term._asdict() for term in parse(parameter(query, "q"))],
-        "cards": [found.card(picture) for picture in pictures[(page - 1) * PAGE_SIZE :][:PAGE_SIZE].tolist()],
+        "cards": [found.card(image) for image in images[(page - 1) * PAGE_SIZE :][:PAGE_SIZE].tolist()],
     }
 
 
-def path_of(index: PictureIndex, picture: int) -> str:
-    return str(pc.struct_field(index.held_row(picture)["image"], "path")[0].as_py())
+def path_of(index: ImageIndex, image: int) -> str:
+    return str(pc.struct_field(index.held_row(image)["image"], "path")[0].as_py())
 
 
 def _span(scores: Scores) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""What the grid needs of every picture, held in memory as columns. Nothing is written to disk."""
+"""What the grid needs of every image, held in memory as columns. Nothing is written to disk."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -27,19 +27,19 @@ _HELD += ["objects.bbox", "objects.category", "caption_info.list.element.score"]
 
 
 class Facet(NamedTuple):
-    """A filter's values. Picture `pictures[i]` has the value `names[codes[i]]`; it may have several, or none."""
+    """A filter's values. Image `images[i]` has the value `names[codes[i]]`; it may have several, or none."""
 
     names: list[str]
-    pictures: Indices
+    images: Indices
     codes: Indices
 
-    def having(self, wanted: Sequence[str], picture_count: int) -> Mask:
-        chosen = np.zeros(picture_count, bool)
-        chosen[self.pictures[np.isin(self.names, wanted)[self.codes]]] = True
+    def having(self, wanted: Sequence[str], image_count: int) -> Mask:
+        chosen = np.zeros(image_count, bool)
+        chosen[self.images[np.isin(self.names, wanted)[self.codes]]] = True
         return chosen
 
     def counts(self, among: Mask) -> dict[str, int]:
-        counts = np.bincount(self.codes[among[self.pictures]], minlength=len(self.names))
+        counts = np.bincount(self.codes[among[self.images]], minlength=len(self.names))
         return dict(zip(self.names, counts.tolist(), strict=True))
 
 
@@ -51,41 +51,41 @@ class CaptionBlock:
         self._content: tuple[pa.Array, Indices, WordIndex] | None = None
 
     def content(self) -> tuple[pa.Array, Indices, WordIndex]:
-        """The captions, the picture of each, and their words."""
+        """The captions, the image of each, and their words."""
         with self._lock:
             if self._content is None:
-                captions, pictures = self._read()
-                self._content = captions, pictures, WordIndex(captions)
+                captions, images = self._read()
+                self._content = captions, images, WordIndex(captions)
             return self._content
 
 
 class Matches(NamedTuple):
-    """For each picture, the block and the number in it of its first matching caption. The block is -1 without one."""
+    """For each image, the block and the number in it of its first matching caption. The block is -1 without one."""
 
     blocks: NDArray[np.int32]
     captions: NDArray[np.int32]
 
 
-class PictureIndex:
-    """Pictures are numbered as the rows of the `image` config."""
+class ImageIndex:
+    """Images are numbered as the rows of the `image` config."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.configs = {config: ConfigRows(folder, config) for config in ROWS}
         images = self.configs["image"]
         if not images.shards:
-            raise MircapsError(f"{folder.root} has no pictures. Add some with `mircaps add PATH --name NAME`.")
+            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
         self._tables = images.read_all(_HELD)
-        self.pictures = pa.concat_tables(self._tables)
-        self.ids = whole(self.pictures["image_id"])
+        self.images = pa.concat_tables(self._tables)
+        self.ids = whole(self.images["image_id"])
         self.count = len(self.ids)
         regions = self._all("region", ["image_id", "caption_info.list.element.score"])
         grounded = self._all("grounded", ["image_id", "method", "objects.mask.list.element.size"])
-        # The picture of each row of the other two configs.
+        # The image of each row of the other two configs.
         self.owners = {"region": positions(regions["image_id"], self.ids)}
         self.owners["grounded"] = positions(grounded["image_id"], self.ids)
         self._composed = numbers(pc.equal(grounded["method"], "composed"))
-        categories, of_object = items_of(self.pictures["objects"], "category")
+        categories, of_object = items_of(self.images["objects"], "category")
         self.object_counts = np.bincount(of_object, minlength=self.count)
         self.facets = self._facets(categories, of_object, grounded)
         self.scores = self._scores(regions)
@@ -97,31 +97,31 @@ class PictureIndex:
 
     def number_of(self, image_id: str) -> int:
         if (number := pc.index(self.ids, image_id).as_py()) < 0:
-            raise Refused(HTTPStatus.NOT_FOUND, f"The dataset has no picture with the id {image_id}.")
+            raise Refused(HTTPStatus.NOT_FOUND, f"The dataset has no image with the id {image_id}.")
         return int(number)
 
-    def held_row(self, picture: int) -> pa.Table:
-        shard, place = self.configs["image"].locate(picture)
+    def held_row(self, image: int) -> pa.Table:
+        shard, place = self.configs["image"].locate(image)
         return self._tables[shard].slice(place, 1)
 
-    def split_of(self, picture: int) -> str:
+    def split_of(self, image: int) -> str:
         images = self.configs["image"]
-        return images.shards[images.locate(picture)[0]][1].split
+        return images.shards[images.locate(image)[0]][1].split
 
     def matches(self, terms: Sequence[Term]) -> Matches:
         found = Matches(np.full(self.count, -1, np.int32), np.zeros(self.count, np.int32))
         # Backwards, because the last assignment wins.
         for number, block in reversed(list(enumerate(self.blocks))):
-            _, pictures, words = block.content()
+            _, images, words = block.content()
             captions = words.matching(terms)[::-1]
-            found.blocks[pictures[captions]], found.captions[pictures[captions]] = number, captions
+            found.blocks[images[captions]], found.captions[images[captions]] = number, captions
         return found
 
     def named(self, text: str) -> Mask:
-        """The pictures with this file name, or, if it has a `/`, whose id or region id starts like this."""
+        """The images with this file name, or, if it has a `/`, whose id or region id starts like this."""
         text = text.strip()
         if "/" not in text:
-            return numbers(pc.or_(pc.equal(self.pictures["file_name"], text), pc.ends_with(self.ids, f"/{text}")))
+            return numbers(pc.or_(pc.equal(self.images["file_name"], text), pc.ends_with(self.ids, f"/{text}")))
         return numbers(pc.or_(pc.starts_with(self.ids, text), pc.equal(self.ids, text.rpartition("#")[0])))
 
     @cached_property
@@ -148,16 +148,16 @@ class PictureIndex:
         names, codes = distinct(categories)
         pairs = numbers(pc.unique(pa.array(of_object * len(names) + codes)))
         category = Facet(names, *np.divmod(pairs, max(1, len(names))))
-        names, codes = distinct(self.pictures["license"])
+        names, codes = distinct(self.images["license"])
         licences = {name: codes == code for code, name in sorted(enumerate(names), key=lambda pair: pair[1])}
         masks, masked = items_of(grounded["objects"], "mask")
-        captioned = numbers(pc.list_value_length(self.pictures["captions"])) > 0
+        captioned = numbers(pc.list_value_length(self.images["captions"])) > 0
         contents = {
             "masks": self._any(self.owners["grounded"][masked[numbers(masks.is_valid())]]),
             "region captions": self._any(self.owners["region"]),
             "no caption": ~captioned,
             "no box": self.object_counts == 0,
-            "a twin in train": numbers(self.pictures["leaks"]),
+            "a near-duplicate in train": numbers(self.images["leaks"]),
         }
         return {
             "source": by_shard([source for source, _ in images.shards]),
@@ -168,19 +168,19 @@ class PictureIndex:
             "has": _facet_of(contents),
         }
 
-    def _any(self, pictures: Indices) -> Mask:
-        return np.bincount(pictures, minlength=self.count) > 0
+    def _any(self, images: Indices) -> Mask:
+        return np.bincount(images, minlength=self.count) > 0
 
     def _scores(self, regions: pa.Table) -> dict[str, Scores]:
-        own, of_picture = items_of(self.pictures["caption_info"])
+        own, of_image = items_of(self.images["caption_info"])
         of_regions, of_region = items_of(regions["caption_info"])
         values = np.concatenate([numbers(info.field("score")) for info in (own, of_regions)])
-        stored = lowest_scores(values, np.concatenate([of_picture, self.owners["region"][of_region]]), self.count)
+        stored = lowest_scores(values, np.concatenate([of_image, self.owners["region"][of_region]]), self.count)
         kinds = {"clip": clip_scores(self.folder, self.ids), "caption": stored}
         return {name: scores for name, scores in kinds.items() if scores is not None and np.isfinite(scores).any()}
 
     def _captions_in(self, config: str, shard: int) -> tuple[pa.Array, Indices]:
-        """What is searched of one shard, and the picture of each text."""
+        """What is searched of one shard, and the image of each text."""
         rows = self.configs[config]
         start, end = rows.starts[shard : shard + 2]
         if config == "image":
@@ -200,5 +200,5 @@ class PictureIndex:
 
 def _facet_of(having: dict[str, Mask]) -> Facet:
     found = {name: np.flatnonzero(mask) for name, mask in having.items() if mask.any()}
-    codes = np.repeat(np.arange(len(found)), [len(pictures) for pictures in found.values()])
+    codes = np.repeat(np.arange(len(found)), [len(images) for images in found.values()])
     return Facet(list(found), np.concatenate([np.empty(0, np.int64), *found.values()]), codes)

@@ -10,8 +10,8 @@ from mircaps_assess.view.server import Refused
 from mircaps_core.folder.store import Folder
 
 
-def picture_file(folder: Folder, path_in_row: str) -> Path:
-    """Where a row's picture lies now. A link, or a row, that leads out of the dataset is refused."""
+def image_file(folder: Folder, path_in_row: str) -> Path:
+    """Where a row's image lies now. A link, or a row, that leads out of the dataset is refused."""
     path = Path(path_in_row)
     if path.is_relative_to(folder.manifest.root):
         # The shards of a moved folder that is read-only still hold its old paths.
@@ -19,7 +19,7 @@ def picture_file(folder: Folder, path_in_row: str) -> Path:
     path = path.resolve()
     # These two may themselves be links to a larger disk.
     if not any(path.is_relative_to((folder.root / name).resolve()) for name in ("datasets", "crops")):
-        raise Refused(HTTPStatus.FORBIDDEN, "The picture lies outside the dataset folder. Run: mircaps verify")
+        raise Refused(HTTPStatus.FORBIDDEN, "The image lies outside the dataset folder. Run: mircaps verify")
     return path
 
 
@@ -29,7 +29,7 @@ def as_jpeg(folder: Folder, path_in_row: str, longest_side: int, quality: int = 
     Never the file itself: browsers read other formats, orientations and profiles differently, and EXIF can hold a
     place and a name.
     """
-    path = picture_file(folder, path_in_row)
+    path = image_file(folder, path_in_row)
     try:
         with Image.open(path) as image:
             scale = min(1, longest_side / max(image.size))

@@ -1,4 +1,4 @@
-"""A picture's score, for filtering and ordering, is the lowest among its own captions and its regions'."""
+"""An image's score, for filtering and ordering, is the lowest among its own captions and its regions'."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,16 @@ from mircaps_core.assessment import assessment_dir, read_assessment
 from mircaps_core.columns import Indices, numbers, positions
 from mircaps_core.folder.store import Folder
 
-# NaN for a picture without one.
+# NaN for an image without one.
 Scores = NDArray[np.float64]
 
 TITLES = {"clip": "CLIPScore", "caption": "Caption score"}
 
 
-def lowest_scores(scores: NDArray[np.float32], pictures: Indices, picture_count: int) -> Scores:
-    """Rounded as the page shows them, so that a bound typed from the page includes the picture."""
-    lowest, scored = np.full(picture_count, np.inf), np.isfinite(scores)
-    np.minimum.at(lowest, pictures[scored], scores[scored].astype(np.float64))
+def lowest_scores(scores: NDArray[np.float32], images: Indices, image_count: int) -> Scores:
+    """Rounded as the page shows them, so that a bound typed from the page includes the image."""
+    lowest, scored = np.full(image_count, np.inf), np.isfinite(scores)
+    np.minimum.at(lowest, images[scored], scores[scored].astype(np.float64))
     return np.where(np.isinf(lowest), np.nan, lowest.round(2))
 
 
@@ -34,7 +34,7 @@ def clip_scores(folder: Folder, ids: pa.Array) -> Scores | None:
 
 
 def clip_scores_of(folder: Folder, image_id: str) -> dict[tuple[str | None, str], float]:
-    """One picture's, by region id and caption. They hold for as long as the caption does."""
+    """One image's, by region id and caption. They hold for as long as the caption does."""
     with pq.ParquetFile(assessment_dir(folder) / CLIP_SCORES) as file:
         column, found = file.schema_arrow.get_field_index("image_id"), {}
         for group in range(file.num_row_groups):

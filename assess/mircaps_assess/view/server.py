@@ -62,8 +62,8 @@ def html_response(page: str) -> Response:
     return Response(page.encode(), "text/html; charset=utf-8")
 
 
-def jpeg_response(picture: bytes) -> Response:
-    return Response(picture, "image/jpeg", "private, max-age=60")
+def jpeg_response(image: bytes) -> Response:
+    return Response(image, "image/jpeg", "private, max-age=60")
 
 
 def parameter(query: Query, name: str, default: str = "") -> str:
@@ -123,7 +123,7 @@ class _Server(ThreadingHTTPServer):
         self.site, self.key, self.closed = site, secrets.token_urlsafe(12), False
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        # Browsers drop the pictures of a page that was left.
+        # Browsers drop the images of a page that was left.
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
 

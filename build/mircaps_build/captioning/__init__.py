@@ -1,1 +1,1 @@
-"""The captioning stage: a checked sentence for each aspect of every picture and box."""
+"""The captioning stage: a checked sentence for each aspect of every image and box."""

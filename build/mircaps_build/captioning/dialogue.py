@@ -1,4 +1,4 @@
-"""Everything that is asked about one picture or box: write, check, and try again."""
+"""Everything that is asked about one image or box: write, check, and try again."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -13,7 +13,7 @@ from mircaps_core.text.nouns import noun_for
 
 _MOST_CATEGORIES = 6
 _LONGEST_NAME = 80
-# A picture is about one box if that has this many times the area of the next of its category, else about them all.
+# An image is about one box if that has this many times the area of the next of its category, else about them all.
 _DOMINANCE = 2
 _SHARES = (
     (0.01, "a tiny part"), (0.07, "a small part"), (0.14, "about a tenth"), (0.225, "about a fifth"),
@@ -22,7 +22,7 @@ _SHARES = (
 
 
 class Box(NamedTuple):
-    """`share` is the part of the visible picture that the box covers."""
+    """`share` is the part of the visible image that the box covers."""
 
     category: str
     source_class: str | None
@@ -31,7 +31,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    """Everything is empty for a picture without labels. `known` holds the names of things that labels vouch for."""
+    """Everything is empty for an image without labels. `known` holds the names of things that labels vouch for."""
 
     name: str = ""
     kind: str = ""
@@ -63,8 +63,8 @@ def region_facts(recipe: Recipe, box: Box, metadata: str | None) -> Facts:
     return Facts(name, kind, largest, share, known=(name, box.category, *things_in(f"A {kind}")))
 
 
-def picture_facts(recipe: Recipe, boxes: Sequence[Box], metadata: str | None) -> Facts:
-    """A picture is about its largest box, or about all of that category where none stands out."""
+def image_facts(recipe: Recipe, boxes: Sequence[Box], metadata: str | None) -> Facts:
+    """An image is about its largest box, or about all of that category where none stands out."""
     if not boxes:
         return Facts()
     boxes = sorted(boxes, key=lambda box: -box.share)

@@ -1,4 +1,4 @@
-"""What a run has to do. Held as a few numbers for each picture and box; subjects are made only as workers take them."""
+"""What a run has to do. Held as a few numbers for each image and box; subjects are made only as workers take them."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from mircaps_build.captioning.answers import Reason
 from mircaps_build.captioning.dialogue import Outcome
-from mircaps_build.captioning.facts import Box, picture_facts, region_facts
+from mircaps_build.captioning.facts import Box, image_facts, region_facts
 from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.captioning.step import Subject
 from mircaps_core.boxes import bbox_of, region_ids, visible_sides
@@ -37,7 +37,7 @@ class SourcePlan:
         self.pending: Mask = self.wanted.copy()
         self._earlier = GENERATED_CAPTIONS.empty_table().select(_EARLIER_COLUMNS)
 
-        owners, bbox = self.subjects.pictures[self.of_box], bbox_of(self._boxes)
+        owners, bbox = self.subjects.images[self.of_box], bbox_of(self._boxes)
         widths = numbers(self.images["width"]).astype(np.float64)
         heights = np.maximum(numbers(self.images["height"]) - numbers(self.images["hidden_bottom"]), 1)
         width, height = visible_sides(bbox, heights[owners])
@@ -49,24 +49,24 @@ class SourcePlan:
     def keep_to_gaps(self, set_name: str) -> None:
         """Want only the subjects that have no caption from anywhere else."""
         stretches = stretches_of(self._folder, self.source, without=set_name)
-        pictures, boxes = zip(*((each.captioned_pictures(), each.captioned_boxes()) for each in stretches), strict=True)
-        self.wanted &= ~np.concatenate([*pictures, *boxes])
+        images, boxes = zip(*((each.captioned_images(), each.captioned_boxes()) for each in stretches), strict=True)
+        self.wanted &= ~np.concatenate([*images, *boxes])
 
     def withhold(self, hashes: Column) -> None:
-        self.withheld = self.wanted & is_in(self.images["sha256"], hashes)[self.subjects.pictures]
+        self.withheld = self.wanted & is_in(self.images["sha256"], hashes)[self.subjects.images]
 
     @property
     def askable(self) -> Mask:
         return self.wanted & ~self.too_small & ~self.withheld
 
-    def askable_pictures(self) -> Indices:
-        return np.unique(self.subjects.pictures[self.askable])
+    def askable_images(self) -> Indices:
+        return np.unique(self.subjects.images[self.askable])
 
-    def keep_pictures(self, count: int) -> None:
-        """Want nothing beyond the first `count` pictures that have something to ask."""
-        pictures = self.askable_pictures()
-        if count < len(pictures):
-            self.wanted &= self.subjects.pictures < (pictures[count] if count else 0)
+    def keep_images(self, count: int) -> None:
+        """Want nothing beyond the first `count` images that have something to ask."""
+        images = self.askable_images()
+        if count < len(images):
+            self.wanted &= self.subjects.images < (images[count] if count else 0)
             self.withheld &= self.wanted
 
     def find_pending(self, set_name: str) -> None:
@@ -86,14 +86,14 @@ class SourcePlan:
 
     def item_ids(self, at: Indices) -> Column:
         """The `image_id` or `region_id` of each of these subjects."""
-        image_ids = self.images["image_id"].take(self.subjects.pictures[at])
+        image_ids = self.images["image_id"].take(self.subjects.images[at])
         regions = region_ids(pa.table({"image_id": image_ids, "box": self.subjects.boxes[at]}))
         return pc.if_else(self.of_box[at], regions, image_ids)
 
     def pending_subjects(self) -> Iterator[Subject]:
-        """A picture's follow one another."""
+        """An image's follow one another."""
         earlier_keys, directory = numbers(self._earlier["subject"]), self._folder.images_dir(self.source)
-        for picture in np.unique(self.subjects.pictures[self.pending]).tolist():
+        for picture in np.unique(self.subjects.images[self.pending]).tolist():
             (image,) = self.images.slice(picture, 1).to_pylist()
             first, end = self._box_offsets[picture : picture + 2].tolist()
             rows = self._boxes.slice(first, end - first).to_pylist()
@@ -107,7 +107,7 @@ class SourcePlan:
                 identity = {"subject": int(key), "sha256": image["sha256"]}
                 if place < 0:
                     seen = [box for box in boxes if box.share > 0]
-                    facts = picture_facts(self._recipe, seen, image["metadata"])
+                    facts = image_facts(self._recipe, seen, image["metadata"])
                 else:
                     identity |= {name: rows[place][name] for name in (*BBOX, "category")}
                     facts = region_facts(self._recipe, boxes[place], image["metadata"])
@@ -117,7 +117,7 @@ class SourcePlan:
 
 
 def leave_out_copies(plans: list[SourcePlan]) -> None:
-    """A picture that several sources hold is described once."""
+    """An image that several sources hold is described once."""
     for later, plan in enumerate(plans):
         for other in plans[:later]:
             if is_in(plan.images["sha256"], other.images["sha256"]).any():
@@ -125,11 +125,11 @@ def leave_out_copies(plans: list[SourcePlan]) -> None:
 
 
 def share_limit(plans: list[SourcePlan], limit: int) -> None:
-    """Keep `limit` pictures in all, from all sources alike. A higher limit keeps every picture that a lower one did."""
-    places = [np.arange(len(plan.askable_pictures())) * len(plans) + turn for turn, plan in enumerate(plans)]
+    """Keep `limit` images in all, from all sources alike. A higher limit keeps every image that a lower one did."""
+    places = [np.arange(len(plan.askable_images())) * len(plans) + turn for turn, plan in enumerate(plans)]
     chosen = np.sort(np.concatenate(places))[:limit]
     for turn, plan in enumerate(plans):
-        plan.keep_pictures(int(np.count_nonzero(chosen % len(plans) == turn)))
+        plan.keep_images(int(np.count_nonzero(chosen % len(plans) == turn)))
 
 
 def _outcomes(rows: pa.Table) -> dict[str, Outcome]:

@@ -49,12 +49,12 @@ def caption(
     root: Root = None,
     **model_options: Any,
 ) -> CaptionSummary:
-    """Write a checked caption for each aspect of every picture and box, into a named set. A rerun resumes.
+    """Write a checked caption for each aspect of every image and box, into a named set. A rerun resumes.
 
     Args:
-        level: Only whole pictures, or only boxes. By default both.
+        level: Only whole images, or only boxes. By default both.
         sources: By default all.
-        limit: Only this many pictures, the first of each source in turn, with their boxes.
+        limit: Only this many images, the first of each source in turn, with their boxes.
         recipe: A TOML file of prompts, in place of the default.
         set_name: By default one made from the model and the settings, so that equal commands share a set.
         use: What the set does in these sources (see `use_caption_set`). With `fill`, only what has no caption is
@@ -82,10 +82,10 @@ def caption(
             SourcePlan(folder, name, prompts, [level] if level else LEVELS) for name in chosen_sources(folder, sources)
         ]
         if not plans:
-            raise MircapsError(f"{folder.root} has no pictures. Add some with `mircaps add PATH --name NAME`.")
+            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
         run = _Run(folder, plans, prompts, Models(options.named(executor)), set_name, announce)
         summary = run.plan(use, limit)
-        if summary.pictures or summary.boxes:
+        if summary.images or summary.boxes:
             run.ask(executor, dry_run=dry_run, yes=yes, confirm=confirm)
         if not dry_run:
             run.publish(use)
@@ -119,32 +119,32 @@ class _Run:
             plan.withhold(restricted)
         withheld = any(plan.withheld.any() for plan in plans)
         if withheld and not any(plan.askable.any() for plan in plans):
-            raise MircapsError(f"Every chosen picture is restricted, and nothing was sent. {HOW_TO_SEND}")
+            raise MircapsError(f"Every chosen image is restricted, and nothing was sent. {HOW_TO_SEND}")
         if limit is not None:
             share_limit(plans, limit)
         for plan in plans:
             plan.find_pending(self._name)
         done = sum(int((plan.askable & ~plan.pending).sum()) for plan in plans)
         leave_out_copies(plans)
-        pictures = sum(int((plan.pending & ~plan.of_box).sum()) for plan in plans)
+        images = sum(int((plan.pending & ~plan.of_box).sum()) for plan in plans)
         boxes = sum(int((plan.pending & plan.of_box).sum()) for plan in plans)
         counts: Counter[str] = Counter()
         for reason, subjects in chain.from_iterable(map(left_out, plans)):
             counts[reason] += len(subjects)
-        most = (pictures + boxes) * len(self._recipe.aspects)
-        self._summary = CaptionSummary(self._name, self._identity["model"], pictures, boxes, most, done, +counts)
+        most = (images + boxes) * len(self._recipe.aspects)
+        self._summary = CaptionSummary(self._name, self._identity["model"], images, boxes, most, done, +counts)
         self._summary.notes += [HOW_TO_SEND] * withheld
         return self._summary
 
     def ask(self, executor: Executor, *, dry_run: bool, yes: bool, confirm: Callable[[str], bool] | None) -> None:
         summary, settings = self._summary, self._set.settings if self._set else {}
-        pictures = f"{summary.pictures:,} picture" + "s" * (summary.pictures != 1)
+        images = f"{summary.images:,} image" + "s" * (summary.images != 1)
         boxes = f"{summary.boxes:,} box" + "es" * (summary.boxes != 1)
-        self._announce(f"Model: {summary.model}. To describe: {pictures}, {boxes}.")
+        self._announce(f"Model: {summary.model}. To describe: {images}, {boxes}.")
         # A set stays with the weights that it began with, wherever the Hub's branch has moved since.
         revisions = [settings.get(role, {}).get("revision") for role in ("writer", "verifier")]
         step, options = CaptionStep(self._models.options, self._recipe, revisions), self._models.options
-        left = summary.pictures + summary.boxes
+        left = summary.images + summary.boxes
         paths = shared_paths(self._folder, (plan.source for plan in self._plans), *options.loaded)
         needs = Needs(items=left, gpu=options.runs_here, paths=paths, batch=options.batch)
         subjects = chain.from_iterable(plan.pending_subjects() for plan in self._plans)

@@ -28,7 +28,7 @@ class SetInSource:
 
 @dataclass(frozen=True)
 class SetSummary:
-    """`captions` counts also those of pictures that no source holds now."""
+    """`captions` counts also those of images that no source holds now."""
 
     name: str
     origin: str
@@ -49,7 +49,7 @@ def use_caption_set(name: str, use: CaptionUse, sources: Iterable[str] | str = (
     """Choose what a set does in these sources; by default, in all that it has captions for. Nothing is deleted.
 
     Args:
-        use: `replace` shows the set's captions in place of any others, for each picture and box that it describes.
+        use: `replace` shows the set's captions in place of any others, for each image and box that it describes.
             `fill` shows them only for those that have none. `off` shows none.
     """
     check_use(use)

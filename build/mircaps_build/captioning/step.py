@@ -13,12 +13,12 @@ from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.engines import Dialogue, EngineInfo, Job, Sampling
 from mircaps_build.executors import Announce
 from mircaps_build.runs.models import ModelOptions, Models, OpenModels
-from mircaps_build.runs.views import SharedPicture
+from mircaps_build.runs.views import SharedImage
 from mircaps_core.schemas import BBOX
 
 
 class Subject(NamedTuple):
-    """A picture or box to describe. `columns` begin each of its rows, and `earlier` is what former runs made of it."""
+    """An image or box to describe. `columns` begin each of its rows, and `earlier` is what former runs made of it."""
 
     path: Path
     hidden_bottom: int
@@ -50,8 +50,8 @@ class CaptionStep:
         """Returns the writer and the verifier."""
         models, verify = Models(self.options).open(*self.revisions), self.options.verify
         self._engine = models.engine
-        # A picture's subjects follow one another, and share one decoding.
-        self._picture_at = lru_cache(maxsize=1)(SharedPicture)
+        # An image's subjects follow one another, and share one decoding.
+        self._image_at = lru_cache(maxsize=1)(SharedImage)
         self._captioner = Captioner.for_models(
             self.recipe, models.writer.model, models.verifier.model if verify else None
         )
@@ -70,12 +70,12 @@ class CaptionStep:
 
     def _jobs(self, subjects: Iterable[Subject]) -> Iterator[Job[tuple[Subject, Result]]]:
         for subject in subjects:
-            picture = self._picture_at(subject.path, subject.hidden_bottom)
+            image = self._image_at(subject.path, subject.hidden_bottom)
             if subject.level == "image":
-                yield Job(picture.whole, self._describe(subject))
+                yield Job(image.whole, self._describe(subject))
             else:
                 bbox = [subject.columns[name] for name in BBOX]
-                yield Job(partial(picture.region, bbox, self.recipe.region.context), self._describe(subject))
+                yield Job(partial(image.region, bbox, self.recipe.region.context), self._describe(subject))
 
     def _describe(self, subject: Subject) -> Dialogue[tuple[Subject, Result]]:
         described: Described = yield from self._captioner.describe(

@@ -25,11 +25,11 @@ class CaptionSummary:
     set_name: str
     model: str
     # What there was to do when the run began, and the most captions that could come of it.
-    pictures: int
+    images: int
     boxes: int
     most_captions: int
     already_done: int
-    # Pictures and boxes that were not shown to the model, by reason.
+    # Images and boxes that were not shown to the model, by reason.
     left_out: dict[str, int]
     estimated_seconds: float | None = None
     seconds: float = 0.0
@@ -48,7 +48,7 @@ class CaptionSummary:
 def left_out(plan: SourcePlan) -> Iterator[tuple[str, np.ndarray]]:
     """Each reason for not showing subjects to the model, with those that it holds for."""
     yield "box skipped: too small to describe", np.flatnonzero(plan.wanted & plan.too_small)
-    yield f"picture skipped: {WITHHELD}", np.flatnonzero(plan.withheld & ~plan.of_box)
+    yield f"image skipped: {WITHHELD}", np.flatnonzero(plan.withheld & ~plan.of_box)
     yield f"box skipped: {WITHHELD}", np.flatnonzero(plan.withheld & plan.of_box & ~plan.too_small)
 
 

@@ -60,8 +60,8 @@ def open_engine(
 ) -> Engine:
     """Load `model` (a Hub id or a folder; by default the best that fits `device`), or connect to `endpoint`.
 
-    Opening an endpoint sends it no picture, so `info.on_this_machine` can be checked first. Its key, if it needs
-    one, is read from `key_variable`. `concurrency` bounds the requests in flight to each server, or the pictures in
+    Opening an endpoint sends it no image, so `info.on_this_machine` can be checked first. Its key, if it needs
+    one, is read from `key_variable`. `concurrency` bounds the requests in flight to each server, or the images in
     flight in this process.
     """
     check_number("--max-pixels", max_pixels, least=1)
@@ -90,7 +90,7 @@ def default_model(device: str | None = None) -> str:
 
 
 def is_this_machine(endpoint: Endpoints) -> bool:
-    """Whether pictures sent to `endpoint` go only to loopback addresses. Makes no connection."""
+    """Whether images sent to `endpoint` go only to loopback addresses. Makes no connection."""
     from mircaps_build.engines.server import Address
 
     return all(Address.parse(each).on_this_machine for each in one_or_many(endpoint))

@@ -24,9 +24,9 @@ _CONTROL_TOKEN = re.compile(r"<(?=\||/?(?:image|img|video|IMG_CONTEXT|end_of_utt
 _YES_NO_TOKENS = 4  # room for "**Yes**"
 
 
-def data_url(picture: Image.Image) -> str:
+def data_url(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=95, subsampling=0)
+    image.save(buffer, "JPEG", quality=95, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -44,13 +44,13 @@ def _optional_fields(group: str, ask: Ask) -> dict[str, Any]:
     return OPTIONAL_FIELDS[group]
 
 
-def request_body(model: str, picture_url: str, ask: Ask, groups: set[str]) -> dict[str, Any]:
+def request_body(model: str, image_url: str, ask: Ask, groups: set[str]) -> dict[str, Any]:
     prompt, sampling, max_tokens = ask.prompt.strip(), GREEDY, _YES_NO_TOKENS
     if isinstance(ask, Request):
         prompt, sampling, max_tokens = ask.prompt_asking_for_start, ask.sampling, ask.max_new_tokens
-    # The picture comes first, so that all its requests begin alike and the server's prefix cache can hit.
+    # The image comes first, so that all its requests begin alike and the server's prefix cache can hit.
     content = [
-        {"type": "image_url", "image_url": {"url": picture_url}},
+        {"type": "image_url", "image_url": {"url": image_url}},
         {"type": "text", "text": _CONTROL_TOKEN.sub("< ", prompt)},
     ]
     return {

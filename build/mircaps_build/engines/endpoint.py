@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple
 from PIL import Image
 
 from mircaps_build.engines.completions import data_url
+from mircaps_build.engines.images import DEFAULT_MAX_PIXELS, fit_image
 from mircaps_build.engines.intake import Conversation, Intake
 from mircaps_build.engines.interface import KEY_VARIABLE, Endpoints, EngineInfo, Job, Reply, T
-from mircaps_build.engines.pictures import DEFAULT_MAX_PIXELS, fit_picture
 from mircaps_build.engines.replica import Replica, common_model
 from mircaps_build.engines.server import Address, Server
 from mircaps_core.arguments import one_or_many
@@ -22,7 +22,7 @@ from mircaps_core.errors import MircapsError
 
 _FAILURES_BEFORE_A_CHECK = 8
 _SECONDS_BETWEEN_VISITS = 30
-_PICTURES_REMEMBERED = 10_000
+_IMAGES_REMEMBERED = 10_000
 _LONGEST_QUEUE = 500
 
 _log = logging.getLogger(__name__)
@@ -65,8 +65,8 @@ class EndpointEngine:
             finally:
                 run.stop()
 
-    def _prepare(self, picture: Image.Image) -> str:
-        return data_url(fit_picture(picture, self.info.max_pixels))
+    def _prepare(self, image: Image.Image) -> str:
+        return data_url(fit_image(image, self.info.max_pixels))
 
 
 @dataclass(eq=False)
@@ -103,15 +103,15 @@ class _Outcome(NamedTuple):
 
 
 class _Run(Generic[T]):
-    """A replica takes a new picture only when it has room, so each works at its own pace.
+    """A replica takes a new image only when it has room, so each works at its own pace.
 
-    A picture's first request goes alone and fills its replica's cache; the rest go there before any new picture.
+    An image's first request goes alone and fills its replica's cache; the rest go there before any new image.
     """
 
     def __init__(self, replicas: list[Replica], model: str, intake: Intake[str, T]) -> None:
         self._model, self._intake = model, intake
         self._lanes = [_Lane(each) for each in replicas]
-        # By the hash of a picture, since separate jobs may show the same pixels.
+        # By the hash of an image, since separate jobs may show the same pixels.
         self._homes: OrderedDict[int, _Lane] = OrderedDict()
         self._outcomes: SimpleQueue[_Outcome | Exception] = SimpleQueue()
         self._cancelled = threading.Event()
@@ -148,22 +148,22 @@ class _Run(Generic[T]):
                     lane.in_flight += 1
             if all(lane.load >= 1 for lane in self._working) or (conversation := self._intake.take()) is None:
                 return
-            picture = _Picture(conversation)
-            self._home(picture, new=True).ready.append((picture, 0))
+            image = _Picture(conversation)
+            self._home(image, new=True).ready.append((image, 0))
 
-    def _home(self, picture: _Picture, *, new: bool = False) -> _Lane:
-        """Where its pixels have been before, or else the idlest replica. A flood of one picture is spread."""
-        key = hash(picture.conversation.picture)
+    def _home(self, image: _Picture, *, new: bool = False) -> _Lane:
+        """Where its pixels have been before, or else the idlest replica. A flood of one image is spread."""
+        key = hash(image.conversation.image)
         lane = self._homes.pop(key, None)
         if lane is None or lane.replica.down or (new and len(lane.ready) > _LONGEST_QUEUE):
             lane = min(self._working, key=lambda lane: lane.load)
         self._homes[key] = lane
-        if len(self._homes) > _PICTURES_REMEMBERED:
+        if len(self._homes) > _IMAGES_REMEMBERED:
             self._homes.popitem(last=False)
         return lane
 
     def _take(self, lane: _Lane, call: _Call, reply: Reply, fault: str | None) -> None:
-        replica, (picture, index) = lane.replica, call
+        replica, (image, index) = lane.replica, call
         lane.in_flight -= 1
         if fault and not replica.down and len(self._working) > 1:
             _set_aside(replica, fault)
@@ -175,14 +175,14 @@ class _Run(Generic[T]):
         lane.failures = lane.failures + 1 if reply.error else 0
         if lane.failures and lane.failures % _FAILURES_BEFORE_A_CHECK == 0 and self._working == [lane]:
             self._check_the_last(replica)
-        home = self._home(picture)
-        home.ready.extend((picture, at) for at in _record(self._intake, picture, index, reply, home.replica.one_by_one))
+        home = self._home(image)
+        home.ready.extend((image, at) for at in _record(self._intake, image, index, reply, home.replica.one_by_one))
 
     def _check_the_last(self, replica: Replica) -> None:
         if fault := replica.fault(self._model, retry=True):
             raise MircapsError(
                 f"{replica.url} answers no request for the model {self._model}: {fault}\n"
-                "Check that the server is running and that this model takes pictures, then run the command again."
+                "Check that the server is running and that this model takes images, then run the command again."
             )
 
     def _serve(self, lane: _Lane) -> None:
@@ -192,7 +192,7 @@ class _Run(Generic[T]):
                 conversation = call[0].conversation
                 try:
                     ask = conversation.asks[call[1]]
-                    reply = replica.ask(session, self._model, conversation.picture, ask, self._cancelled)
+                    reply = replica.ask(session, self._model, conversation.image, ask, self._cancelled)
                     # On this thread, so that the other replicas are not kept waiting.
                     doubted = reply.error and not replica.down and len(self._working) > 1
                     fault = replica.fault(self._model, retry=False) if doubted else None
@@ -213,16 +213,16 @@ class _Run(Generic[T]):
 
 def _set_aside(replica: Replica, fault: str) -> None:
     replica.down = True
-    _log.warning("%s does not answer: %s. The other endpoints take its pictures until it does.", replica.url, fault)
+    _log.warning("%s does not answer: %s. The other endpoints take its images until it does.", replica.url, fault)
 
 
-def _record(intake: Intake[str, Any], picture: _Picture, index: int, reply: Reply, one_by_one: bool) -> range:
+def _record(intake: Intake[str, Any], image: _Picture, index: int, reply: Reply, one_by_one: bool) -> range:
     """Keep a reply, and return the requests that may be sent because of it."""
-    conversation = picture.conversation
-    picture.replies[index] = reply
-    if len(picture.replies) == len(conversation.asks):
-        intake.answer(conversation, [picture.replies.pop(place) for place in range(len(conversation.asks))])
-        picture.sent = 0
-    unsent = range(picture.sent, len(conversation.asks))[: 1 if one_by_one else None]
-    picture.sent += len(unsent)
+    conversation = image.conversation
+    image.replies[index] = reply
+    if len(image.replies) == len(conversation.asks):
+        intake.answer(conversation, [image.replies.pop(place) for place in range(len(conversation.asks))])
+        image.sent = 0
+    unsent = range(image.sent, len(conversation.asks))[: 1 if one_by_one else None]
+    image.sent += len(unsent)
     return unsent

@@ -1,4 +1,4 @@
-"""Start jobs, prepare their pictures ahead of the model, and collect their results."""
+"""Start jobs, prepare their images ahead of the model, and collect their results."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ def failure(cause: str) -> Reply:
 
 def why_unreadable(error: Exception) -> str:
     """Without the path, since the cause is stored."""
-    return f"the picture could not be read: {getattr(error, 'strerror', None) or error}"
+    return f"the image could not be read: {getattr(error, 'strerror', None) or error}"
 
 
 def advance(
@@ -49,17 +49,17 @@ class Conversation(Generic[Prepared]):
 
     dialogue: Dialogue[Any]
     asks: Sequence[Ask]
-    picture: Prepared
+    image: Prepared
 
 
 class Intake(Generic[Prepared, T]):
-    """Keeps `ahead` pictures in preparation. Dialogues and `jobs` are only ever advanced on the calling thread."""
+    """Keeps `ahead` images in preparation. Dialogues and `jobs` are only ever advanced on the calling thread."""
 
     def __init__(self, jobs: Iterable[Job[T]], prepare: Callable[[Image.Image], Prepared], ahead: int) -> None:
         self._jobs: Iterator[Job[T]] | None = iter(jobs)
         self._prepare = prepare
         self._ahead = ahead
-        self._workers = ThreadPoolExecutor(min(_MOST_WORKERS, max(1, core_count() // 2)), "mircaps-picture")
+        self._workers = ThreadPoolExecutor(min(_MOST_WORKERS, max(1, core_count() // 2)), "mircaps-image")
         self._preparing: deque[tuple[Dialogue[T], Sequence[Ask], Future[Prepared]]] = deque()
         self._results: deque[T] = deque()
 
@@ -74,14 +74,14 @@ class Intake(Generic[Prepared, T]):
         return self._jobs is None and not self._preparing and not self._results
 
     def take(self) -> Conversation[Prepared] | None:
-        """The next job with its picture. None if there is none, or if results should be handed over first."""
+        """The next job with its image. None if there is none, or if results should be handed over first."""
         while len(self._results) <= self._ahead:
             self._start_jobs()
             if not self._preparing:
                 break
-            dialogue, asks, picture = self._preparing.popleft()
+            dialogue, asks, image = self._preparing.popleft()
             try:
-                return Conversation(dialogue, asks, picture.result())
+                return Conversation(dialogue, asks, image.result())
             except UNREADABLE as error:
                 while asks:
                     asks = self._advance(dialogue, [failure(why_unreadable(error))] * len(asks))

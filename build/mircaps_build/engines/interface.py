@@ -13,7 +13,7 @@ T = TypeVar("T")
 KEY_VARIABLE = "MIRCAPS_API_KEY"
 
 # What is in flight at once, unless a concurrency is given.
-PICTURES_ON_A_CPU, PICTURES_ON_CUDA, REQUESTS_TO_A_SERVER = 16, 192, 64
+IMAGES_ON_A_CPU, IMAGES_ON_CUDA, REQUESTS_TO_A_SERVER = 16, 192, 64
 
 # A server's address, or those of several replicas that serve one model.
 Endpoints: TypeAlias = str | Sequence[str]
@@ -25,7 +25,7 @@ Finish: TypeAlias = Literal["stop", "length", "error"]
 class Sampling:
     """Temperature 0 is greedy. A request's random draws depend on its seed alone, never on its batch.
 
-    Requests with equal seeds draw equal numbers, so derive the seed from the picture and the attempt.
+    Requests with equal seeds draw equal numbers, so derive the seed from the image and the attempt.
     """
 
     temperature: float = 0.0
@@ -42,7 +42,7 @@ GREEDY = Sampling()
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Ask for text about the picture. Requests do not see each other: quote earlier answers in `prompt`.
+    """Ask for text about the image. Requests do not see each other: quote earlier answers in `prompt`.
 
     `stop` ends the answer after its first sentence or line. `answer_start` ("The bus is") is forced where
     `EngineInfo.forces_answer_start` holds, and is only asked for in the prompt elsewhere. `json_schema`, as JSON
@@ -101,7 +101,7 @@ Dialogue: TypeAlias = Generator[Sequence[Ask], list[Reply], T]
 
 @dataclass(frozen=True, slots=True)
 class Job(Generic[T]):
-    """One picture and everything that is asked about it.
+    """One image and everything that is asked about it.
 
     `dialogue` yields a list of requests, is sent their replies in the same order, may yield again, and returns the
     job's result. It runs on the caller's thread. `load` is called at most once, on a worker thread, and only if the

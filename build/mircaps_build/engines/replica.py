@@ -28,7 +28,7 @@ class Replica:
 
     @property
     def one_by_one(self) -> bool:
-        """llama.cpp caches by slot, so requests that run side by side would each encode the picture again."""
+        """llama.cpp caches by slot, so requests that run side by side would each encode the image again."""
         return "llamacpp" in self.models.values()
 
     @property
@@ -44,13 +44,11 @@ class Replica:
         except (RequestFailed, KeyError, TypeError) as error:
             self.models, self.silence = {}, str(error)
 
-    def ask(
-        self, session: requests.Session, model: str, picture_url: str, ask: Ask, cancelled: threading.Event
-    ) -> Reply:
+    def ask(self, session: requests.Session, model: str, image_url: str, ask: Ask, cancelled: threading.Event) -> Reply:
         """A refused request is tried without its optional fields, which are left out for good if that helps."""
         groups = optional_groups(ask) - self._refused_groups
         for dropped in dict.fromkeys(map(frozenset, [(), *({group} for group in sorted(groups)), groups])):
-            body = request_body(model, picture_url, ask, groups - dropped)
+            body = request_body(model, image_url, ask, groups - dropped)
             try:
                 answer = self.server.call(session, _CHAT, body, cancelled)
             except RequestFailed as failed:
@@ -63,7 +61,7 @@ class Replica:
         return failure(cause)
 
     def fault(self, model: str, *, retry: bool) -> str | None:
-        """Why it cannot answer about a blank picture. That tells bad requests from a server that can answer none."""
+        """Why it cannot answer about a blank image. That tells bad requests from a server that can answer none."""
         blank, cancelled = data_url(Image.new("RGB", (64, 64))), threading.Event()
         if not retry:
             cancelled.set()

@@ -75,7 +75,7 @@ class Server:
     def session(self) -> requests.Session:
         """For one thread."""
         session = requests.Session()
-        # A proxy from the environment would carry a local server's pictures off this machine.
+        # A proxy from the environment would carry a local server's images off this machine.
         session.trust_env = not self.address.on_this_machine
         session.auth = self._authorise
         return session
@@ -100,7 +100,7 @@ class Server:
         status = response.status_code
         if 300 <= status < 400:
             raise MircapsError(
-                f"{url} redirects elsewhere (status {status}), and pictures never follow a redirect. "
+                f"{url} redirects elsewhere (status {status}), and images never follow a redirect. "
                 "Give the server's final address as the endpoint."
             )
         if status in (401, 403):
@@ -125,7 +125,7 @@ class Server:
         return request
 
     def _message(self, body: Any) -> str:
-        """Servers nest their message differently, and some quote the request, key and picture included."""
+        """Servers nest their message differently, and some quote the request, key and image included."""
         for field in ("error", "message", "detail"):
             if isinstance(body, dict):
                 body = body.get(field, body)

@@ -3,7 +3,7 @@
 with open_executor(ray, device) as executor, executor.start(step, needs) as workers:
     workers.run(items, keep, finished)
 
-Workers only read pictures. Their results come back to this process, which alone writes to the folder.
+Workers only read images. Their results come back to this process, which alone writes to the folder.
 """
 
 from contextlib import AbstractContextManager, nullcontext

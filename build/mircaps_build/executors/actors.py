@@ -29,7 +29,7 @@ from mircaps_build.executors.pool import SHARDS_A_WORKER, Pool
 from mircaps_build.executors.slots import Slot, Wait, ray_failure
 from mircaps_core.errors import MircapsError
 
-# Ray has no limit, so a picture that kills its worker would be tried for ever.
+# Ray has no limit, so an image that kills its worker would be tried for ever.
 _MOST_RESTARTS_IN_VAIN = 5
 _SECONDS_BETWEEN_PULSES, _SECONDS_OF_SILENCE = 2, 45
 _SECONDS_TO_END, _SECONDS_TO_ABORT = 3, 30

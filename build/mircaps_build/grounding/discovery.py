@@ -15,9 +15,9 @@ from mircaps_build.engines import Dialogue, Job, Reply, Request
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.drawing import Views
 from mircaps_build.grounding.errands import Errand
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.merging import Candidate, distinct_objects
 from mircaps_build.grounding.perception import Detection, Detector, Embedding
-from mircaps_build.grounding.picture import Item, Picture
 from mircaps_build.verification.things import is_part, things_in
 from mircaps_core import masks
 from mircaps_core.boxes import Floats, fit_to_frame
@@ -49,14 +49,14 @@ class Found(NamedTuple):
 
 
 class Discovery(NamedTuple):
-    """`labelled` are detections that repeat a source's box. Results are kept by picture, and a copy may lack it."""
+    """`labelled` are detections that repeat a source's box. Results are kept by image, and a copy may lack it."""
 
     new: list[Found]
     labelled: list[Found]
 
 
 class NoAnswer(MircapsError):
-    """The model gave no answer about one picture."""
+    """The model gave no answer about one image."""
 
 
 class Discoverer:
@@ -68,23 +68,21 @@ class Discoverer:
         self._detector, self._categories, self._asking = detector, list(categories), asking
         self._names_masks = names_masks
 
-    def discover(self, picture: Picture, views: Views, embed: Callable[[], Embedding] | None) -> Errand[Discovery]:
-        """The objects that `picture.items` lack; as boxes alone without `embed`. Raises NoAnswer."""
+    def discover(self, image: Picture, views: Views, embed: Callable[[], Embedding] | None) -> Errand[Discovery]:
+        """The objects that `image.items` lack; as boxes alone without `embed`. Raises NoAnswer."""
         names = self._categories
         if not names and self._detector.vocabulary is None:
             (tags,) = yield [Job(views.whole, _ask(Request(_TAGS, 120)))]
             names = list(dict.fromkeys([*_STANDING_TAGS, *tags_in(_answered(tags))]))
         detections = [each for each in self._detector.detect(views.whole(), names) if self._wants(each.category)]
-        found = boxes = [Found(_item(picture, each.category, each.corners), each.score, None) for each in detections]
+        found = boxes = [Found(_item(image, each.category, each.corners), each.score, None) for each in detections]
         if embed is not None:
             found = [
-                Found(
-                    _item(picture, each.category, each.corners or each.bounds, each.mask), each.score, each.mask_score
-                )
-                for each in self._segmented(picture, embed(), detections)
+                Found(_item(image, each.category, each.corners or each.bounds, each.mask), each.score, each.mask_score)
+                for each in self._segmented(image, embed(), detections)
             ]
-            found = yield from self._named(picture, views, found)
-        own = [item for item in picture.items if not item.discovered]
+            found = yield from self._named(image, views, found)
+        own = [item for item in image.items if not item.discovered]
         new = _without_duplicates(found, own)
         labelled = [each for each in boxes if _repeats(each.item, own)]
         return Discovery(new, _without_duplicates(labelled, [each.item for each in new]))
@@ -92,8 +90,8 @@ class Discoverer:
     def _wants(self, category: str) -> bool:
         return not self._categories or category in self._categories
 
-    def _segmented(self, picture: Picture, embedding: Embedding, detections: Sequence[Detection]) -> list[Candidate]:
-        known = [Candidate(item.mask, item.category) for item in picture.items if item.mask and not item.discovered]
+    def _segmented(self, image: Picture, embedding: Embedding, detections: Sequence[Detection]) -> list[Candidate]:
+        known = [Candidate(item.mask, item.category) for item in image.items if item.mask and not item.discovered]
         segments = embedding.from_boxes(np.array([each.corners for each in detections]).reshape(-1, 4))
         candidates = [
             Candidate(segment.mask, each.category, each.score, each.corners, segment.score)
@@ -104,7 +102,7 @@ class Discoverer:
             candidates += [Candidate(each.mask, mask_score=each.score) for each in embedding.everything(taken)]
         return distinct_objects(refined(embedding, distinct_objects(candidates, known)), known)
 
-    def _named(self, picture: Picture, views: Views, found: list[Found]) -> Errand[list[Found]]:
+    def _named(self, image: Picture, views: Views, found: list[Found]) -> Errand[list[Found]]:
         unnamed = [each.item for each in found if not each.item.category]
         names = yield [Job(partial(views.cut_out, item), _ask(Request(_NAME, 10, stop="sentence"))) for item in unnamed]
         # A hole in a cut-out sky has the shape of an aircraft. What the detector knows, it alone may name.
@@ -116,7 +114,7 @@ class Discoverer:
         checks = yield [Job(partial(views.close_up, item, 0), self._check(item.category)) for item in named]
         for item, check in zip(named, checks, strict=True):
             item.category = item.category if _answered(check).yes else ""
-            item.subject = picture.subject_of(item.category, item.bbox)
+            item.subject = image.subject_of(item.category, item.bbox)
         if dropped := sum(not item.category for item in unnamed):
             self._asking().rejected["mask dropped: the model could not name it"] += dropped
         return [each for each in found if each.item.category]
@@ -176,9 +174,9 @@ def _answered(reply: Reply) -> Reply:
     return reply
 
 
-def _item(picture: Picture, category: str | None, corners: Sequence[float], mask: masks.Rle | None = None) -> Item:
-    bbox = fit_to_frame(np.array([corners], np.float64), np.array([picture.frame], np.float64)).bbox[0].tolist()
-    return Item(picture.subject_of(category or "", bbox), category or "", bbox, discovered=True, mask=mask)
+def _item(image: Picture, category: str | None, corners: Sequence[float], mask: masks.Rle | None = None) -> Item:
+    bbox = fit_to_frame(np.array([corners], np.float64), np.array([image.frame], np.float64)).bbox[0].tolist()
+    return Item(image.subject_of(category or "", bbox), category or "", bbox, discovered=True, mask=mask)
 
 
 def _without_duplicates(found: Sequence[Found], known: Sequence[Item]) -> list[Found]:

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
-from mircaps_build.grounding.picture import Item, Picture
-from mircaps_build.runs.views import SharedPicture, context_window
+from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.runs.views import SharedImage, context_window
 from mircaps_core import masks
 from mircaps_core.boxes import corners_of, crop_windows
-from mircaps_core.pictures.drawing import colour_of
+from mircaps_core.images.drawing import colour_of
 
 Window = tuple[int, int, int, int]
 
@@ -19,7 +19,7 @@ OUTLINE_COLOUR = "magenta"
 
 _BLANK = (255, 255, 255)
 _CUT_OUT_CONTEXT, _CLOSE_UP_CONTEXT, _PART_CONTEXT = 0.05, 0.4, 0.08
-# An outline drawn on a larger picture would be lost when the engine reduces it.
+# An outline drawn on a larger image would be lost when the engine reduces it.
 _CANVAS_PIXELS = 896 * 896
 _OUTLINE_WIDTH, _NUMBER_SIZE = 4, 20
 
@@ -27,9 +27,9 @@ _OUTLINE_WIDTH, _NUMBER_SIZE = 4, 20
 class Views:
     """The file is decoded once, when the first view is asked for. Any thread may ask."""
 
-    def __init__(self, picture: Picture) -> None:
-        self._frame = picture.frame
-        self._shared = SharedPicture(picture.path, picture.hidden_bottom)
+    def __init__(self, image: Picture) -> None:
+        self._frame = image.frame
+        self._shared = SharedImage(image.path, image.hidden_bottom)
 
     def whole(self) -> Image.Image:
         return self._shared.whole()
@@ -50,7 +50,7 @@ class Views:
         return canvas
 
     def numbered(self, items: Sequence[Item], *, whole: bool) -> Image.Image:
-        """The objects outlined and numbered from 1, in the whole picture or in the part of it around them."""
+        """The objects outlined and numbered from 1, in the whole image or in the part of it around them."""
         if whole:
             window, canvas = (0, 0, *self._frame), self._canvas.copy()
         else:

@@ -1,4 +1,4 @@
-"""Work that needs several views of a picture, one after another, on an engine whose jobs have one view each."""
+"""Work that needs several views of an image, one after another, on an engine whose jobs have one view each."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ _Delivery: TypeAlias = Callable[[], None]
 def run_errands(engine: Callable[[], Engine], errands: Iterable[Errand[T]], finished: Callable[[T], None]) -> None:
     """Call `finished` with each errand's result. `engine` is not called unless there is a job for it.
 
-    A new errand begins only when no job is waiting, so just enough pictures are open to keep the engine full.
+    A new errand begins only when no job is waiting, so just enough images are open to keep the engine full.
     """
     waiting: deque[Job[_Delivery]] = deque()
     new = iter(errands)

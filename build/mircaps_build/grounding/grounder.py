@@ -1,4 +1,4 @@
-"""Takes pictures through the stages. It knows no dataset folder, so any process can run one over its own pictures."""
+"""Takes images through the stages. It knows no dataset folder, so any process can run one over its own images."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,9 +19,9 @@ from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.discovery import Discoverer, NoAnswer, box_row
 from mircaps_build.grounding.drawing import Views
 from mircaps_build.grounding.errands import Errand, run_errands
+from mircaps_build.grounding.image import Item, Keep, Picture
 from mircaps_build.grounding.objects import Describer, Description, ObjectDescriber
 from mircaps_build.grounding.perception import Detector, Embedding, Segmenter
-from mircaps_build.grounding.picture import Item, Keep, Picture
 from mircaps_build.grounding.scenes.checks import ids_in
 from mircaps_build.grounding.scenes.writer import Composer, Narrator, SceneWriter
 from mircaps_build.grounding.settings import Settings
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 NO_PIXELS = "dropped: the segmenter found nothing in the box"
 
-_PICTURES_A_TURN = 64
+_IMAGES_A_TURN = 64
 
 
 class Grounder:
@@ -68,24 +68,24 @@ class Grounder:
             identity["scenes"] = self._models.identity | ({"scm": self.scm.name} if self.scm else {})
         return identity
 
-    def run(self, pictures: Iterable[Picture], run: int, keep: Keep, finished: Callable[[Picture], None]) -> None:
-        """Do what each picture wants. Every result goes to `keep` the moment it exists, marked with `run`."""
-        self.run_apart(pictures, run, lambda _: keep, finished)
+    def run(self, images: Iterable[Picture], run: int, keep: Keep, finished: Callable[[Picture], None]) -> None:
+        """Do what each image wants. Every result goes to `keep` the moment it exists, marked with `run`."""
+        self.run_apart(images, run, lambda _: keep, finished)
 
     def run_apart(
         self,
-        pictures: Iterable[Picture],
+        images: Iterable[Picture],
         run: int,
         keep_for: Callable[[Picture], Keep],
         finished: Callable[[Picture], None],
     ) -> None:
-        """As `run`, with each picture's results kept apart."""
-        passages = (_Passage(self, picture, run, keep_for(picture)) for picture in pictures)
+        """As `run`, with each image's results kept apart."""
+        passages = (_Passage(self, image, run, keep_for(image)) for image in images)
         if not (self.drc or self.scm):
             run_errands(lambda: self.opened.engine, (each.errand() for each in passages), finished)
             return
-        # Each stage has its own model now, so they take turns over enough pictures to fill their batches.
-        while some := list(islice(passages, _PICTURES_A_TURN)):
+        # Each stage has its own model now, so they take turns over enough images to fill their batches.
+        while some := list(islice(passages, _IMAGES_A_TURN)):
             run_errands(lambda: self.opened.engine, (each.stage_one() for each in some), lambda _: None)
             wanted = [(each.views, items) for each in some if (items := each.undescribed())]
             if wanted and isinstance(self.describer, RegionDescriber):
@@ -189,13 +189,13 @@ class Grounder:
 
 
 class _Passage:
-    """One picture's way through the stages."""
+    """One image's way through the stages."""
 
-    def __init__(self, grounder: Grounder, picture: Picture, run: int, keep: Keep) -> None:
-        self._grounder, self._picture, self.views = grounder, picture, Views(picture)
+    def __init__(self, grounder: Grounder, image: Picture, run: int, keep: Keep) -> None:
+        self._grounder, self._image, self.views = grounder, image, Views(image)
         self._keep_row, self._run = keep, run
-        self._scene_before = picture.scene_subject
-        self._stages = () if picture.withheld else grounder.settings.stages
+        self._scene_before = image.scene_subject
+        self._stages = () if image.withheld else grounder.settings.stages
 
     def errand(self) -> Errand[Picture]:
         yield from self.stage_one()
@@ -203,73 +203,73 @@ class _Passage:
         return (yield from self.stage_three())
 
     def undescribed(self) -> list[Item]:
-        return [item for item in self._picture.items if item.wants_description and "objects" in self._stages]
+        return [item for item in self._image.items if item.wants_description and "objects" in self._stages]
 
     def stage_two(self) -> Errand[None]:
         if wanting := self.undescribed():
             yield from self._grounder.describer.describe(self.views, wanting, self._keep_description)
 
     def stage_three(self) -> Errand[Picture]:
-        picture = self._picture
-        wanted = picture.wants_scene or picture.scene_subject != self._scene_before
-        if picture.items and "scene" in self._stages and wanted:
+        image = self._image
+        wanted = image.wants_scene or image.scene_subject != self._scene_before
+        if image.items and "scene" in self._stages and wanted:
             yield from self._scene()
-        return picture
+        return image
 
     def stage_one(self) -> Errand[None]:
-        picture, grounder = self._picture, self._grounder
-        wanting = [item for item in picture.items if item.wants_mask]
-        if not (wanting or picture.wants_discovery):
+        image, grounder = self._image, self._grounder
+        wanting = [item for item in image.items if item.wants_mask]
+        if not (wanting or image.wants_discovery):
             return
         try:
             whole = self.views.whole()
-            if whole.size != picture.frame:
+            if whole.size != image.frame:
                 raise MircapsError("its size has changed since it was added; run `mircaps verify`")
         except UNREADABLE as error:
             cause = why_unreadable(error)
             for item in wanting:
                 self._keep_failure("masks", item.subject, cause)
-            if picture.wants_discovery:
-                self._keep_failure("discoveries", picture.subject, cause)
+            if image.wants_discovery:
+                self._keep_failure("discoveries", image.subject, cause)
             return
-        embed = cache(lambda: grounder.segmenter.embed(whole, (picture.height, picture.width)))
+        embed = cache(lambda: grounder.segmenter.embed(whole, (image.height, image.width)))
         if wanting:
             segments = embed().from_boxes(corners_of(np.array([item.bbox for item in wanting], np.float64)))
             for item, segment in zip(wanting, segments, strict=True):
                 item.mask = segment.mask if masks.area(segment.mask) else None
                 self._keep_mask(item, segment.score)
-        if picture.wants_discovery:
+        if image.wants_discovery:
             yield from self._discover(None if grounder.settings.boxes_only else embed)
 
     def _discover(self, embed: Callable[[], Embedding] | None) -> Errand[None]:
-        picture, grounder = self._picture, self._grounder
+        image, grounder = self._image, self._grounder
         try:
-            found, labelled = yield from grounder.discoverer.discover(picture, self.views, embed)
+            found, labelled = yield from grounder.discoverer.discover(image, self.views, embed)
         except NoAnswer as error:
-            self._keep_failure("discoveries", picture.subject, str(error))
+            self._keep_failure("discoveries", image.subject, str(error))
             return
-        former = {item.subject: item for item in picture.items}
-        picture.items = [item for item in picture.items if not item.discovered]
+        former = {item.subject: item for item in image.items}
+        image.items = [item for item in image.items if not item.discovered]
         for item, _, mask_score in found:
-            small = grounder.recipe.region.too_small(np.array([item.bbox]), np.array([picture.frame[1]]))[0]
+            small = grounder.recipe.region.too_small(np.array([item.bbox]), np.array([image.frame[1]]))[0]
             item.wants_description = not small
             if same := former.get(item.subject):
                 item.brief, item.description = same.brief, same.description
                 item.wants_description = same.wants_description
-            picture.items.append(item)
+            image.items.append(item)
             if item.mask:
                 self._keep_mask(item, mask_score)
         # Last, so that a kill leaves no discovered object without its mask.
         objects = [box_row(each.item) | {"score": each.score} for each in (*found, *labelled)]
-        self._keep("discoveries", picture.subject, grounder.detector.origin, objects=objects)
+        self._keep("discoveries", image.subject, grounder.detector.origin, objects=objects)
 
     def _scene(self) -> Errand[None]:
-        picture, grounder = self._picture, self._grounder
-        scene = yield from grounder.narrator.write(picture, self.views)
+        image, grounder = self._image, self._grounder
+        scene = yield from grounder.narrator.write(image, self.views)
         caption, spans = scene.composition
         self._keep(
             "scenes",
-            picture.scene_subject,
+            image.scene_subject,
             None if scene.method == "composed" else grounder.origin_of(grounder.scm),
             caption=caption,
             spans=[{"start": start, "end": end, "subjects": list(map(int, ids))} for start, end, ids in spans],
@@ -296,5 +296,5 @@ class _Passage:
         self._keep(kind, subject, None, settled=False, reason=Reason.ERROR, detail=cause)
 
     def _keep(self, kind: Kind, subject: int, origin: str | None, **columns: Any) -> None:
-        row = {"subject": subject, "sha256": self._picture.sha256, "run": self._run, "origin": origin, "settled": True}
+        row = {"subject": subject, "sha256": self._image.sha256, "run": self._run, "origin": origin, "settled": True}
         self._keep_row(kind, row | columns)

@@ -1,4 +1,4 @@
-"""Stage 2: a brief caption from the object alone, a detailed one from the whole picture, and a check of both."""
+"""Stage 2: a brief caption from the object alone, a detailed one from the whole image, and a check of both."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from mircaps_build.engines import Dialogue, Job, Reply, Request
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.drawing import OUTLINE_COLOUR, Views
 from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.picture import Item
+from mircaps_build.grounding.image import Item
 from mircaps_build.grounding.wording import sentences_in, speaks_of_marks
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
 from mircaps_build.verification.verifier import Verdict, Verifier
@@ -37,7 +37,7 @@ _BRIEF_TOKENS, _DETAIL_TOKENS, _SMALL_DETAIL_TOKENS = 48, 220, 48
 _BRIEF_ROUNDS = 2
 _MOST_SENTENCES = 8
 _FILLER = re.compile(r" (?:is |are )?(?:shown |seen |visible )?in th(?:e|is) (?:image|picture|photo)\b")
-# A place in the view is no place in the picture, and a close-up could not check it.
+# A place in the view is no place in the image, and a close-up could not check it.
 _PLACE_IN_VIEW = re.compile(r"\bof th(?:e|is) (?:image|picture|photo|frame|screen)\b")
 _QUOTE = re.compile('["\u201c]')
 _GROUND = re.compile(
@@ -70,7 +70,7 @@ class ObjectDescriber:
     """The paper's stage 2.
 
     Both captions are verified on an unmarked close-up. Neither the holes of a cut-out nor a look-alike elsewhere in
-    the picture can bear a sentence out there.
+    the image can bear a sentence out there.
     """
 
     def __init__(self, asking: Asking) -> None:
@@ -177,7 +177,7 @@ class ObjectDescriber:
         reason: str | None = Reason.ERROR if reply.finish == "error" else None
         if reply.finish == "length":
             sentences, reason = sentences[:-1], Reason.CUT_OFF
-        # The usual mistake is to describe the picture's main object in place of the outlined one.
+        # The usual mistake is to describe the image's main object in place of the outlined one.
         if sentences and not self._lexicon.is_about(sentences[0], item.category):
             self._asking.rejected[f"detail {Reason.UNNAMED}"] += len(sentences)
             return [], fault_of(sentences[0], "stop") or Reason.UNNAMED

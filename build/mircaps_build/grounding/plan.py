@@ -1,4 +1,4 @@
-"""What a run has to do, as a few flags for each picture and box. Stored results are read only as they are needed."""
+"""What a run has to do, as a few flags for each image and box. Stored results are read only as they are needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mircaps_build.captioning.plan import SourcePlan, share_limit
 from mircaps_build.captioning.recipe import Recipe
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.settings import Settings
 from mircaps_build.runs.restricted import withheld_hashes
 from mircaps_core.boxes import Floats, bbox_of
@@ -18,14 +18,14 @@ from mircaps_core.folder.grounding import GroundedChunk, Grounding, Kind
 from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.store import Folder
 
-_PICTURES_READ_AT_ONCE = 512
-# Rough costs, in descriptions, by which a trial on a few pictures is scaled to the rest.
+_IMAGES_READ_AT_ONCE = 512
+# Rough costs, in descriptions, by which a trial on a few images is scaled to the rest.
 _COST_OF_ENCODING, _COST_OF_DISCOVERY, _COST_OF_A_MENTION = 1.0, 15.0, 0.3
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The pictures that a command covers. `chosen` holds their ids if it is not all of these sources'."""
+    """The images that a command covers. `chosen` holds their ids if it is not all of these sources'."""
 
     sources: Sequence[str]
     chosen: Column | None
@@ -33,7 +33,7 @@ class Scope:
 
 
 def scope_of(folder: Folder, sources: Sequence[str], limit: int | None, settings: Settings, recipe: Recipe) -> Scope:
-    """A limit chooses the same pictures as it does for `caption`."""
+    """A limit chooses the same images as it does for `caption`."""
     restricted = withheld_hashes(folder, settings.models)
     if limit is None:
         return Scope(sources, None, restricted)
@@ -46,7 +46,7 @@ def scope_of(folder: Folder, sources: Sequence[str], limit: int | None, settings
 
 
 class ChunkPlan:
-    """By kind: the pictures or boxes that the command `covers`, and of those the ones that it `wants` a result for.
+    """By kind: the images or boxes that the command `covers`, and of those the ones that it `wants` a result for.
 
     Results of runs before `since` do not count.
     """
@@ -63,7 +63,7 @@ class ChunkPlan:
     ) -> None:
         self.source, self.results = source, GroundedChunk(grounding, own)
         self.chunk = chunk = self.results.chunk
-        images, owners = chunk.images, chunk.picture_of_box
+        images, owners = chunk.images, chunk.image_of_box
         self.chosen = np.ones(len(images), bool) if scope.chosen is None else is_in(images["image_id"], scope.chosen)
         self.withheld = self.chosen & is_in(images["sha256"], scope.restricted)
         self.discovered = ~is_in(chunk.boxes["box"], own.boxes["box"])
@@ -81,33 +81,33 @@ class ChunkPlan:
         }
         made = {kind: self.results.runs(kind, settled_only=True) for kind in grounding}
         self.wants = wants = {kind: self.covers[kind] & (made[kind] < since) for kind in grounding}
-        # A discovered object's mask is made anew only with the others of its picture, or they would overlap.
+        # A discovered object's mask is made anew only with the others of its image, or they would overlap.
         wants["masks"] &= ~self.discovered | ((made["masks"] < 0) & ~wants["discoveries"][owners])
         newer = wants["descriptions"] | (made["descriptions"] > made["scenes"][owners])
-        wants["scenes"] |= self.covers["scenes"] & (self.per_picture(newer) > 0)
+        wants["scenes"] |= self.covers["scenes"] & (self.per_image(newer) > 0)
 
-    def per_picture(self, boxes: Mask) -> Indices:
-        """How many of these boxes each picture has."""
-        return np.bincount(self.chunk.picture_of_box[boxes], minlength=len(self.chunk.images))
+    def per_image(self, boxes: Mask) -> Indices:
+        """How many of these boxes each image has."""
+        return np.bincount(self.chunk.image_of_box[boxes], minlength=len(self.chunk.images))
 
     def costs(self) -> Floats:
-        """Of each picture; 0 if it wants nothing."""
+        """Of each image; 0 if it wants nothing."""
         wants = self.wants
         costs: Floats = (
             _COST_OF_DISCOVERY * wants["discoveries"]
-            + _COST_OF_ENCODING * (self.per_picture(wants["masks"]) > 0)
-            + self.per_picture(wants["descriptions"])
+            + _COST_OF_ENCODING * (self.per_image(wants["masks"]) > 0)
+            + self.per_image(wants["descriptions"])
             + _COST_OF_A_MENTION * wants["scenes"] * np.diff(self.chunk.box_offsets)
         )
         return costs
 
-    def pictures(self, folder: Folder, chosen: Indices) -> Iterator[Picture]:
-        """These pictures, with all that is stored about their objects."""
+    def images(self, folder: Folder, chosen: Indices) -> Iterator[Picture]:
+        """These images, with all that is stored about their objects."""
         chunk, offsets, bbox = self.chunk, self.chunk.box_offsets, bbox_of(self.chunk.boxes)
         box_captions = _Captions(*chunk.box_captions, len(chunk.boxes))
-        for start in range(0, len(chosen), _PICTURES_READ_AT_ONCE):
-            some = chosen[start : start + _PICTURES_READ_AT_ONCE]
-            boxes = np.flatnonzero(np.isin(chunk.picture_of_box, some))
+        for start in range(0, len(chosen), _IMAGES_READ_AT_ONCE):
+            some = chosen[start : start + _IMAGES_READ_AT_ONCE]
+            boxes = np.flatnonzero(np.isin(chunk.image_of_box, some))
             masks = iter(self.results.rows("masks", ["counts"], boxes)["counts"].to_pylist())
             described = iter(self.results.rows("descriptions", ["brief", "text"], boxes).to_pylist())
             for at, image in zip(some.tolist(), chunk.images.take(some).to_pylist(), strict=True):

@@ -14,8 +14,8 @@ import numpy as np
 from mircaps_build.captioning.sets import chosen_sources
 from mircaps_build.executors import Executor, Needs, Workers, open_executor
 from mircaps_build.grounding.grounder import Grounder
+from mircaps_build.grounding.image import Picture
 from mircaps_build.grounding.perception import DEFAULT_DETECTOR
-from mircaps_build.grounding.picture import Picture
 from mircaps_build.grounding.plan import ChunkPlan, Scope, plan_chunks, scope_of
 from mircaps_build.grounding.settings import Settings, categories_of, stages_of
 from mircaps_build.grounding.step import GroundStep, Result
@@ -31,7 +31,7 @@ from mircaps_core.folder.result_log import ResultLog
 from mircaps_core.folder.store import Folder, Root, digest, read_folder
 from mircaps_core.progress import progress
 
-# The objects that discovery is taken to find in a picture, when work is dealt out.
+# The objects that discovery is taken to find in an image, when work is dealt out.
 _USUAL_DISCOVERIES = 10
 
 
@@ -57,12 +57,12 @@ def ground(
     root: Root = None,
     **model_options: Any,
 ) -> GroundSummary:
-    """Give each picture masks, object descriptions and a grounded caption. A rerun resumes, and replaces nothing.
+    """Give each image masks, object descriptions and a grounded caption. A rerun resumes, and replaces nothing.
 
     Args:
         stages: Any of `masks`, `objects` and `scene`. By default all.
         redo: Replace what these stages made before. The same call resumes a redo that was interrupted.
-        discover: Also look for objects that have no box. By default only in pictures that have no labels.
+        discover: Also look for objects that have no box. By default only in images that have no labels.
         categories: Discover only these; `paper` stands for the paper's 15. By default anything.
         boxes_only: Make no masks.
         segmenter: A SAM model's Hub id or folder. By default `sam-vit-huge` on CUDA, and `sam-vit-base` elsewhere.
@@ -71,7 +71,7 @@ def ground(
         drc: The folder of a `train drc` run, whose model then describes the objects. `model` still verifies.
         scm: That of a `train scm` run, whose model then writes the scenes.
         sources: By default all.
-        limit: Only this many pictures, the first of each source in turn.
+        limit: Only this many images, the first of each source in turn.
         ray: The address of a Ray cluster to run on: `auto`, or `HOST:PORT`.
         dry_run: Count the work and time a trial of it, and store nothing.
         yes: Go ahead with a run of over an hour.
@@ -104,12 +104,12 @@ def ground(
         nullcontext(read_folder(root)) if dry_run else writing(root) as folder,
     ):
         if not (names := chosen_sources(folder, sources)):
-            raise MircapsError(f"{folder.root} has no pictures. Add some with `mircaps add PATH --name NAME`.")
+            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
         grounder = Grounder(settings.named(executor))
         redo_key = digest(grounder.identity, discover, names, limit) if redo else None
         run = _Run(folder, grounder, scope_of(folder, names, limit, settings, grounder.recipe), redo_key, dry_run)
-        if run.summary.pictures:
-            announce(f"{run.summary.pictures:,} pictures to ground.")
+        if run.summary.images:
+            announce(f"{run.summary.images:,} images to ground.")
             run.work(executor, announce, confirm, yes=yes)
         if not dry_run:
             run.publish()
@@ -126,18 +126,18 @@ class _Run:
         self._begun: set[str] = set()
         self._plans = self._plan()
 
-        self.summary = summary = GroundSummary(pictures=sum(int((plan.costs() > 0).sum()) for plan in self._plans))
+        self.summary = summary = GroundSummary(images=sum(int((plan.costs() > 0).sum()) for plan in self._plans))
         for kind in SCHEMAS:
             summary.wanted[kind] = sum(int(plan.wants[kind].sum()) for plan in self._plans)
         summary.notes += notes_on_other_settings(folder, self._plans, grounder.identity)
         settings = grounder.settings
         asks = settings.stages != ("masks",) or (settings.discover is not False and settings.discovery_asks_the_model)
         if asks and any(plan.withheld.any() for plan in self._plans):
-            if not summary.pictures and all((plan.withheld == plan.chosen).all() for plan in self._plans):
-                raise MircapsError(f"Every chosen picture is restricted, and nothing was sent. {HOW_TO_SEND}")
+            if not summary.images and all((plan.withheld == plan.chosen).all() for plan in self._plans):
+                raise MircapsError(f"Every chosen image is restricted, and nothing was sent. {HOW_TO_SEND}")
             summary.notes.append(HOW_TO_SEND)
         if settings.categories and settings.discover is None:
-            self._mind_labelled_pictures()
+            self._mind_labelled_images()
 
     def work(
         self, executor: Executor, announce: Callable[[str], None], confirm: Callable[[str], bool] | None, *, yes: bool
@@ -146,20 +146,20 @@ class _Run:
         step, models = GroundStep(settings, self._number, summary.wanted), settings.models
         names = (settings.segmenter, settings.detector, settings.drc, settings.scm, *models.loaded)
         needs = Needs(
-            items=summary.pictures,
+            items=summary.images,
             gpu=step.runs_a_model,
             paths=shared_paths(self._folder, self._scope.sources, *names),
             batch=models.batch,
-            weigh=lambda picture: max(1, len(picture.items) + _USUAL_DISCOVERIES * picture.wants_discovery),
+            weigh=lambda image: max(1, len(image.items) + _USUAL_DISCOVERIES * image.wants_discovery),
         )
         with executor.start(step, needs, announce) as workers:
             if not self._dry_run:
                 self._enter_run()
             trial, start = self._dry_run or not yes, time.monotonic()
-            # A picture that several sources hold waits a round, and then finds most of its results stored.
+            # An image that several sources hold waits a round, and then finds most of its results stored.
             while costs := self._next_round():
                 self._work_round(workers, costs, confirm, trial=trial)
-                if self._dry_run or len(self._begun) == summary.pictures:
+                if self._dry_run or len(self._begun) == summary.images:
                     break
                 self._plans, trial = self._plan(), False
             summary.seconds = time.monotonic() - start
@@ -168,20 +168,18 @@ class _Run:
         """Fold the logs in, repack what changed, and count what there is now."""
         if self._redo_key and not self.summary.failed:
             self._folder.manifest.grounding.redoing.pop(self._redo_key, None)
-        plans = self._plan() if self.summary.pictures else self._plans
+        plans = self._plan() if self.summary.images else self._plans
         commit(self._folder)
         take_stock(self._folder, plans, list(self._grounder.identity), self.summary)
 
-    def _mind_labelled_pictures(self) -> None:
+    def _mind_labelled_images(self) -> None:
         """Without `discover`, the categories are looked for only where there are no labels."""
-        advice = "To look for them in labelled pictures too, add --discover."
+        advice = "To look for them in labelled images too, add --discover."
         searched = sum(int(plan.covers["discoveries"].sum()) for plan in self._plans)
         if labelled := sum(int(plan.chosen.sum()) for plan in self._plans) - searched:
             if not searched:
-                raise MircapsError(f"--categories would be looked for nowhere: every picture has labels. {advice}")
-            self.summary.notes.append(
-                f"--categories were not looked for in {labelled:,} pictures with labels. {advice}"
-            )
+                raise MircapsError(f"--categories would be looked for nowhere: every image has labels. {advice}")
+            self.summary.notes.append(f"--categories were not looked for in {labelled:,} images with labels. {advice}")
 
     def _plan(self) -> list[ChunkPlan]:
         if not self._dry_run:
@@ -198,7 +196,7 @@ class _Run:
         self._folder.save_manifest()
 
     def _next_round(self) -> dict[str, float]:
-        """The cost of each picture that wants something and has not been begun, copies aside."""
+        """The cost of each image that wants something and has not been begun, copies aside."""
         by_hash: dict[str, tuple[str, float]] = {}
         for plan in self._plans:
             costs = plan.costs()
@@ -218,7 +216,7 @@ class _Run:
     ) -> None:
         self._begun.update(costs)
         image_ids = set(costs)
-        pictures = chain.from_iterable(self._pictures(plan, image_ids) for plan in self._plans)
+        images = chain.from_iterable(self._images(plan, image_ids) for plan in self._plans)
         seconds_a_cost, start = 0.0, time.monotonic()
         with ExitStack() as stack:
             logs = {kind: stack.enter_context(ResultLog(self._folder.root / directory_of(kind))) for kind in SCHEMAS}
@@ -236,27 +234,27 @@ class _Run:
                 nonlocal seconds_a_cost
                 begun, done = time.monotonic(), 0.0
 
-                def finished(picture: Picture) -> None:
+                def finished(image: Picture) -> None:
                     nonlocal done
-                    done += costs.pop(picture.image_id)
+                    done += costs.pop(image.image_id)
                     advance(1)
 
                 workers.run(some, keep, finished)
                 seconds_a_cost = (time.monotonic() - begun) / (done or 1)
 
             if trial:
-                trial_rate(work, pictures, workers.count)
+                trial_rate(work, images, workers.count)
                 remaining = seconds_a_cost * sum(costs.values())
                 self.summary.estimated_seconds = remaining + time.monotonic() - start
                 if self._dry_run:
                     return
                 confirm_long_run(remaining, confirm)
             with progress("grounding", len(costs)) as advance:
-                work(pictures, advance)
+                work(images, advance)
 
-    def _pictures(self, plan: ChunkPlan, image_ids: set[str]) -> Iterator[Picture]:
+    def _images(self, plan: ChunkPlan, image_ids: set[str]) -> Iterator[Picture]:
         chosen = [image_id in image_ids for image_id in plan.chunk.images["image_id"].to_pylist()]
-        return plan.pictures(self._folder, np.flatnonzero(chosen))
+        return plan.images(self._folder, np.flatnonzero(chosen))
 
     def _count(self, kind: Kind, row: Mapping[str, Any]) -> None:
         if row["settled"]:

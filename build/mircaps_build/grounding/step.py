@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from mircaps_build.executors import Announce
 from mircaps_build.grounding.grounder import Grounder
-from mircaps_build.grounding.picture import Keep, Picture
+from mircaps_build.grounding.image import Keep, Picture
 from mircaps_build.grounding.settings import Settings
 from mircaps_core.folder.grounding import Kind
 
-# A row of that kind, or the answers that were turned down since the last picture was finished.
+# A row of that kind, or the answers that were turned down since the last image was finished.
 Result: TypeAlias = tuple[Kind, Mapping[str, Any]] | Counter[str]
 
 
@@ -41,13 +41,13 @@ class GroundStep:
         keep: Callable[[Picture, Result], None],
         finished: Callable[[Picture], None],
     ) -> None:
-        def keep_for(picture: Picture) -> Keep:
-            return lambda kind, row: keep(picture, (kind, row))
+        def keep_for(image: Picture) -> Keep:
+            return lambda kind, row: keep(image, (kind, row))
 
-        def finish(picture: Picture) -> None:
-            keep(picture, +self._grounder.rejected)
+        def finish(image: Picture) -> None:
+            keep(image, +self._grounder.rejected)
             self._grounder.rejected.clear()
-            finished(picture)
+            finished(image)
 
         self._grounder.run_apart(items, self.run_number, keep_for, finish)
 

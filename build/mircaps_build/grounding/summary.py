@@ -1,4 +1,4 @@
-"""What a run did, what the pictures that it covers now have, and the report of what they lack."""
+"""What a run did, what the images that it covers now have, and the report of what they lack."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -29,15 +29,15 @@ _NOUNS: dict[Kind, str] = {
 
 @dataclass
 class MethodCount:
-    pictures: int = 0
+    images: int = 0
     objects: int = 0
     mentioned: int = 0
 
 
 @dataclass
 class GroundSummary:
-    # What there was to do when the run began: pictures, and results by kind. Discovery adds objects to describe.
-    pictures: int = 0
+    # What there was to do when the run began: images, and results by kind. Discovery adds objects to describe.
+    images: int = 0
     wanted: Counter[str] = field(default_factory=Counter)
     estimated_seconds: float | None = None
     seconds: float = 0.0
@@ -47,7 +47,7 @@ class GroundSummary:
     # Results that got no answer. The next run asks for them again.
     failed: int = 0
     last_error: str | None = None
-    # What the pictures that the command covers have now, earlier runs included.
+    # What the images that the command covers have now, earlier runs included.
     objects: int = 0
     discovered: int = 0
     masks: int = 0
@@ -84,7 +84,7 @@ def notes_on_other_settings(folder: Folder, plans: Sequence[ChunkPlan], identity
 
 
 def _chosen(plan: ChunkPlan, kind: Kind) -> Mask:
-    return plan.chosen[plan.chunk.picture_of_box] if kind in ("masks", "descriptions") else plan.chosen
+    return plan.chosen[plan.chunk.image_of_box] if kind in ("masks", "descriptions") else plan.chosen
 
 
 def _count_results(plan: ChunkPlan, summary: GroundSummary) -> None:
@@ -94,12 +94,12 @@ def _count_results(plan: ChunkPlan, summary: GroundSummary) -> None:
     masks = results.rows("masks", ["settled", "reason"], boxes)
     summary.masks += len(masks["settled"].filter(masks["reason"].is_null()).drop_null())
     summary.descriptions += len(results.rows("descriptions", ["brief"], boxes)["brief"].drop_null())
-    pictures = np.flatnonzero(plan.chosen)
-    scenes = results.rows("scenes", ["method", "mentioned"], pictures).to_pylist()
-    for scene, objects in zip(scenes, np.diff(plan.chunk.box_offsets)[pictures].tolist(), strict=True):
+    images = np.flatnonzero(plan.chosen)
+    scenes = results.rows("scenes", ["method", "mentioned"], images).to_pylist()
+    for scene, objects in zip(scenes, np.diff(plan.chunk.box_offsets)[images].tolist(), strict=True):
         if scene["method"]:
             count = summary.methods.setdefault(scene["method"], MethodCount())
-            count.pictures += 1
+            count.images += 1
             count.objects += objects
             count.mentioned += scene["mentioned"]
 
@@ -107,7 +107,7 @@ def _count_results(plan: ChunkPlan, summary: GroundSummary) -> None:
 def _list_missing(plan: ChunkPlan, kinds: Sequence[Kind], report: Report) -> None:
     chunk = plan.chunk
     if {"descriptions", "scenes"} & set(kinds):
-        report.add_all(f"picture skipped: {WITHHELD}", chunk.images["image_id"].filter(plan.withheld))
+        report.add_all(f"image skipped: {WITHHELD}", chunk.images["image_id"].filter(plan.withheld))
     if "descriptions" in kinds:
         small = _chosen(plan, "descriptions") & plan.too_small
         report.add_all("description skipped: too small to describe", region_ids(chunk.boxes.filter(small)))

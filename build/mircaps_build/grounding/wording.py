@@ -96,5 +96,5 @@ def sentences_in(text: str) -> Iterator[str]:
 
 
 def speaks_of_marks(sentence: str) -> bool:
-    """Whether it mentions the outlines or numbers, which the picture in the dataset does not have."""
+    """Whether it mentions the outlines or numbers, which the image in the dataset does not have."""
     return _MARKS.search(sentence) is not None

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.scenes.prompts import scene_prompt
 from mircaps_build.grounding.scenes.writer import neighbourhoods
 from mircaps_build.grounding.wording import Lexicon
@@ -27,9 +27,9 @@ MOST_REGIONS, MOST_SCENE_OBJECTS = 8, 45
 
 
 class Regions(NamedTuple):
-    """One pass of DRC. The masks have the picture's size."""
+    """One pass of DRC. The masks have the image's size."""
 
-    picture: Image.Image
+    image: Image.Image
     names: Sequence[str]
     crops: Sequence[Image.Image]
     masks: Sequence[Image.Image]
@@ -41,17 +41,17 @@ def passes_over(items: Sequence[Item]) -> list[Sequence[Item]]:
 
 
 def regions_of(views: Views, items: Sequence[Item], lexicon: Lexicon) -> Regions:
-    picture = views.whole()
+    image = views.whole()
     return Regions(
-        picture,
+        image,
         [lexicon.name(item.category) for item in items],
         [views.cut_out(item) for item in items],
-        [_mask(item, picture.size) for item in items],
+        [_mask(item, image.size) for item in items],
         [item.description or "" for item in items],
     )
 
 
-class GroundedPictures:
+class GroundedImages:
     """The chosen `grounded` rows, held as Arrow columns and opened one at a time."""
 
     def __init__(self, chosen: ChosenRows) -> None:
@@ -66,7 +66,7 @@ class GroundedPictures:
                 rows = rows.append_column(name, images[name].take(own))
             tables.append(rows)
         if not tables:
-            raise MircapsError("No chosen training picture is grounded. Run `mircaps ground`, or choose others.")
+            raise MircapsError("No chosen training image is grounded. Run `mircaps ground`, or choose others.")
         self._rows = pa.concat_tables(tables)
 
     def __iter__(self) -> Iterator[tuple[Picture, dict[str, Any]]]:
@@ -80,16 +80,14 @@ class GroundedPictures:
 class RegionExamples:
     """One for each group of neighbouring objects that have descriptions."""
 
-    def __init__(self, pictures: GroundedPictures) -> None:
-        self._pictures, self._lexicon = pictures, Lexicon(load_recipe())
+    def __init__(self, images: GroundedImages) -> None:
+        self._images, self._lexicon = images, Lexicon(load_recipe())
         self._places: list[tuple[int, int]] = []
         self.left_out: Counter[str] = Counter()
-        for at, (picture, _) in enumerate(pictures):
-            passes = _described(picture)
+        for at, (image, _) in enumerate(images):
+            passes = _described(image)
             self._places += [(at, group) for group in range(len(passes))]
-            self.left_out["objects were left out: they have no description"] += len(picture.items) - sum(
-                map(len, passes)
-            )
+            self.left_out["objects were left out: they have no description"] += len(image.items) - sum(map(len, passes))
         if not self._places:
             raise MircapsError("No chosen training object has a description. Run `mircaps ground` first.")
 
@@ -98,17 +96,17 @@ class RegionExamples:
 
     def __getitem__(self, at: int) -> Regions:
         row, group = self._places[at]
-        picture, _ = self._pictures[row]
-        with reading(picture.path):
-            return regions_of(Views(picture), _described(picture)[group], self._lexicon)
+        image, _ = self._images[row]
+        with reading(image.path):
+            return regions_of(Views(image), _described(image)[group], self._lexicon)
 
 
 class SceneExamples:
     """One for each scene that stage 3 wrote and that links all its objects."""
 
-    def __init__(self, pictures: GroundedPictures, *, composed: bool) -> None:
-        self._pictures, self._lexicon = pictures, Lexicon(load_recipe())
-        reasons = [_unfit(picture, row, composed) for picture, row in pictures]
+    def __init__(self, images: GroundedImages, *, composed: bool) -> None:
+        self._images, self._lexicon = images, Lexicon(load_recipe())
+        reasons = [_unfit(image, row, composed) for image, row in images]
         self._places = [at for at, reason in enumerate(reasons) if not reason]
         self.left_out = Counter(f"scenes were left out: {reason}" for reason in reasons if reason)
         if not self._places:
@@ -119,11 +117,11 @@ class SceneExamples:
         return len(self._places)
 
     def __getitem__(self, at: int) -> Captioned:
-        picture, row = self._pictures[self._places[at]]
+        image, row = self._images[self._places[at]]
         numbers = {region_id: number for number, region_id in enumerate(row["objects"]["region_id"], 1)}
-        prompt = scene_prompt(picture, picture.items, self._lexicon, whole=True, as_json=False)
-        with reading(picture.path):
-            marked = Views(picture).numbered(picture.items, whole=True)
+        prompt = scene_prompt(image, image.items, self._lexicon, whole=True, as_json=False)
+        with reading(image.path):
+            marked = Views(image).numbered(image.items, whole=True)
         return Captioned(marked, prompt, marked_text(composition_of(row), numbers, brackets=True))
 
 
@@ -137,19 +135,19 @@ def _opened(row: dict[str, Any]) -> tuple[Picture, dict[str, Any]]:
     return Picture(row["image_id"], "", path, row["width"], row["height"], row["hidden_bottom"], items=items), row
 
 
-def _described(picture: Picture) -> list[Sequence[Item]]:
-    return passes_over([item for item in picture.items if item.description and picture.shows(item)])
+def _described(image: Picture) -> list[Sequence[Item]]:
+    return passes_over([item for item in image.items if item.description and image.shows(item)])
 
 
-def _unfit(picture: Picture, row: dict[str, Any], composed: bool) -> str | None:
+def _unfit(image: Picture, row: dict[str, Any], composed: bool) -> str | None:
     if row["method"].startswith("scm"):
         return "an SCM wrote them"
     if row["method"] != "model" and not composed:
         return "rules composed them, wholly or in part (--composed takes those too)"
-    if len(picture.items) > MOST_SCENE_OBJECTS:
+    if len(image.items) > MOST_SCENE_OBJECTS:
         return f"they have over {MOST_SCENE_OBJECTS} objects"
     linked = {region_id for ids in row["spans"]["region_ids"] for region_id in ids}
-    is_whole = linked and linked == set(row["objects"]["region_id"]) and all(map(picture.shows, picture.items))
+    is_whole = linked and linked == set(row["objects"]["region_id"]) and all(map(image.shows, image.items))
     return None if is_whole else "they do not link, or do not show, every object"
 
 

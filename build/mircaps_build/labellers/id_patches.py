@@ -18,7 +18,7 @@ _CHANNELS = 16
 
 @dataclass(frozen=True)
 class Layout:
-    """`cut` turns one picture's `pixel_values` into (patch, colour, pixel), in the order of `embedder`'s output."""
+    """`cut` turns one image's `pixel_values` into (patch, colour, pixel), in the order of `embedder`'s output."""
 
     embedder: str
     cut: Callable[[Tensor, int], Tensor]

@@ -1,4 +1,4 @@
-"""DRC's inputs: the picture, each object's token and crop, and where its mask lies among the patches."""
+"""DRC's inputs: the image, each object's token and crop, and where its mask lies among the patches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ _CUT = "MIRCAPSCUT"
 
 @dataclass
 class Encoded:
-    """One pass's prompt. `patches` counts those of the picture and its crops."""
+    """One pass's prompt. `patches` counts those of the image and its crops."""
 
     tokens: list[int]
     pixels: Inputs
@@ -46,14 +46,14 @@ class RegionFormat:
         self.end: int = processor.tokenizer.eos_token_id
         cut = {"type": "text", "text": _CUT}
         turn = {"role": "user", "content": [cut, {"type": "image"}, cut]}
-        before, self._picture, after = processor.apply_chat_template([turn], add_generation_prompt=True).split(_CUT)
+        before, self._image, after = processor.apply_chat_template([turn], add_generation_prompt=True).split(_CUT)
         self._before, self._after = self._tokens(f"{before}Picture:"), self._tokens(f"\nDescribe each object.{after}")
 
     def encode(self, regions: Regions, ids: Sequence[int]) -> Encoded:
         """`ids` are the objects' tokens."""
-        picture = self._chat.fit(regions.picture)
-        options = self._chat.image_options(picture)
-        parts = [self._process(picture, options)]
+        image = self._chat.fit(regions.image)
+        options = self._chat.image_options(image)
+        parts = [self._process(image, options)]
         tokens = self._before + parts[0].pop("input_ids")[0].tolist()
         for id_, name, crop in zip(ids, regions.names, map(self._chat.fit, regions.crops), strict=True):
             budget = min(_CROP_PIXELS, self._chat.max_pixels)
@@ -112,7 +112,7 @@ class RegionFormat:
         return batch
 
     def _marks(self, masks: Sequence[Image.Image], ids: Sequence[int], options: dict[str, Any]) -> list[Tensor]:
-        """Masks go, three at a time as colours, through the very code that resizes, tiles and orders the picture."""
+        """Masks go, three at a time as colours, through the very code that resizes, tiles and orders the image."""
         blank = Image.new("L", masks[0].size)
         padding, covers = self._chat.fit(blank), []
         for start in range(0, len(masks), 3):
@@ -124,10 +124,10 @@ class RegionFormat:
         places, objects = cover.amax(2).nonzero().T
         return [places, torch.tensor(ids)[objects], cover[places, objects]]
 
-    def _process(self, picture: Image.Image, options: dict[str, Any]) -> Inputs:
-        """One at a time, so that the picture may be tiled while its crops are not."""
+    def _process(self, image: Image.Image, options: dict[str, Any]) -> Inputs:
+        """One at a time, so that the image may be tiled while its crops are not."""
         inputs = self._processor(
-            images=[[picture]], text=[self._picture], return_tensors="pt", add_special_tokens=False, **options
+            images=[[image]], text=[self._image], return_tensors="pt", add_special_tokens=False, **options
         )
         return {name: inputs[name] for name in ("input_ids", "pixel_values", "image_grid_thw") if name in inputs}
 

@@ -14,8 +14,8 @@ from mircaps_build.extras import require_extra
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.drawing import Views
 from mircaps_build.grounding.errands import Errand
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.objects import Description, ObjectDescriber
-from mircaps_build.grounding.picture import Item, Picture
 from mircaps_build.grounding.scenes.writer import Scene, SceneWriter
 from mircaps_build.labellers.examples import MOST_SCENE_OBJECTS, passes_over, regions_of
 from mircaps_build.training.output import RECORD, trained_with
@@ -60,9 +60,9 @@ class RegionDescriber:
         self._model, self._asking, self._checks = model, asking, ObjectDescriber(asking)
         self._replies: dict[Item, Reply] = {}
 
-    def read_ahead(self, pictures: Iterable[tuple[Views, Sequence[Item]]]) -> None:
-        """Write about many pictures in shared batches, before `describe` is called for each."""
-        waiting = [(views, group) for views, items in pictures for group in passes_over(items)]
+    def read_ahead(self, images: Iterable[tuple[Views, Sequence[Item]]]) -> None:
+        """Write about many images in shared batches, before `describe` is called for each."""
+        waiting = [(views, group) for views, items in images for group in passes_over(items)]
         # A batch lasts as long as its longest answer.
         waiting.sort(key=lambda each: -len(each[1]))
         while waiting:
@@ -96,6 +96,6 @@ class SceneMerger:
     def __init__(self, asking: Asking) -> None:
         self._writer = SceneWriter(asking, MOST_SCENE_OBJECTS)
 
-    def write(self, picture: Picture, views: Views) -> Errand[Scene]:
-        scene = yield from self._writer.write(picture, views)
+    def write(self, image: Picture, views: Views) -> Errand[Scene]:
+        scene = yield from self._writer.write(image, views)
         return replace(scene, method=scene.method.replace("model", "scm"))

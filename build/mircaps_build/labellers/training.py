@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from mircaps_build.labellers.examples import GroundedPictures, RegionExamples, SceneExamples
+from mircaps_build.labellers.examples import GroundedImages, RegionExamples, SceneExamples
 from mircaps_build.training.captioner import with_chat_defaults
 from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
@@ -28,7 +28,7 @@ def train_drc(
 
     Args:
         training: Its `model` is a Qwen2.5-VL, by default the paper's 3B, or a SmolVLM.
-        max_pixels: The most pixels of a picture that the model is shown.
+        max_pixels: The most pixels of an image that the model is shown.
         train_vision: Also train the vision encoder.
         id_embedding: False leaves the new layer at zero, to measure what it adds.
     """
@@ -37,7 +37,7 @@ def train_drc(
         ChosenRows(filters, "grounded", "train"),
     )
     examples, own = (
-        RegionExamples(GroundedPictures(chosen)),
+        RegionExamples(GroundedImages(chosen)),
         {"train_vision": train_vision, "id_embedding": id_embedding},
     )
 
@@ -64,13 +64,13 @@ def train_scm(
 
     Args:
         training: Its `model` is any chat model that `train_captioner` takes; by default the paper's InternVL3-8B.
-        max_pixels: The most pixels of a picture that the model is shown.
+        max_pixels: The most pixels of an image that the model is shown.
         train_vision: Also train the vision encoder.
         composed: Also learn from scenes that rules put together.
     """
     training = with_chat_defaults(training, "OpenGVLab/InternVL3-8B-hf", 4, max_pixels)
     chosen = ChosenRows(filters, "grounded", "train")
-    examples = SceneExamples(GroundedPictures(chosen), composed=composed)
+    examples = SceneExamples(GroundedImages(chosen), composed=composed)
 
     def load(dtype: "torch.dtype") -> "Learner":
         from mircaps_build.training.vision_language import UNPROMPTED, load_captioner

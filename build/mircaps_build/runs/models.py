@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
 from mircaps_build.engines import KEY_VARIABLE, Endpoints, Engine, EngineInfo, default_model, open_engine
-from mircaps_build.engines.interface import PICTURES_ON_A_CPU, PICTURES_ON_CUDA, REQUESTS_TO_A_SERVER
+from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, REQUESTS_TO_A_SERVER
 from mircaps_build.executors import Executor
 from mircaps_build.runs.pairing import PairedEngine
 from mircaps_core.arguments import one_or_many
@@ -26,13 +26,13 @@ class ModelOptions:
         revision: A commit, branch or tag of `model` on the Hub.
         device: `cuda`, `cuda:N`, `mps` or `cpu`, for the models that run here. By default every GPU is used.
         dtype: `bfloat16`, `float16` or `float32`, for the same.
-        max_pixels: The most pixels of a picture that a model is shown.
-        concurrency: The most requests in flight to each server, or pictures in flight, for each worker.
+        max_pixels: The most pixels of an image that a model is shown.
+        concurrency: The most requests in flight to each server, or images in flight, for each worker.
         verify: Check what is written against the pixels.
         verifier: Another model for those checks. It runs in this process unless it has an endpoint of its own.
         verifier_endpoint: The verifier's server or replicas. Unless they are among `endpoint`, their key goes in
             MIRCAPS_VERIFIER_API_KEY.
-        send_restricted: Send pictures without an open licence even to a server on another machine.
+        send_restricted: Send images without an open licence even to a server on another machine.
     """
 
     model: str | None = None
@@ -72,7 +72,7 @@ class ModelOptions:
     def batch(self) -> tuple[int, int]:
         """How many jobs the writer holds at once, on a CPU and on a GPU."""
         if self.endpoint is None:
-            return self.concurrency or PICTURES_ON_A_CPU, self.concurrency or PICTURES_ON_CUDA
+            return self.concurrency or IMAGES_ON_A_CPU, self.concurrency or IMAGES_ON_CUDA
         jobs = (self.concurrency or REQUESTS_TO_A_SERVER) * len(one_or_many(self.endpoint))
         return jobs, jobs
 

@@ -8,7 +8,7 @@ from mircaps_core.folder.store import Folder
 
 
 def shared_paths(folder: Folder, sources: Iterable[str], *models: str | None) -> list[Path]:
-    """The sources' pictures, and those of the models that are folders.
+    """The sources' images, and those of the models that are folders.
 
     A table is named after its content, so it tells this folder from another that a worker has at the same path.
     """

@@ -1,4 +1,4 @@
-"""What a model is shown of a picture."""
+"""What a model is shown of an image."""
 
 import math
 import threading
@@ -7,16 +7,16 @@ from pathlib import Path
 
 from PIL import Image
 
-from mircaps_core.pictures.reading import Pixels, decode
+from mircaps_core.images.reading import Pixels, decode
 
-# Models squeeze a picture into square tiles, and a narrower view would be distorted past recognition.
+# Models squeeze an image into square tiles, and a narrower view would be distorted past recognition.
 _MOST_ELONGATED = 2
-# Models that keep a picture's own resolution would give a small crop only a token or two.
+# Models that keep an image's own resolution would give a small crop only a token or two.
 _FEWEST_PIXELS = 336 * 336
 
 
-class SharedPicture:
-    """A picture file, decoded once by the first thread that needs it, and freed with the last job that holds it."""
+class SharedImage:
+    """An image file, decoded once by the first thread that needs it, and freed with the last job that holds it."""
 
     def __init__(self, path: Path, hidden_bottom: int) -> None:
         self._path, self._hidden_bottom = path, hidden_bottom

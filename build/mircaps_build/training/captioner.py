@@ -42,7 +42,7 @@ def train_captioner(
         training: Its `model` may also be a key of `MODELS`.
         level: `image`, `region` (on the crops) or `dense` (the grounded captions' text).
         prompt: For every example, in place of one that names the caption's aspect. BLIP and BLIP-2 take none.
-        max_pixels: The most pixels of a picture that the model is shown.
+        max_pixels: The most pixels of an image that the model is shown.
         train_vision: Also train the vision encoder.
     """
     if level not in _CONFIGS:

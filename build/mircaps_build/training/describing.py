@@ -1,4 +1,4 @@
-"""A caption for each of many pictures, from any model that `mircaps train captioner` takes or makes."""
+"""A caption for each of many images, from any model that `mircaps train captioner` takes or makes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -6,7 +6,7 @@ from functools import partial
 
 from mircaps_build.engines import Dialogue, Endpoints, Job, Request, open_engine
 from mircaps_build.training.captioner import model_named
-from mircaps_build.training.examples import open_picture
+from mircaps_build.training.examples import open_image
 from mircaps_core.errors import MircapsError
 
 _BLIP_BATCH = 16
@@ -21,7 +21,7 @@ def describe(
     device: str | None,
     max_pixels: int | None,
 ) -> Iterator[tuple[int, str]]:
-    """Each picture's place with its greedy caption, in any order. A file is a path with its `hidden_bottom`."""
+    """Each image's place with its greedy caption, in any order. A file is a path with its `hidden_bottom`."""
     request = Request(prompt, max_new_tokens)
     if model and endpoint is None and _is_blip(model := model_named(model)):
         return _by_blip(files, max_new_tokens, model, device)
@@ -35,7 +35,7 @@ def describe(
         return at, reply.text
 
     engine = open_engine(model, endpoint=endpoint, device=None if endpoint else device, max_pixels=max_pixels)
-    return engine.run(Job(partial(open_picture, *file), ask(at)) for at, file in enumerate(files))
+    return engine.run(Job(partial(open_image, *file), ask(at)) for at, file in enumerate(files))
 
 
 def _is_blip(model: str) -> bool:
@@ -58,7 +58,7 @@ def _by_blip(
     model, processor = load_model(name, choose_dtype(None, chosen))
     model.to(chosen).eval()
     for start in range(0, len(files), _BLIP_BATCH):
-        pictures = [open_picture(*file) for file in files[start : start + _BLIP_BATCH]]
-        pixels = processor.image_processor(pictures, return_tensors="pt")["pixel_values"].to(chosen, model.dtype)
+        images = [open_image(*file) for file in files[start : start + _BLIP_BATCH]]
+        pixels = processor.image_processor(images, return_tensors="pt")["pixel_values"].to(chosen, model.dtype)
         tokens = model.generate(pixel_values=pixels, max_new_tokens=max_new_tokens, do_sample=False, num_beams=1)
         yield from enumerate(map(str.strip, processor.batch_decode(tokens, skip_special_tokens=True)), start)

@@ -30,7 +30,7 @@ def train_detector(
     """Fine-tune RT-DETR, or another DETR of transformers, on the training split's boxes.
 
     Args:
-        image_size: Pictures are stretched to a square of this side.
+        image_size: Images are stretched to a square of this side.
         model_boxes: Also learn from the boxes that `mircaps ground --discover` found.
     """
     if image_size < _STRIDE or image_size % _STRIDE:
@@ -69,7 +69,7 @@ def _load(name: str, classes: list[str], image_size: int, dtype: "torch.dtype") 
 def _collate(processor: Any, examples: Sequence[Boxed]) -> dict[str, Any]:
     import torch
 
-    pixels = processor(images=[each.picture for each in examples], return_tensors="pt")["pixel_values"]
+    pixels = processor(images=[each.image for each in examples], return_tensors="pt")["pixel_values"]
     labels = [
         {"class_labels": torch.tensor(classes), "boxes": torch.tensor(boxes, dtype=torch.float32)}
         for _, classes, boxes in examples

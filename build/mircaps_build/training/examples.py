@@ -10,25 +10,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from mircaps_build.runs.views import SharedPicture
+from mircaps_build.runs.views import SharedImage
 from mircaps_core.boxes import Floats, corners_of
 from mircaps_core.chosen import ChosenRows, class_names, unlabelled_warnings
 from mircaps_core.columns import Indices, owners_of, positions, python_values, texts
 from mircaps_core.conversations import prompt_for
 from mircaps_core.errors import MircapsError
-from mircaps_core.pictures.reading import BadPicture
+from mircaps_core.images.reading import BadImage
 
 
 class Captioned(NamedTuple):
-    picture: Image.Image
+    image: Image.Image
     prompt: str
     caption: str
 
 
 class Boxed(NamedTuple):
-    """`boxes` are centres and sizes, as fractions of the picture."""
+    """`boxes` are centres and sizes, as fractions of the image."""
 
-    picture: Image.Image
+    image: Image.Image
     classes: Indices
     boxes: Floats
 
@@ -37,13 +37,13 @@ class Boxed(NamedTuple):
 def reading(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, BadPicture) as error:
+    except (OSError, BadImage) as error:
         raise MircapsError(f"{path} is missing or damaged. Run `mircaps verify`, then go on.") from error
 
 
-def open_picture(path: str, hidden_bottom: int) -> Image.Image:
+def open_image(path: str, hidden_bottom: int) -> Image.Image:
     with reading(path):
-        return SharedPicture(Path(path), hidden_bottom).whole()
+        return SharedImage(Path(path), hidden_bottom).whole()
 
 
 class CaptionExamples:
@@ -62,7 +62,7 @@ class CaptionExamples:
             self._aspects = pc.struct_field(pc.list_flatten(rows["caption_info"]), "aspect")
         self._paths, self._hidden = pc.struct_field(rows["image"], "path"), chosen.hidden_bottoms(rows["image_id"])
         if not len(self):
-            raise MircapsError("No chosen training picture has a caption. Run `mircaps caption`, or choose others.")
+            raise MircapsError("No chosen training image has a caption. Run `mircaps caption`, or choose others.")
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -70,22 +70,22 @@ class CaptionExamples:
     def __getitem__(self, at: int) -> Captioned:
         prompt = self._prompt or prompt_for(self._config, self._aspects[at].as_py())
         row = self._owners[at]
-        return Captioned(open_picture(self._paths[row].as_py(), self._hidden[row]), prompt, self._captions[at].as_py())
+        return Captioned(open_image(self._paths[row].as_py(), self._hidden[row]), prompt, self._captions[at].as_py())
 
 
 class BoxExamples:
-    """One for each labelled picture, with or without objects."""
+    """One for each labelled image, with or without objects."""
 
     def __init__(self, chosen: ChosenRows, *, model_boxes: bool) -> None:
         rows, boxes, unlabelled = chosen.labelled_pictures(model_boxes=model_boxes)
         if not len(boxes.owner):
-            raise MircapsError("No chosen training picture has a box. Choose other sources, or add --model-boxes.")
+            raise MircapsError("No chosen training image has a box. Choose other sources, or add --model-boxes.")
         boxed = set(pc.unique(boxes.category).to_pylist())
         labels = zip(rows["source"].to_pylist(), python_values(rows["labelled_categories"]), strict=True)
         label_sets = {(source, tuple(names)) for source, names in labels if names}
         self.classes = class_names(chosen.folder, boxed)
         self.notes = unlabelled_warnings(sorted(label_sets), boxed)
-        self.notes += [f"{unlabelled:,} pictures were left out: they have no box labels."] if unlabelled else []
+        self.notes += [f"{unlabelled:,} images were left out: they have no box labels."] if unlabelled else []
         self._classes = positions(boxes.category, texts(self.classes))
         self._paths, self._hidden = pc.struct_field(rows["image"], "path"), chosen.hidden_bottoms(rows["image_id"])
         self._offsets, self._corners = boxes.offsets(len(rows)), corners_of(boxes.bbox)
@@ -95,8 +95,8 @@ class BoxExamples:
 
     def __getitem__(self, at: int) -> Boxed:
         own = slice(self._offsets[at], self._offsets[at + 1])
-        picture = open_picture(self._paths[at].as_py(), self._hidden[at])
-        # A box ends where the shown picture does, and one wholly below that is no target.
-        starts, ends = np.hsplit((self._corners[own] / np.tile(picture.size, 2)).clip(0, 1), 2)
+        image = open_image(self._paths[at].as_py(), self._hidden[at])
+        # A box ends where the shown image does, and one wholly below that is no target.
+        starts, ends = np.hsplit((self._corners[own] / np.tile(image.size, 2)).clip(0, 1), 2)
         shown = (ends > starts).all(axis=1)
-        return Boxed(picture, self._classes[own][shown], np.hstack([(starts + ends) / 2, ends - starts])[shown])
+        return Boxed(image, self._classes[own][shown], np.hstack([(starts + ends) / 2, ends - starts])[shown])

@@ -24,7 +24,7 @@ class Training:
         save_every: Steps between checkpoints.
         max_minutes: Stop at a checkpoint after this long. The same call goes on from there.
         gradient_checkpointing: Less memory, for about a third more time.
-        workers: Processes that load pictures; by default some with a GPU, and none without.
+        workers: Processes that load images; by default some with a GPU, and none without.
     """
 
     out: str | os.PathLike[str]

@@ -54,7 +54,7 @@ def load_model(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 def padded(examples: Sequence[Inputs], pad_token: int) -> Inputs:
-    """One batch. Tokens are padded on the right; a picture with fewer tiles gets blank ones, which models skip."""
+    """One batch. Tokens are padded on the right; an image with fewer tiles gets blank ones, which models skip."""
     batch = {}
     for name in examples[0]:
         tensors, filler = (
@@ -79,8 +79,8 @@ class ChatEncoding:
 
     def __call__(self, example: Captioned) -> Inputs:
         chat, answered = self._chat, Request(example.prompt, answer_start=example.caption)
-        inputs = dict(chat.inputs([chat.fit(example.picture)], [answered]))
-        asked, whole = chat.tokens_after_picture(Request(example.prompt)), chat.tokens_after_picture(answered)
+        inputs = dict(chat.inputs([chat.fit(example.image)], [answered]))
+        asked, whole = chat.tokens_after_image(Request(example.prompt)), chat.tokens_after_image(answered)
         shared = sum(1 for _ in takewhile(bool, map(int.__eq__, asked, whole)))
         length = inputs["input_ids"].shape[1]
         if chat.context_length and length >= chat.context_length:
@@ -112,7 +112,7 @@ class BlipEncoding:
         words = self._processor.tokenizer.encode(example.caption, add_special_tokens=False, split_special_tokens=True)
         # A caption that is cut has no end, or the model would learn to stop in mid-sentence.
         tokens = torch.tensor([[*self._start, *[*words, self._end][: self._room + 1]]])
-        pixels = self._processor.image_processor(example.picture, return_tensors="pt")["pixel_values"]
+        pixels = self._processor.image_processor(example.image, return_tensors="pt")["pixel_values"]
         inputs = {"pixel_values": pixels, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         return _with_labels(inputs, len(self._start))
 

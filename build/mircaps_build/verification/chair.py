@@ -1,6 +1,6 @@
 """CHAIR (Rohrbach et al., "Object Hallucination in Image Captioning", 2018): how many named objects are not there.
 
-Only COCO's 80 categories count. An object is there if a picture's labels or reference captions have it.
+Only COCO's 80 categories count. An object is there if an image's labels or reference captions have it.
 """
 
 import re
@@ -142,14 +142,14 @@ class Chair:
         return found
 
     def present(self, categories: Iterable[str], references: Iterable[str] = ()) -> set[str]:
-        """What a picture holds, by its labels and its reference captions."""
+        """What an image holds, by its labels and its reference captions."""
         return {category for text in (*categories, *references) for category in self.mentions(text)}
 
     def score(self, captions: Mapping[str, Iterable[str]], present: Mapping[str, set[str]]) -> ChairScore:
-        """Both are keyed by picture."""
+        """Both are keyed by image."""
         wrong = [
-            [category not in present[picture] for category in self.mentions(caption)]
-            for picture, own in captions.items()
+            [category not in present[image] for category in self.mentions(caption)]
+            for image, own in captions.items()
             for caption in own
         ]
         return ChairScore(len(wrong), sum(map(any, wrong)), sum(map(len, wrong)), sum(map(sum, wrong)))

@@ -77,7 +77,7 @@ def calibration_for(model: str, extra: Mapping[str, Calibration]) -> Calibration
 
 
 class Verifier:
-    """For one picture. No question is asked twice, however many sentences raise it.
+    """For one image. No question is asked twice, however many sentences raise it.
 
     verdicts = yield from Verifier(calibration, known=["bus"]).check(["The bus is next to a tree."])
     """
@@ -87,7 +87,7 @@ class Verifier:
     ) -> None:
         """`known` names things that labels vouch for.
 
-        With `summary_first`, the first sentence to pass is taken to sum the picture up. Models name what stands out
+        With `summary_first`, the first sentence to pass is taken to sum the image up. Models name what stands out
         first and invent things when asked for more, so things that it left out must clear the calibration's margin.
         """
         self._margin = calibration.margin if calibration and summary_first else 0.0

@@ -1,4 +1,4 @@
-"""A source cut into runs of pictures, so that memory stays flat and a small change redoes one run."""
+"""A source cut into runs of images, so that memory stays flat and a small change redoes one run."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -14,15 +14,15 @@ from mircaps_core.columns import Column, Indices, numbers, offsets_of, positions
 from mircaps_core.folder.generated import Subjects
 from mircaps_core.schemas import TABLES
 
-# A chunk weighs its boxes, and this much for each picture. Light chunks make small changes quick, but each gives up to
+# A chunk weighs its boxes, and this much for each image. Light chunks make small changes quick, but each gives up to
 # three shards a config, and every shard slows `load_dataset` a little.
-_WEIGHT_OF_A_PICTURE = 20
+_WEIGHT_OF_PER_IMAGE = 20
 _MOST_WEIGHT = 80_000
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Pictures with their boxes and captions, all sorted by `image_id`."""
+    """Images with their boxes and captions, all sorted by `image_id`."""
 
     images: pa.Table
     boxes: pa.Table
@@ -31,7 +31,7 @@ class Chunk:
     known_keys: Keys | None = None
 
     @cached_property
-    def picture_of_box(self) -> Indices:
+    def image_of_box(self) -> Indices:
         ids, run = runs(self.boxes["image_id"])
         return positions(ids, self.images["image_id"])[run]
 
@@ -41,11 +41,11 @@ class Chunk:
 
     @cached_property
     def box_offsets(self) -> Indices:
-        return offsets_of(self.picture_of_box, len(self.images))
+        return offsets_of(self.image_of_box, len(self.images))
 
     @cached_property
-    def picture_captions(self) -> tuple[pa.Table, Indices]:
-        """The captions of whole pictures, and the row of `images` that each belongs to."""
+    def image_captions(self) -> tuple[pa.Table, Indices]:
+        """The captions of whole images, and the row of `images` that each belongs to."""
         captions = self.captions.filter(numbers(self.captions["box"]) == 0)
         return captions, positions(captions["image_id"], self.images["image_id"])
 
@@ -78,7 +78,7 @@ def chunks_of(images: pa.Table, boxes: pa.Table, captions: Iterable[pa.Table], k
 def rows_of(
     spans: Iterable[tuple[int, int]], ids: Column, table: str, pieces: Iterable[pa.Table]
 ) -> Iterator[pa.Table]:
-    """The boxes or captions of each span of the pictures `ids` in turn, from that table in pieces of any size."""
+    """The boxes or captions of each span of the images `ids` in turn, from that table in pieces of any size."""
     pieces, held = iter(pieces), TABLES[table].empty_table()
     for _, end in spans:
         while (count := _rows_before(held, ids, end)) == len(held) and (piece := next(pieces, None)) is not None:
@@ -88,9 +88,9 @@ def rows_of(
 
 
 def _spans(ids: Column, box_offsets: Indices) -> Iterator[tuple[int, int]]:
-    """A run that is too heavy is cut at its lowest hash, so cuts stay where they are as other pictures come and go."""
+    """A run that is too heavy is cut at its lowest hash, so cuts stay where they are as other images come and go."""
     hashes = hashes_of(ids)
-    weights = box_offsets + np.arange(len(box_offsets)) * _WEIGHT_OF_A_PICTURE
+    weights = box_offsets + np.arange(len(box_offsets)) * _WEIGHT_OF_PER_IMAGE
     waiting = [(0, len(ids))]
     while waiting:
         start, end = waiting.pop()
@@ -101,7 +101,7 @@ def _spans(ids: Column, box_offsets: Indices) -> Iterator[tuple[int, int]]:
             waiting += [(cut, end), (start, cut)]
 
 
-def _rows_before(rows: pa.Table, ids: Column, picture: int) -> int:
-    if picture >= len(ids):
+def _rows_before(rows: pa.Table, ids: Column, image: int) -> int:
+    if image >= len(ids):
         return len(rows)
-    return bisect_left(rows["image_id"], ids[picture].as_py(), key=pa.StringScalar.as_py)
+    return bisect_left(rows["image_id"], ids[image].as_py(), key=pa.StringScalar.as_py)

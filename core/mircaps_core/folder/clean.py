@@ -34,7 +34,7 @@ _STORED = re.compile(r"-[0-9a-f]{16}\.parquet$")
 class Removal:
     """`pictures` is None for a source that was already out."""
 
-    pictures: int | None
+    images: int | None
     purged: int
     purged_ratings: int = 0
 
@@ -48,12 +48,12 @@ class Cleaning:
 def remove(source: str, root: Root = None, *, purge: bool = False) -> Removal:
     """Take a source out of every config. Its files stay until `clean`.
 
-    What models generated for its pictures, and their ratings, are kept for when they come back, unless `purge`; even
-    then, what another source's copy of a picture uses stays. A source that is already out can be purged until `clean`.
+    What models generated for its images, and their ratings, are kept for when they come back, unless `purge`; even
+    then, what another source's copy of an image uses stays. A source that is already out can be purged until `clean`.
     """
     with writing(root) as folder:
         already_out = purge and source in folder.manifest.folders and source not in folder.manifest.sources
-        pictures, purged = None if already_out else folder.source(source).tables["images"].rows, 0
+        images, purged = None if already_out else folder.source(source).tables["images"].rows, 0
         if purge:
             hashes = (
                 _former_hashes(folder, source) if already_out else folder.table(source, "images", ["sha256"])["sha256"]
@@ -64,17 +64,17 @@ def remove(source: str, root: Root = None, *, purge: bool = False) -> Removal:
             purged = purge_generated(folder, hashes) + purge_grounding(folder, hashes)
             for caption_set in folder.manifest.caption_sets.values():
                 caption_set.use.pop(source, None)
-        # Before the commit, after which `clean` may delete the list of the pictures.
+        # Before the commit, after which `clean` may delete the list of the images.
         ratings = purge_ratings(folder, set(hashes.to_pylist())) if purge else 0
         folder.manifest.sources.pop(source, None)
         commit(folder)
-    return Removal(pictures, purged, ratings)
+    return Removal(images, purged, ratings)
 
 
 def _former_hashes(folder: Folder, source: str) -> Column:
     if not (versions := [table.select(["sha256"]) for table in folder.every_version(source, "images")]):
         raise MircapsError(
-            f"{source} is already out, and the list of its pictures is gone (`mircaps clean` deletes it), so nothing "
+            f"{source} is already out, and the list of its images is gone (`mircaps clean` deletes it), so nothing "
             f"was purged. Add or fetch it again, then run: mircaps remove {source} --purge"
         )
     return pa.concat_tables(versions)["sha256"]
@@ -83,7 +83,7 @@ def _former_hashes(folder: Folder, source: str) -> Column:
 def clean(root: Root = None, *, dry_run: bool = False) -> Cleaning:
     """Delete what the current state does not use, and the folder's superseded caches in `datasets`.
 
-    A picture, label or CSV goes only if we wrote it and nobody has changed it.
+    An image, label or CSV goes only if we wrote it and nobody has changed it.
     """
     with locked_folder(root) as folder, ExitStack() as locks:
         # An upload holds no lock on the folder, and needs its staged files and the shards that it began with.
@@ -126,7 +126,7 @@ def _sweep(paths: Iterable[str], *, delete: bool = True) -> Cleaning:
 
 
 def superseded_bytes_worth_cleaning(folder: Folder) -> int:
-    """The size of old shards, tables and caches once it is large, else 0. Quick: it looks at no picture or crop."""
+    """The size of old shards, tables and caches once it is large, else 0. Quick: it looks at no image or crop."""
     groups = (_old_parquet_files(folder), *map(files_under, _old_caches(folder)))
     size = sum(os.lstat(path).st_size for group in groups for path in group)
     return size if size >= _WORTH_MENTIONING else 0

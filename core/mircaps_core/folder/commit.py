@@ -9,7 +9,7 @@ from mircaps_core.folder.crops import forget_journal
 from mircaps_core.folder.exclusions import apply_exclusions
 from mircaps_core.folder.layout import lay_out
 from mircaps_core.folder.locks import Busy
-from mircaps_core.folder.packing import leaking_pictures, pack
+from mircaps_core.folder.packing import leaking_images, pack
 from mircaps_core.folder.readme import readme_is_current, write_readme
 from mircaps_core.folder.restrictions import remember_departures
 from mircaps_core.folder.store import Folder, Root, locked_folder, read_folder
@@ -23,7 +23,7 @@ def commit(folder: Folder, *, restore_layout: bool = False) -> list[Path]:
     """
     apply_exclusions(folder)
     remember_departures(folder)
-    for source, leaking in leaking_pictures(folder).items():
+    for source, leaking in leaking_images(folder).items():
         pack(folder, source, leaking)
     folder.manifest.root = str(folder.root)
     folder.save_manifest()

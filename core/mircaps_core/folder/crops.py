@@ -1,4 +1,4 @@
-"""The files in `crops/`. Each is named after its picture's hash and its window, so it never goes stale."""
+"""The files in `crops/`. Each is named after its image's hash and its window, so it never goes stale."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,8 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import put_small, read_small
 from mircaps_core.folder.journal import resumable
 from mircaps_core.folder.store import Folder
-from mircaps_core.pictures.fingerprint import fingerprint
-from mircaps_core.pictures.reading import BadPicture, decode, encode_crop
+from mircaps_core.images.fingerprint import fingerprint
+from mircaps_core.images.reading import BadImage, decode, encode_crop
 from mircaps_core.schemas import TABLES
 
 _WINDOW = ("left", "top", "right", "bottom")
@@ -23,7 +23,7 @@ _JOURNAL = "decoded.log"
 
 
 class Decoded(msgspec.Struct, array_like=True, gc=False):
-    """What one full decode of a picture gave."""
+    """What one full decode of an image gave."""
 
     fingerprint: bytes = b""
     checksums: bytes = b""
@@ -31,24 +31,24 @@ class Decoded(msgspec.Struct, array_like=True, gc=False):
 
 
 def plan_crops(images: pa.Table, pictures: Indices, bbox: Floats) -> pa.Table:
-    """`picture`, `name` and the window for each box; `pictures` are rows of `images`."""
+    """`image`, `name` and the window for each box; `pictures` are rows of `images`."""
     visible_height = np.maximum(numbers(images["height"]) - numbers(images["hidden_bottom"]), 1)
     frames = np.column_stack([numbers(images["width"]), visible_height]).astype(np.float64)
     window = {name: pa.array(side) for name, side in zip(_WINDOW, crop_windows(bbox, frames[pictures]).T, strict=True)}
     hashes = images["sha256"]
     stems = joined(pc.utf8_slice_codeunits(hashes, 0, 2), "/", pc.utf8_slice_codeunits(hashes, 2, 20))
     names = joined(stems.take(pictures), *(part for side in window.values() for part in ("-", side)), ".jpg")
-    return pa.table({"picture": pictures, "name": names, **window})
+    return pa.table({"image": pictures, "name": names, **window})
 
 
 def owners_of_crops(names: Column, hashes: Column) -> Indices:
-    """Which of these pictures each crop was cut from, or -1."""
+    """Which of these images each crop was cut from, or -1."""
     stems = pc.replace_substring(pc.utf8_slice_codeunits(names, 0, 21), "/", "")
     return positions(stems, pc.utf8_slice_codeunits(hashes, 0, 20))
 
 
 def plan_deep_views(images: pa.Table) -> pa.Table:
-    """An 8-bit view of each deep picture, for its rows to show: Pillow would clip the original to white."""
+    """An 8-bit view of each deep image, for its rows to show: Pillow would clip the original to white."""
     deep = np.flatnonzero(numbers(images["deep"]))
     frames = np.column_stack([np.zeros((len(images), 2)), numbers(images["width"]), numbers(images["height"])])
     return plan_crops(images, deep, frames[deep])
@@ -57,41 +57,41 @@ def plan_deep_views(images: pa.Table) -> pa.Table:
 def decode_and_crop(
     folder: Folder, source: str, paths: Sequence[str], plan: pa.Table, also: Indices
 ) -> tuple[dict[int, Decoded], pa.Table]:
-    """Cut the planned crops that the source lacks, decoding each picture once, and decode the pictures `also`.
+    """Cut the planned crops that the source lacks, decoding each image once, and decode the images `also`.
 
-    Returns what each decoded picture gave, and the source's `crops` table with the new ones.
+    Returns what each decoded image gave, and the source's `crops` table with the new ones.
     """
     held = folder.table(source, "crops")
     plan = plan.filter(~is_in(plan["name"], held["name"]))
-    plan = plan.filter(first_of_each(positions(plan["name"], plan["name"]))).sort_by("picture").combine_chunks()
-    owners = numbers(plan["picture"])
+    plan = plan.filter(first_of_each(positions(plan["name"], plan["name"]))).sort_by("image").combine_chunks()
+    owners = numbers(plan["image"])
     offsets = offsets_of(owners, len(paths)).tolist()
     windows = np.column_stack([numbers(plan[side]) for side in _WINDOW])
     names, directory = plan["name"], str(folder.crops_dir(source))
-    pictures = np.union1d(owners, also).tolist()
+    images = np.union1d(owners, also).tolist()
 
-    def names_of(picture: int) -> list[str]:
-        return list(names.slice(offsets[picture], offsets[picture + 1] - offsets[picture]).to_pylist())
+    def names_of(image: int) -> list[str]:
+        return list(names.slice(offsets[image], offsets[image + 1] - offsets[image]).to_pylist())
 
     def work(position: int) -> Decoded:
-        picture = pictures[position]
+        image = images[position]
         try:
-            pixels = decode(read_small(paths[picture]))
-        except (BadPicture, FileNotFoundError) as error:
+            pixels = decode(read_small(paths[image]))
+        except (BadImage, FileNotFoundError) as error:
             return Decoded(damage=str(error))
         checksums = b""
-        own_windows = windows[offsets[picture] : offsets[picture + 1]].tolist()
-        for name, (left, top, right, bottom) in zip(names_of(picture), own_windows, strict=True):
+        own_windows = windows[offsets[image] : offsets[image + 1]].tolist()
+        for name, (left, top, right, bottom) in zip(names_of(image), own_windows, strict=True):
             crop = encode_crop(pixels[top:bottom, left:right])
             put_small(f"{directory}/{name}", crop)
             checksums += xxh3_64_intdigest(crop).to_bytes(8, "little")
         return Decoded(fingerprint(pixels), checksums)
 
-    keys = [xxh3_64_hexdigest("|".join([paths[picture], *names_of(picture)]).encode()) for picture in pictures]
+    keys = [xxh3_64_hexdigest("|".join([paths[image], *names_of(image)]).encode()) for image in images]
     journal = folder.work_dir(source) / _JOURNAL
     results = resumable(journal, keys, work, Decoded, f"{source}: decoding and cropping", lambda _, r: not r.damage)
-    decoded = dict(zip(pictures, results, strict=True))
-    damaged = [picture for picture, result in decoded.items() if result.damage]
+    decoded = dict(zip(images, results, strict=True))
+    damaged = [image for image, result in decoded.items() if result.damage]
     checksums = np.frombuffer(b"".join(result.checksums for result in results), "<u8")
     new = table_of(TABLES["crops"], name=names.filter(~np.isin(owners, damaged)), checksum=checksums)
     return decoded, pa.concat_tables([held, new])
@@ -102,9 +102,9 @@ def ensure_crops(folder: Folder, source: str, images: pa.Table, plan: pa.Table) 
     directory = folder.images_dir(source)
     paths = [f"{directory}/{name}" for name in images["file_name"].to_pylist()]
     decoded, crops = decode_and_crop(folder, source, paths, plan, np.empty(0, np.int64))
-    for picture, result in decoded.items():
+    for image, result in decoded.items():
         if result.damage:
-            raise MircapsError(f"Cannot crop {paths[picture]}: {result.damage}. Run: mircaps verify")
+            raise MircapsError(f"Cannot crop {paths[image]}: {result.damage}. Run: mircaps verify")
     folder.set_table(source, "crops", crops.filter(is_in(crops["name"], plan["name"])))
 
 

@@ -1,4 +1,4 @@
-"""The takedown list: pictures that no build or version may hold, whatever their name or source, and their twins."""
+"""The takedown list: images that no build or version may hold under any name, and their near-duplicates."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.columns import Mask, is_in, numbers, table_of, texts, with_column
 from mircaps_core.folder.crops import owners_of_crops
 from mircaps_core.folder.files import sha256_of
-from mircaps_core.folder.kin import spread, twin_pairs, twins_of_absent
+from mircaps_core.folder.kin import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.lists import list_path, read_list, write_list
 from mircaps_core.folder.restrictions import fingerprints_of
 from mircaps_core.folder.store import Folder, digest
@@ -20,15 +20,15 @@ EXCLUDED = pa.schema(
     {
         "image_id": pa.string(),
         "sha256": pa.string(),
-        # Finds twins that come later. It is a thumbnail, so it never leaves the folder.
+        # Finds near-duplicates that come later. It is a thumbnail, so it never leaves the folder.
         "fingerprint": pa.binary(),
-        # The id that was asked for: the picture's own, or its twin's.
+        # The id that was asked for: the image's own, or its near-duplicate's.
         "request": pa.string(),
         # A lifted entry stays, so that the list of a published version cannot bring it back.
         "lifted": pa.bool_(),
     }
 )
-EXCLUDED_REASON = "picture dropped: it or a twin is on the takedown list"
+EXCLUDED_REASON = "image dropped: it or a near-duplicate is on the takedown list"
 
 _SCREENED = pa.schema({"state": pa.string()})
 _TABLE_KEYS = dict.fromkeys(("images", "boxes", "captions"), "image_id") | {"fingerprints": "sha256", "twins": "sha256"}
@@ -41,13 +41,13 @@ def excluded(folder: Folder) -> pa.Table:
 
 
 def is_excluded(folder: Folder, images: pa.Table) -> Mask:
-    """Which pictures are listed, by hash or by id."""
+    """Which images are listed, by hash or by id."""
     listed = excluded(folder)
     return is_in(images["sha256"], listed["sha256"]) | is_in(images["image_id"], listed["image_id"])
 
 
 def list_ids(folder: Folder, image_ids: Iterable[str]) -> None:
-    """Put ids on the list, again if they were lifted. The next commit takes their pictures out."""
+    """Put ids on the list, again if they were lifted. The next commit takes their images out."""
     asked = list(dict.fromkeys(image_ids))
     _set_lifted(folder, asked, False)
     listed = set(excluded(folder)["image_id"].to_pylist())
@@ -56,14 +56,14 @@ def list_ids(folder: Folder, image_ids: Iterable[str]) -> None:
 
 
 def lift_ids(folder: Folder, image_ids: Iterable[str]) -> None:
-    """Take back the requests that cover these ids, twins and all."""
+    """Take back the requests that cover these ids, near-duplicates and all."""
     _set_lifted(folder, list(image_ids), True)
 
 
 def unknown_entries(folder: Folder, published: Iterable[Exclusion]) -> list[Exclusion]:
     """The entries of a published list that the folder has never had.
 
-    Outside the paper's sources only the hash counts: the same id may name another picture in a user's own source.
+    Outside the paper's sources only the hash counts: the same id may name another image in a user's own source.
     """
     entries = read_list(folder, "excluded", EXCLUDED)
     ids, hashes = ({None, *entries[name].to_pylist()} for name in ("image_id", "sha256"))
@@ -83,12 +83,12 @@ def adopt(folder: Folder, published: Iterable[Exclusion]) -> list[str]:
     if not (gone := apply_exclusions(folder)):
         return []
     return [
-        f"The takedown list took {len(gone):,} of this folder's pictures out, such as {gone[0]}. See: mircaps exclude"
+        f"The takedown list took {len(gone):,} of this folder's images out, such as {gone[0]}. See: mircaps exclude"
     ]
 
 
 def unscreened_sources(folder: Folder) -> list[str]:
-    """The sources whose pictures have not been held against the list as it is now."""
+    """The sources whose images have not been held against the list as it is now."""
     if not list_path(folder, "excluded").exists():
         return []
     screened = set(read_list(folder, "screened", _SCREENED)["state"].to_pylist())
@@ -96,11 +96,11 @@ def unscreened_sources(folder: Folder) -> list[str]:
 
 
 def apply_exclusions(folder: Folder) -> list[str]:
-    """Take listed pictures and their twins out of the tables, and list what was found. Returns the ids taken out."""
+    """Take listed images and their near-duplicates out of the tables, and list what was found. Returns their ids."""
     if not (unscreened := unscreened_sources(folder)):
         return []
     entries = excluded(folder)
-    pairs = pa.concat_tables([twin_pairs(folder), twins_of_absent(folder, entries, unscreened)])
+    pairs = pa.concat_tables([duplicate_pairs(folder), duplicates_of_absent(folder, entries, unscreened)])
     requests = spread(_seeds(folder, entries), pairs)
     dropped = [image_id for source in folder.manifest.sources for image_id in _take_out(folder, source, requests)]
     write_list(folder, "screened", table_of(_SCREENED, state=list(_states(folder).values())))
@@ -113,7 +113,7 @@ def _states(folder: Folder) -> dict[str, str]:
 
 
 def _seeds(folder: Folder, entries: pa.Table) -> dict[str, str]:
-    """The request for each listed hash, and for the hash of each picture that has a listed id."""
+    """The request for each listed hash, and for the hash of each image that has a listed id."""
     listed = entries.select(["image_id", "sha256", "request"]).to_pylist()
     seeds = {entry["sha256"]: entry["request"] for entry in listed if entry["sha256"]}
     by_id = {entry["image_id"]: entry["request"] for entry in listed}

@@ -1,4 +1,4 @@
-"""Generated captions: kept by picture hash and box, so that they survive `remove` and a new `add`."""
+"""Generated captions: kept by image hash and box, so that they survive `remove` and a new `add`."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,16 +16,16 @@ from mircaps_core.schemas import BBOX, GENERATED_CAPTIONS
 
 
 class Subjects:
-    """What there is to describe: the pictures, and after them the boxes, in the order of their tables.
+    """What there is to describe: the images, and after them the boxes, in the order of their tables.
 
-    A subject's key depends on the picture's bytes and on the box, never on a name or a source.
+    A subject's key depends on the image's bytes and on the box, never on a name or a source.
     """
 
     def __init__(self, images: pa.Table, boxes: pa.Table, known_keys: Keys | None = None) -> None:
         owners = positions(boxes["image_id"], images["image_id"])
         self.keys = _keys(images["sha256"], boxes, owners) if known_keys is None else known_keys
-        self.pictures: Indices = np.concatenate([np.arange(len(images)), owners])
-        # As in a `captions` table: 0 for a whole picture.
+        self.images: Indices = np.concatenate([np.arange(len(images)), owners])
+        # As in a `captions` table: 0 for a whole image.
         self.boxes: Keys = np.concatenate([np.zeros(len(images), np.uint64), numbers(boxes["box"])])
 
     def find(self, keys: Column) -> Indices:
@@ -40,8 +40,8 @@ class Subjects:
 
 
 def _keys(hashes: Column, boxes: pa.Table, owners: Indices) -> Keys:
-    of_pictures = box_keys(hashes, pa.repeat("", len(hashes)), np.zeros((len(hashes), 4)))
-    return np.concatenate([of_pictures, box_keys(hashes.take(owners), boxes["category"], bbox_of(boxes))])
+    of_images = box_keys(hashes, pa.repeat("", len(hashes)), np.zeros((len(hashes), 4)))
+    return np.concatenate([of_images, box_keys(hashes.take(owners), boxes["category"], bbox_of(boxes))])
 
 
 def subjects_of(folder: Folder, source: str) -> Subjects:
@@ -107,7 +107,7 @@ def sets_in_use(folder: Folder, source: str) -> list[CaptionSet]:
 
 
 def purge_generated(folder: Folder, hashes: Column) -> int:
-    """Drop the generated captions of these pictures from every set, logs included, and say how many there were."""
+    """Drop the generated captions of these images from every set, logs included, and say how many there were."""
     sets, purged = folder.manifest.caption_sets, 0
     # Folding saves the manifest, so it is over before anything is dropped.
     for name in sets:

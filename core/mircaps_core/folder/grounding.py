@@ -1,7 +1,7 @@
-"""What `mircaps ground` makes, kept by picture hash and box so that it survives `remove` and a new `add`.
+"""What `mircaps ground` makes, kept by image hash and box so that it survives `remove` and a new `add`.
 
-Each result has a `subject`. For a mask or a description that is its box, and for a discovery its picture (see
-`generated.Subjects`). A scene's subject is its picture with all its boxes, so once they change it is not found.
+Each result has a `subject`. For a mask or a description that is its box, and for a discovery its image (see
+`generated.Subjects`). A scene's subject is its image with all its boxes, so once they change it is not found.
 """
 
 from collections.abc import Sequence
@@ -121,7 +121,7 @@ class Grounding(dict[Kind, Results]):
 
 
 class GroundedChunk:
-    """A chunk with its results. In `chunk.boxes`, each picture's discovered objects follow the source's boxes."""
+    """A chunk with its results. In `chunk.boxes`, each image's discovered objects follow the source's boxes."""
 
     def __init__(self, grounding: Grounding, chunk: Chunk) -> None:
         self._grounding = grounding
@@ -129,14 +129,14 @@ class GroundedChunk:
 
     @cached_property
     def subjects(self) -> dict[Kind, Keys]:
-        """By kind: one for each picture, or for each box."""
+        """By kind: one for each image, or for each box."""
         chunk = self.chunk
-        pictures, boxes = np.split(chunk.subjects.keys, [len(chunk.images)])
-        scenes = scene_subjects(pictures, boxes, chunk.picture_of_box)
-        return {"discoveries": pictures, "masks": boxes, "descriptions": boxes, "scenes": scenes}
+        images, boxes = np.split(chunk.subjects.keys, [len(chunk.images)])
+        scenes = scene_subjects(images, boxes, chunk.image_of_box)
+        return {"discoveries": images, "masks": boxes, "descriptions": boxes, "scenes": scenes}
 
     def rows(self, kind: Kind, columns: Sequence[str], chosen: Indices | slice = slice(None)) -> pa.Table:
-        """A row for each picture or box, or for those `chosen`. All null where there is no result."""
+        """A row for each image or box, or for those `chosen`. All null where there is no result."""
         if self._grounding.is_empty:  # spares a folder that was never grounded the hashing of its boxes
             count = len(self.chunk.images if kind in ("discoveries", "scenes") else self.chunk.boxes)
             return self._grounding[kind].rows(np.zeros(count, np.uint64)[chosen], columns)
@@ -153,10 +153,10 @@ class GroundedChunk:
         return xxh3_128_hexdigest(runs.astype("<i4").tobytes()) if (runs >= 0).any() else ""
 
 
-def scene_subjects(pictures: Keys, boxes: Keys, picture_of_box: Indices) -> Keys:
-    """The sum of a picture's subject and those of its boxes, which does not depend on their order."""
-    scenes = pictures.copy()
-    np.add.at(scenes, picture_of_box, boxes)
+def scene_subjects(images: Keys, boxes: Keys, image_of_box: Indices) -> Keys:
+    """The sum of an image's subject and those of its boxes, which does not depend on their order."""
+    scenes = images.copy()
+    np.add.at(scenes, image_of_box, boxes)
     return scenes
 
 
@@ -173,7 +173,7 @@ def may_coincide(one: Column, other: Column) -> Mask:
 
 
 def duplicates(found: pa.Table, owners: Indices, known: pa.Table, known_offsets: Indices) -> Mask:
-    """Which found boxes repeat a known box of their picture. Both tables have a `category` and coordinates."""
+    """Which found boxes repeat a known box of their image. Both tables have a `category` and coordinates."""
     counts = np.diff(known_offsets)[owners]
     one = np.repeat(np.arange(len(found)), counts)
     other = np.arange(len(one)) + np.repeat(known_offsets[owners] - (np.cumsum(counts) - counts), counts)
@@ -206,7 +206,7 @@ def fold_grounding(folder: Folder) -> None:
 
 
 def purge_grounding(folder: Folder, hashes: Column) -> int:
-    """Drop these pictures' results, which must have been folded, and say how many there were."""
+    """Drop these images' results, which must have been folded, and say how many there were."""
     parts, purged = folder.manifest.grounding.parts, 0
     for kind, schema in SCHEMAS.items():
         kept = []
@@ -229,7 +229,7 @@ def _with_discovered(chunk: Chunk, discoveries: Results) -> Chunk:
     listed = whole(discoveries.rows(chunk.subjects.keys[: len(images)], ["objects"])["objects"])
     found = pa.Table.from_struct_array(pc.list_flatten(listed))
     owners = np.repeat(np.arange(len(images)), numbers(pc.list_value_length(listed).fill_null(0)))
-    new = ~duplicates(found, owners, chunk.boxes, offsets_of(chunk.picture_of_box, len(images)))
+    new = ~duplicates(found, owners, chunk.boxes, offsets_of(chunk.image_of_box, len(images)))
     if not new.any():
         return chunk
     found, image_ids = found.filter(new), images["image_id"].take(owners[new])

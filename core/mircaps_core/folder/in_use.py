@@ -64,7 +64,7 @@ class Stretch:
         sets = [(each.origin, each.use[self._source] == "replace", parts) for each, _, parts in self._sets]
         return digest(ROWS_VERSION, self.own.digest(), sets)
 
-    def captioned_pictures(self) -> Mask:
+    def captioned_images(self) -> Mask:
         own = self.own
         described = own.captions["image_id"].filter(numbers(own.captions["box"]) == 0)
         return self._or_generated(is_in(own.images["image_id"], described), slice(len(own.images)))
@@ -102,7 +102,7 @@ class Stretch:
             wanted = (at >= 0) & numbers(rows["text"].is_valid())
             rows, at = rows.filter(wanted), at[wanted]
             own = {column: rows[column] for column in ("text", "aspect", "score")}
-            own["image_id"] = self.own.images["image_id"].take(subjects.pictures[at])
+            own["image_id"] = self.own.images["image_id"].take(subjects.images[at])
             own["note"] = joined(f"recipe={caption_set.settings['recipe']} ", rows["sampling"])
             found.append(table_of(TABLES["captions"], box=subjects.boxes[at], origin=caption_set.origin, **own))
             places.append(at * 256 + numbers(rows["rank"]))
@@ -112,9 +112,9 @@ class Stretch:
         return pa.concat_tables(found).take(first[np.argsort(place[first])])
 
     def _described(self, captions: pa.Table) -> Keys:
-        """One number for each picture or box that is described."""
-        boxes, pictures = numbers(captions["box"]), positions(captions["image_id"], self.own.images["image_id"])
-        return np.where(boxes == 0, pictures.astype(np.uint64), boxes)
+        """One number for each image or box that is described."""
+        boxes, images = numbers(captions["box"]), positions(captions["image_id"], self.own.images["image_id"])
+        return np.where(boxes == 0, images.astype(np.uint64), boxes)
 
 
 def stretches_of(folder: Folder, source: str, without: str = "") -> Iterator[Stretch]:

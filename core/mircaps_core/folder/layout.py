@@ -1,4 +1,4 @@
-"""The paper's layout (its section 2.4): YOLO labels and CSVs beside the pictures, written from our tables."""
+"""The paper's layout (its section 2.4): YOLO labels and CSVs beside the images, written from our tables."""
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ from mircaps_core.parallel import ahead
 from mircaps_core.schemas import TABLES
 from mircaps_core.spreadsheet import csv_bytes, csv_parts
 
-# Fine enough to give back every hundredth of a pixel in the largest picture.
+# Fine enough to give back every hundredth of a pixel in the largest image.
 _DECIMALS = 8
 CLASS_FILE, METADATA_TABLE = "classes.txt", "metadata.csv"
 METADATA_COLUMNS = ["file_name", "license", "attribution", "metadata"]
@@ -80,7 +80,7 @@ def class_lines(classes: list[str]) -> bytes:
 
 
 def label_names(chunk: Chunk) -> dict[str, int]:
-    """The path of each labelled picture's YOLO file in the source's directory, with the picture's row."""
+    """The path of each labelled image's YOLO file in the source's directory, with the image's row."""
     labelled = np.flatnonzero(numbers(chunk.images["labelled"]) | (np.diff(chunk.box_offsets) > 0))
     names = chunk.images["file_name"].take(labelled).to_pylist()
     return {f"labels/{name.rpartition('.')[0]}.txt": at for name, at in zip(names, labelled.tolist(), strict=True)}
@@ -88,7 +88,7 @@ def label_names(chunk: Chunk) -> dict[str, int]:
 
 def label_files(chunk: Chunk, classes: list[str]) -> Iterator[tuple[str, bytes]]:
     class_ids = positions(chunk.boxes["category"], texts(classes))
-    contents = yolo_texts(class_ids, bbox_of(chunk.boxes), frames_of(chunk.images), chunk.picture_of_box)
+    contents = yolo_texts(class_ids, bbox_of(chunk.boxes), frames_of(chunk.images), chunk.image_of_box)
     return ((name, contents[at]) for name, at in label_names(chunk).items())
 
 
@@ -114,18 +114,18 @@ def checksum_of(path: Path | str) -> int | None:
 
 
 def _global_captions(chunk: Chunk) -> pa.Table:
-    captions, pictures = chunk.picture_captions
-    names = chunk.images["file_name"].take(pictures)
+    captions, images = chunk.image_captions
+    names = chunk.images["file_name"].take(images)
     return pa.table({"file_name": names, "aspect": captions["aspect"], "caption": captions["text"]})
 
 
 def _region_captions(chunk: Chunk) -> pa.Table:
     captions, boxes = chunk.box_captions
-    pictures = chunk.picture_of_box[boxes]
+    images = chunk.image_of_box[boxes]
     return pa.table(
         {
-            "file_name": chunk.images["file_name"].take(pictures),
-            "box_index": boxes - chunk.box_offsets[pictures],
+            "file_name": chunk.images["file_name"].take(images),
+            "box_index": boxes - chunk.box_offsets[images],
             "category": chunk.boxes["category"].take(boxes),
             "aspect": captions["aspect"],
             "caption": captions["text"],

@@ -23,8 +23,8 @@ ROWS_PER_GROUP = 1000
 _SURVEYED_AHEAD = 6
 
 
-def leaking_pictures(folder: Folder) -> dict[str, Column]:
-    """For each source, the hashes of its held-out pictures that have a twin in any source's training split."""
+def leaking_images(folder: Folder) -> dict[str, Column]:
+    """For each source, the hashes of its held-out images that have a near-duplicate in any source's training split."""
     sources = folder.manifest.sources
     if not sources:
         return {}
@@ -79,12 +79,12 @@ def _grounding(folder: Folder, _files: list[StoredFile]) -> Grounding:
     return Grounding(folder)
 
 
-def _crops_of(stretch: Stretch, pictures_before: int) -> pa.Table:
+def _crops_of(stretch: Stretch, images_before: int) -> pa.Table:
     own = stretch.own
     captioned = np.flatnonzero(stretch.captioned_boxes())
-    regions = plan_crops(own.images, own.picture_of_box[captioned], bbox_of(own.boxes)[captioned])
+    regions = plan_crops(own.images, own.image_of_box[captioned], bbox_of(own.boxes)[captioned])
     plan = pa.concat_tables([regions, plan_deep_views(own.images)])
-    return with_column(plan, "picture", pa.array(numbers(plan["picture"]) + pictures_before))
+    return with_column(plan, "image", pa.array(numbers(plan["image"]) + images_before))
 
 
 def _write_shards(folder: Folder, source: str, chunk: GroundedChunk, leaks: Mask) -> list[Shard]:

@@ -1,4 +1,4 @@
-"""People's ratings: kept by picture hash, box and captions, so that they survive `remove`, a new `add` and `clean`.
+"""People's ratings: kept by image hash, box and captions, so that they survive `remove`, a new `add` and `clean`.
 
 They are one JSON line each in `ratings/answers.jsonl`, with a lock of their own, so that rating can go on while
 another command writes to the folder.
@@ -24,7 +24,7 @@ RaterName = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z", m
 
 
 class Rated(msgspec.Struct, frozen=True, gc=False):
-    """What was judged: a picture, or with `bbox` a crop of it, and the digest of the captions that were shown."""
+    """What was judged: an image, or with `bbox` a crop of it, and the digest of the captions that were shown."""
 
     sha256: Sha256
     bbox: Bbox | None
@@ -67,7 +67,7 @@ def append_ratings(folder: Folder, ratings: Iterable[Rating]) -> None:
 
 
 def purge_ratings(folder: Folder, hashes: Collection[str]) -> int:
-    """Delete the ratings of these pictures and of their crops, and say how many there were."""
+    """Delete the ratings of these images and of their crops, and say how many there were."""
     if not _answers(folder).exists():
         return 0
     with _locked(folder):

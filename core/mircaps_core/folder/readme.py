@@ -10,9 +10,9 @@ from mircaps_core.schemas import CONFIGS, SPLITS
 
 README = "README.md"
 WHY_EMPTY = {
-    "image": "it has no pictures yet. Run `mircaps fetch`, `mircaps demo` or `mircaps add PATH --name NAME`",
+    "image": "it has no images yet. Run `mircaps fetch`, `mircaps demo` or `mircaps add PATH --name NAME`",
     "region": "no box has a caption yet. Run `mircaps caption --level region`, or `mircaps add --region-captions`",
-    "grounded": "no picture has boxes yet. Run `mircaps ground`, or `mircaps add` on labelled pictures",
+    "grounded": "no image has boxes yet. Run `mircaps ground`, or `mircaps add` on labelled images",
 }
 
 

@@ -1,4 +1,4 @@
-"""Which pictures may not be redistributed: by their own terms, or as twins of such pictures, present or removed."""
+"""Which images may not be redistributed: by their own terms, or as near-duplicates of such images, even removed."""
 
 from contextlib import suppress
 
@@ -20,21 +20,21 @@ from mircaps_core.columns import (
     whole,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.kin import spread, twin_pairs, twins_of_absent
+from mircaps_core.folder.kin import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.lists import read_list, write_list
 from mircaps_core.folder.store import Folder, read_folder
 from mircaps_core.licences import UNKNOWN, is_open
 
-# Restricted pictures that are not in the folder. Without them, removing a source would clear its twins.
+# Restricted images that are not in the folder. Without them, removing a source would clear its near-duplicates.
 ABSENT = pa.schema({"source": pa.string(), "sha256": pa.string(), "fingerprint": pa.binary()})
 
-# Its CC0 covers the collection, not the pictures.
-_MAKERS_OWN_NO_PICTURE = ("dfire",)
+# Its CC0 covers the collection, not the images.
+_MAKERS_OWN_NO_IMAGE = ("dfire",)
 
 
 def source_is_restricted(source: str) -> bool:
-    """Whether none of its pictures is open, whatever licence a row states. The name decides, not how it came in."""
-    return source in _MAKERS_OWN_NO_PICTURE or (source in CATALOGUE and CATALOGUE[source].needs_consent)
+    """Whether none of its images is open, whatever licence a row states. The name decides, not how it came in."""
+    return source in _MAKERS_OWN_NO_IMAGE or (source in CATALOGUE and CATALOGUE[source].needs_consent)
 
 
 def restricted_by_terms(source: str, licences: Column) -> Mask:
@@ -45,9 +45,9 @@ def restricted_by_terms(source: str, licences: Column) -> Mask:
 
 
 def restricted_hashes(folder: Folder, *, unstated: bool = True) -> set[str]:
-    """The hashes of all pictures with restricted terms, in any source, and of all their twins.
+    """The hashes of all images with restricted terms, in any source, and of all their near-duplicates.
 
-    Without `unstated`, a user's own pictures for which they gave no licence are not restricted by that alone.
+    Without `unstated`, a user's own images for which they gave no licence are not restricted by that alone.
     """
     absent, seeds = read_list(folder, "absent", ABSENT), []
     for source in folder.manifest.sources:
@@ -56,16 +56,16 @@ def restricted_hashes(folder: Folder, *, unstated: bool = True) -> set[str]:
         if not unstated and source not in CATALOGUE:
             by_terms = by_terms & numbers(pc.not_equal(images["license"], UNKNOWN))
         seeds += images["sha256"].filter(by_terms).to_pylist()
-        # Back in its own source, a picture is judged by the terms that it has now.
+        # Back in its own source, an image is judged by the terms that it has now.
         absent = absent.filter(
             ~(numbers(pc.equal(absent["source"], source)) & is_in(absent["sha256"], images["sha256"]))
         )
-    pairs = pa.concat_tables([twin_pairs(folder), twins_of_absent(folder, absent, folder.manifest.sources)])
+    pairs = pa.concat_tables([duplicate_pairs(folder), duplicates_of_absent(folder, absent, folder.manifest.sources)])
     return set(spread(dict.fromkeys([*seeds, *absent["sha256"].to_pylist()]), pairs))
 
 
 def are_restricted(folder: Folder, image_ids: Column, *, unstated: bool = True) -> Mask:
-    """Which of these pictures are among `restricted_hashes`."""
+    """Which of these images are among `restricted_hashes`."""
     images = pa.concat_tables(
         folder.table(source, "images", ["image_id", "sha256"]) for source in folder.manifest.sources
     )
@@ -74,27 +74,27 @@ def are_restricted(folder: Folder, image_ids: Column, *, unstated: bool = True) 
 
 
 def boxless_hashes(folder: Folder) -> pa.Array:
-    """The five restricted sources' pictures, present or removed, whose boxes must not leave through a copy."""
+    """The five restricted sources' images, present or removed, whose boxes must not leave through a copy."""
     five = [name for name, source in CATALOGUE.items() if source.restricted]
     absent = read_list(folder, "absent", ABSENT)
     removed = absent.filter(is_in(absent["source"], texts(five))).select(["sha256"])
     return whole(pa.concat_tables([removed, *(folder.table(name, "images", ["sha256"]) for name in five)])["sha256"])
 
 
-def _remember(folder: Folder, pictures: pa.Table) -> None:
+def _remember(folder: Folder, images: pa.Table) -> None:
     held = read_list(folder, "absent", ABSENT)
-    keys, held_keys = (joined(table["source"], "/", table["sha256"]) for table in (pictures, held))
-    if len(new := pictures.filter(~is_in(keys, held_keys))):
+    keys, held_keys = (joined(table["source"], "/", table["sha256"]) for table in (images, held))
+    if len(new := images.filter(~is_in(keys, held_keys))):
         write_list(folder, "absent", pa.concat_tables([held, new]))
 
 
-def remember_twins(folder: Folder, hashes: list[str]) -> None:
-    """Keep pictures restricted that a published version withheld as twins of pictures which may never come here."""
+def remember_duplicates(folder: Folder, hashes: list[str]) -> None:
+    """Keep restricted what a published version withheld as near-duplicates of images which may never come here."""
     _remember(folder, table_of(ABSENT, source="", sha256=hashes))
 
 
 def remember_departures(folder: Folder) -> None:
-    """Keep the hash and fingerprint of each restricted picture that the coming commit takes out."""
+    """Keep the hash and fingerprint of each restricted image that the coming commit takes out."""
     before = read_folder(folder.root)
     for source, entry in before.manifest.sources.items():
         now = folder.manifest.sources.get(source)
@@ -107,7 +107,7 @@ def remember_departures(folder: Folder) -> None:
             gone = restricted_by_terms(source, images["license"])
             gone &= ~is_in(images["sha256"], folder.table(source, "images", ["sha256"])["sha256"])
             if source not in CATALOGUE:
-                # A user who gave no licence, and took the folder out again, has said nothing about its pictures.
+                # A user who gave no licence, and took the folder out again, has said nothing about its images.
                 gone &= numbers(pc.not_equal(images["license"], UNKNOWN))
             if gone.any():
                 hashes = images["sha256"].filter(gone)

@@ -13,23 +13,23 @@ from mircaps_core.folder.store import Folder, Root
 
 @dataclass(frozen=True)
 class Takedown:
-    # The pictures that left the dataset just now: those asked for, and their twins.
+    # The images that left the dataset just now: those asked for, and their near-duplicates.
     asked: list[str]
-    twins: list[str]
+    duplicates: list[str]
     # Ids of the paper's sources that are not in the folder. They are listed for when these are fetched.
     waiting: list[str]
 
 
 def exclude(image_ids: Iterable[str], root: Root = None) -> Takedown:
-    """Take pictures and their twins out of the dataset, and keep them out of every later build and version.
+    """Take images and their near-duplicates out of the dataset, and keep them out of every later build and version.
 
-    A `region_id` stands for its picture. The files stay on disk until `clean`.
+    A `region_id` stands for its image. The files stay on disk until `clean`.
     """
-    ids = _picture_ids(image_ids)
+    ids = _image_ids(image_ids)
     with writing(root) as folder:
         absent_sources = CATALOGUE.keys() - folder.manifest.sources.keys()
         waiting = [image_id for image_id in ids if image_id.rpartition("/")[0] in absent_sources]
-        _require(ids, {*waiting, *_held_ids(folder), *excluded(folder)["image_id"].to_pylist()}, "No picture has")
+        _require(ids, {*waiting, *_held_ids(folder), *excluded(folder)["image_id"].to_pylist()}, "No image has")
         list_ids(folder, ids)
         dropped = set(apply_exclusions(folder))
         commit(folder)
@@ -37,8 +37,8 @@ def exclude(image_ids: Iterable[str], root: Root = None) -> Takedown:
 
 
 def readmit(image_ids: Iterable[str], root: Root = None) -> int:
-    """Take back exclusions, twins included, and say how many. The pictures return with the next `add` or `fetch`."""
-    ids = _picture_ids(image_ids)
+    """Take back exclusions, near-duplicates included, and count them. Images return with the next `add` or `fetch`."""
+    ids = _image_ids(image_ids)
     with writing(root) as folder:
         before = excluded(folder)
         _require(ids, set(before["image_id"].to_pylist()), "The takedown list lacks")
@@ -48,11 +48,11 @@ def readmit(image_ids: Iterable[str], root: Root = None) -> int:
 
 
 def takedown_list(root: Root = None) -> list[dict[str, str | None]]:
-    """`image_id`, `sha256` and `request` (the id that was asked for) of each excluded picture."""
+    """`image_id`, `sha256` and `request` (the id that was asked for) of each excluded image."""
     return list(excluded(open_folder(root)).select(["image_id", "sha256", "request"]).to_pylist())
 
 
-def _picture_ids(ids: Iterable[str]) -> list[str]:
+def _image_ids(ids: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(each.partition("#")[0] for each in one_or_many(ids)))
 
 

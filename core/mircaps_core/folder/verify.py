@@ -19,7 +19,7 @@ from mircaps_core.parallel import in_parallel
 _DERIVED_TABLES = ("crops", "layout")
 _REPAIR = "Run `mircaps verify --repair`."
 REMEDIES = {
-    "picture": "Delete the damaged file, then add or fetch its source again.",
+    "image": "Delete the damaged file, then add or fetch its source again.",
     "table": "Restore it from a backup, or run `mircaps remove` and bring its source in again.",
     "generated captions": "Restore the file from a backup.",
     "grounding results": "Restore the file from a backup.",
@@ -46,7 +46,7 @@ class Verification:
 
 
 def verify(root: Root = None, *, repair: bool = False) -> Verification:
-    """Hash every picture, table, shard, crop, label and CSV. `repair` makes the derived ones among them anew."""
+    """Hash every image, table, shard, crop, label and CSV. `repair` makes the derived ones among them anew."""
     if not repair:
         return _Checker(open_folder(root)).run()
     with writing(root) as folder:
@@ -78,7 +78,7 @@ class _Checker:
         folder, entry = self._folder, self._folder.source(source)
         yield from self._stored("shard", source, [shard.file for own in entry.shards.values() for shard in own])
         listings: dict[str, tuple[str, Path, list[str], Callable[[str], Any]]] = {
-            "images": ("picture", folder.images_dir(source), ["file_name", "sha256"], _sha256_or_none),
+            "images": ("image", folder.images_dir(source), ["file_name", "sha256"], _sha256_or_none),
             "crops": ("crop", folder.crops_dir(source), ["name", "checksum"], checksum_of),
             "layout": ("label or CSV", folder.layout_dir(source), ["name", "checksum"], checksum_of),
         }

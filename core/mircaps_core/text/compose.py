@@ -82,7 +82,7 @@ def compose(
 
 
 def opening_of(image_captions: Sequence[str]) -> str:
-    """The first of a picture's captions that can open a paragraph, or nothing."""
+    """The first of an image's captions that can open a paragraph, or nothing."""
     return next((closed(caption) for caption in image_captions if not is_lone_token(caption)), "")
 
 
@@ -132,7 +132,7 @@ class _Paragraph:
         self._landmark: _Mention | None = None
         self._last_anchor: _Mention | None = None
         self._can_extend = False
-        # Wording rotates from a start that differs between pictures.
+        # Wording rotates from a start that differs between images.
         self._turn = len(opening) + int(ranked[0].bbox[0])
 
     def add(self, where: str, mentions: list[_Mention]) -> None:

@@ -80,7 +80,7 @@ _NOUNS_IN_S = frozenset(
 )
 _BEFORE_NOUNS = _ARTICLES | _ADJECTIVES | _LINKS | frozenset("from to its his her some several two three four".split())
 _HUMANS = frozenset(["person", *_PEOPLE.split()])
-# Such a place is one in the crop, and would be false of the whole picture.
+# Such a place is one in the crop, and would be false of the whole image.
 _PLACE_IN_CROP = re.compile(r" of the (?:image|picture|photo|frame|crop)| (?:fills|filling) the (?:image|frame)")
 _COMMON_OPENERS = _ARTICLES | _ADJECTIVES | frozenset(
     f"{_PEOPLE} it its he his she her they their there these some several one two three someone only part men women "
@@ -99,7 +99,7 @@ def closed(caption: str) -> str:
 
 
 def describe(caption: str, noun: Noun) -> Description | None:
-    """Return the parts of a cleansed region caption, or None if it has nothing true to add to the whole picture."""
+    """Return the parts of a cleansed region caption, or None if it has nothing true to add to the whole image."""
     if is_lone_token(caption):
         word = caption.rstrip(".").lower()
         return Description(f"{word} ", ".", Form.MODIFIER) if _are_adjectives(word) else None

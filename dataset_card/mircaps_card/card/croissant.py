@@ -18,7 +18,7 @@ from mircaps_card.card.facts import (
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.folder.files import as_json
 from mircaps_core.published import PUBLISHED, Release
-from mircaps_core.schemas import PICTURE, SPLITS
+from mircaps_core.schemas import IMAGE_CELL, SPLITS
 
 _TERMS = (
     "arrayShape", "citeAs", "column", "containedIn", "equivalentProperty", "extract", "field", "fileProperty",
@@ -69,7 +69,7 @@ def croissant(release: Release) -> dict[str, Any]:
         "@type": "sc:Dataset",
         "conformsTo": "http://mlcommons.org/croissant/1.1",
         "name": TITLE,
-        "description": f"{SUMMARY} Each picture has its own licence. Restricted pictures are listed without pixels.",
+        "description": f"{SUMMARY} Each image has its own licence. Restricted images are listed without pixels.",
         "url": page,
         "version": release.version,
         "datePublished": release.date,
@@ -81,7 +81,7 @@ def croissant(release: Release) -> dict[str, Any]:
         "isBasedOn": [*PAPERS, *homepages],
         "rai:dataLimitations": "Captions are model-labelled and may describe things that are not there. Each source "
         "labels only some categories, so objects without a box are common.",
-        "rai:personalSensitiveInformation": "Surveillance and street pictures show people who may be identifiable, "
+        "rai:personalSensitiveInformation": "Surveillance and street images show people who may be identifiable, "
         "and could be misused for privacy-invasive applications.",
         "distribution": [repository, *map(_file_set, release.columns)],
         "recordSet": [_splits(), *map(_record_set, release.columns)],
@@ -134,7 +134,7 @@ def _field(name: str, kind: pa.DataType, source: dict[str, Any], within: list[st
         kind, depth = kind.value_type, depth + 1
     if depth:
         field |= {"isArray": True, "arrayShape": ",".join(["-1"] * depth)}
-    if kind == PICTURE:
+    if kind == IMAGE_CELL:
         return field | {"dataType": "sc:ImageObject", "source": source | {"transform": {"jsonPath": "bytes"}}}
     if pa.types.is_struct(kind):
         return field | {"subField": [_field(f"{name}/{p.name}", p.type, source, [*within, p.name]) for p in kind]}

@@ -4,7 +4,7 @@ from mircaps_core.published import Release, local_config
 
 TITLE = "MIRCaps"
 SUMMARY = (
-    "Pictures from general and CCTV sources with boxes, model-labelled captions of each picture and region, and "
+    "Images from general and CCTV sources with boxes, model-labelled captions of each image and region, and "
     "grounded captions whose phrases are linked to boxes."
 )
 PAPERS = ("https://arxiv.org/abs/2606.21419", "https://arxiv.org/abs/2506.24102")
@@ -24,32 +24,32 @@ DENSEWORLD_CITATION = """@misc{li2025denseworld,
   archivePrefix = {arXiv}
 }"""
 
-_SUBJECTS = {"image": "picture", "region": "box that has captions", "grounded": "picture with a grounded caption"}
+_SUBJECTS = {"image": "image", "region": "box that has captions", "grounded": "image with a grounded caption"}
 
 COLUMNS = {
-    "image": "The picture, in its original bytes. In `region`, the crop of the box.",
+    "image": "The image, in its original bytes. In `region`, the crop of the box.",
     "image_id": "The source and the file's stem. It is the same in all configs and versions, so rows join on it.",
-    "file_name": "The picture's file name.",
-    "width": "In pixels, once the picture is upright.",
-    "height": "In pixels, once the picture is upright.",
-    "captions": "Model-labelled captions of the picture or region, unless their origin says otherwise.",
+    "file_name": "The image's file name.",
+    "width": "In pixels, once the image is upright.",
+    "height": "In pixels, once the image is upright.",
+    "captions": "Model-labelled captions of the image or region, unless their origin says otherwise.",
     "caption_info": "For each caption: its aspect, its origin, a score if it was checked, and a note.",
-    "objects": "The picture's boxes, as parallel lists. Grounded rows add descriptions, and open ones COCO RLE masks.",
+    "objects": "The image's boxes, as parallel lists. Grounded rows add descriptions, and open ones COCO RLE masks.",
     "labelled_categories": "The categories that the source labels at all. Other objects may be there without a box.",
     "metadata": "A JSON object of facts from the source, such as a bird's species.",
     "region_id": "Names the box: a hash of the image id, the category and the coordinates.",
-    "bbox": "x, y, width and height in pixels of the upright picture, from its top-left corner. Null if withheld.",
+    "bbox": "x, y, width and height in pixels of the upright image, from its top-left corner. Null if withheld.",
     "category": "The category's name, in lower case.",
     "category_id": "The paper's 15 categories (0 person to 14 watercraft), and 15 for any other.",
-    "caption": "One paragraph about the picture and its objects, in plain text.",
+    "caption": "One paragraph about the image and its objects, in plain text.",
     "spans": "The phrases of the caption that name regions: character offsets, end exclusive, with their region ids.",
     "method": "How the grounded caption was made. `composed` means by rules, from the other captions and the boxes.",
-    "source": "The dataset that the picture comes from.",
+    "source": "The dataset that the image comes from.",
     "domain": "`general` or `cctv`.",
-    "license": "The picture's licence, as an SPDX id.",
-    "attribution": "Whom to credit for the picture.",
-    "leaks": "Whether this validation or test picture has a near copy in a training split.",
-    "sha256": "The SHA-256 of the whole picture's file.",
+    "license": "The image's licence, as an SPDX id.",
+    "attribution": "Whom to credit for the image.",
+    "leaks": "Whether this validation or test image has a near copy in a training split.",
+    "sha256": "The SHA-256 of the whole image's file.",
     "original": "Null, unless the file has over 8 bits a channel: then this is the file, and `image` an 8-bit view.",
     "restriction": "Why the pixels are withheld: `terms`, `twin` or `attribution`.",
 }

@@ -23,14 +23,14 @@ from mircaps_core.schemas import SPLITS
 _MOST_TABLE_ROWS = 30
 _SIZE_CATEGORIES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M")
 _GATE_PROMPT = (
-    "Each picture is under its own licence, which its row states, and the restricted pictures are under their "
-    "sources' terms. Some pictures come from surveillance cameras and show people who may be identifiable."
+    "Each image is under its own licence, which its row states, and the restricted images are under their "
+    "sources' terms. Some images come from surveillance cameras and show people who may be identifiable."
 )
 _GATE_NOTE = "First accept the terms on this page, and sign in with `hf auth login`."
 _GATE_FIELDS = {
     "Affiliation": "text",
     "Intended use": "text",
-    "I will follow each picture's licence and each source's terms": "checkbox",
+    "I will follow each image's licence and each source's terms": "checkbox",
     "I will not use the data to identify, track or profile anyone": "checkbox",
 }
 
@@ -97,7 +97,7 @@ def _header(release: Release, rows: dict[str, dict[str, int]]) -> dict[str, Any]
         "pretty_name": facts.TITLE,
         "language": ["en"],
         "license": "other",
-        "license_name": "per-picture",
+        "license_name": "per-image",
         "license_link": f"{facts.page_of(release)}#sources-and-licences",
         "annotations_creators": ["machine-generated", "found"],
         "task_categories": ["image-to-text", "object-detection"],
@@ -123,9 +123,9 @@ def _coverage(release: Release) -> str:
 def _openness(counts: Counter[str]) -> str:
     restricted = counts["restricted pictures"]
     if not restricted:
-        return "All the pictures are here."
+        return "All the images are here."
     return (
-        f"{counts['pictures'] - restricted:,} pictures are here. The other {restricted:,} may not be redistributed, "
+        f"{counts['pictures'] - restricted:,} images are here. The other {restricted:,} may not be redistributed, "
         "so the `_restricted` configs hold their captions and hashes without pixels."
     )
 
@@ -153,14 +153,14 @@ def _sources(release: Release) -> str:
         ]
         for name, source in release.sources.items()
     )
-    return _table(["Source", "Domain", *map(str.capitalize, COUNTS), "Licences of the pictures"], rows)
+    return _table(["Source", "Domain", *map(str.capitalize, COUNTS), "Licences of the images"], rows)
 
 
 def _restrictions(release: Release, reasons: Counter[str]) -> str:
     if not reasons:
         return ""
     rows = ([f"`{name}`", meaning, reasons[name]] for name, meaning in RESTRICTIONS.items() if reasons[name])
-    text = _table(["`restriction`", "A picture is here without pixels because", "Pictures"], rows)
+    text = _table(["`restriction`", "An image is here without pixels because", "Images"], rows)
     if five := [f"`{name}`" for name in release.sources if name in CATALOGUE and CATALOGUE[name].restricted]:
         text += (
             f"\n\nAs in the paper, the boxes of {', '.join(five)} are withheld too: `bbox` is null, and there are no "
@@ -220,13 +220,13 @@ def _quality(release: Release, assessment: Assessment | None) -> str:
         ]
         for name, source in sources.items()
     )
-    text = "Means measured by `mircaps assess`, restricted pictures included."
+    text = "Means measured by `mircaps assess`, restricted images included."
     if assessment.sample:
-        text += f" Pixels and CLIPScore were measured on a random sample of {assessment.sample.size:,} pictures."
+        text += f" Pixels and CLIPScore were measured on a random sample of {assessment.sample.size:,} images."
     if assessment.clip_model:
         # Only the name, since it may be a folder on the publisher's disk.
         text += f" CLIPScore uses {_plain(PurePath(assessment.clip_model).name)}."
-    return f"{text}\n\n" + _table(["Source", *measured, "Corrupted", "Held-out pictures that leak"], rows)
+    return f"{text}\n\n" + _table(["Source", *measured, "Corrupted", "Held-out images that leak"], rows)
 
 
 def _counts_table(what: str, unit: str, counts: Counter[str]) -> str:

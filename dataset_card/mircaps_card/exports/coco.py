@@ -63,10 +63,10 @@ def write_coco(job: Job) -> None:
                 name = f"annotations/instances_{split}.json"
                 files.add_coco(name, labelled, boxes, categories=categories, licenses=listed)
                 job.tally("boxes", split, len(boxes))
-            per_picture = whole(part.rows["captions"])
-            owners = [images[at].id for at in owners_of(per_picture).tolist()]
-            if captions := list(map(_Caption, caption_ids, owners, per_picture.flatten().to_pylist())):
-                captioned = list(compress(images, numbers(per_picture.value_lengths())))
+            per_image = whole(part.rows["captions"])
+            owners = [images[at].id for at in owners_of(per_image).tolist()]
+            if captions := list(map(_Caption, caption_ids, owners, per_image.flatten().to_pylist())):
+                captioned = list(compress(images, numbers(per_image.value_lengths())))
                 files.add_coco(f"annotations/captions_{split}.json", captioned, captions, licenses=listed)
                 job.tally("captions", split, len(captions))
     job.warn_of_unlabelled()
@@ -81,7 +81,7 @@ def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_Image]:
     split_up: dict[str, list[str]] = {names: names.split("\n") if names else [] for names in set(label_sets)}
     credits = rows["attribution"].to_pylist()
     about = (terms, credits, ids, repeat(part.source), map(split_up.__getitem__, label_sets))
-    return list(map(_Image, map(coco_id, ids), job.put_pictures(part), *sizes, *about))
+    return list(map(_Image, map(coco_id, ids), job.put_images(part), *sizes, *about))
 
 
 def _annotations(job: Job, part: Part, images: list[_Image], ids: "count[int]") -> list[_Annotation]:

@@ -11,8 +11,8 @@ import msgspec
 import pyarrow as pa
 
 from mircaps_card.exports.dialects import Corners, Dialect, Frame, InternVl, Qwen
+from mircaps_card.exports.images import Images
 from mircaps_card.exports.job import Job, as_text
-from mircaps_card.exports.pictures import Pictures
 from mircaps_core.chosen import AMBIGUOUS, Part
 from mircaps_core.columns import is_in, lists, offsets_of, owners_of, texts, whole
 from mircaps_core.conversations import prompt_for
@@ -26,7 +26,7 @@ class _Exchange(msgspec.Struct, gc=False):
     image_id: str
     question: str
     answer: str
-    crop: str = ""  # shown in place of the picture
+    crop: str = ""  # shown in place of the image
 
 
 class _Turn(msgspec.Struct, gc=False):
@@ -51,14 +51,14 @@ def write_qwen(job: Job) -> None:
     options = job.options
     if options.qwen_version == "2.5" and set(options.tasks) - {"image", "dense"}:
         job.notes.append(
-            "Boxes are in pixels of the picture as Qwen2.5-VL resizes it. Train with "
+            "Boxes are in pixels of the image as Qwen2.5-VL resizes it. Train with "
             f"min_pixels={options.min_pixels} and max_pixels={options.max_pixels}, or export again with yours."
         )
 
 
 def write_internvl(job: Job) -> None:
     _write(job, InternVl(), "jsonl")
-    if length := sum(by_split["train"] for what, by_split in job.written.items() if what != "pictures"):
+    if length := sum(by_split["train"] for what, by_split in job.written.items() if what != "images"):
         entry = {"root": f"{job.out.path}/", "annotation": f"{job.out.path}/train.jsonl", "length": length}
         meta = {"mircaps": entry | {"data_augment": False, "repeat_time": 1}}
         job.out.write("meta.json", as_json(meta))
@@ -71,7 +71,7 @@ def _write(job: Job, dialect: Dialect | None, suffix: str) -> None:
             exchanges = {task: list(asked.about(task, dialect)) for task in job.options.tasks}
             used = texts(list({each.image_id for own in exchanges.values() for each in own if not each.crop}))
             shown = part._replace(rows=part.rows.filter(is_in(part.rows["image_id"], used)))
-            names = job.put_pictures(shown) if len(shown.rows) else []
+            names = job.put_images(shown) if len(shown.rows) else []
             paths = dict(zip(shown.rows["image_id"].to_pylist(), (f"images/{split}/{n}" for n in names), strict=True))
             frames = asked.frames if isinstance(dialect, InternVl) else {}
             for task, own in exchanges.items():
@@ -98,13 +98,13 @@ class _Questions:
 
     def about(self, task: str, dialect: Dialect | None) -> Iterator[_Exchange]:
         if task in ("image", "dense"):
-            return self._pictures() if task == "image" else self._dense()
+            return self._images() if task == "image" else self._dense()
         if dialect is None:
             return self._crops()
         ask = {"region": self._regions, "boxes": self._boxes, "referring": self._referring, "grounded": self._grounded}
         return ask[task](dialect)
 
-    def _pictures(self) -> Iterator[_Exchange]:
+    def _images(self) -> Iterator[_Exchange]:
         for row in _with_aspects(self._part.rows.select(["image_id", "captions", "caption_info"])):
             for prompt, caption in _asked_for(row, "image"):
                 yield _Exchange(row["image_id"], prompt, caption)
@@ -117,10 +117,10 @@ class _Questions:
         """LLaVA has no way to write a box that holds under every preprocessing, so it is shown the crop."""
         job, within = self._job, f"crops/{self._part.shard.split}/{self._part.source}"
         if rows := self._chosen_regions:
-            pictures, directory = Pictures(job.counts, copy=job.options.copy), job.out.directory(within)
+            images, directory = Images(job.counts, copy=job.options.copy), job.out.directory(within)
             for row in rows:
                 path = row["image"]["path"]
-                name = pictures.put(path, directory, row["region_id"].rpartition("#")[2])
+                name = images.put(path, directory, row["region_id"].rpartition("#")[2])
                 for prompt, caption in _asked_for(row, "region"):
                     yield _Exchange(row["image_id"], prompt, caption, f"{within}/{name}")
 

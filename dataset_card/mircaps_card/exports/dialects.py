@@ -71,7 +71,7 @@ class InternVl:
 
 @lru_cache(1024)
 def qwen_size(frame: Frame, min_pixels: int, max_pixels: int) -> Frame:
-    """The width and height at which Qwen2.5-VL sees a picture: whole patches, within the pixel budget."""
+    """The width and height at which Qwen2.5-VL sees an image: whole patches, within the pixel budget."""
     patches = [round(side / _QWEN_PATCH) for side in frame]
     pixels, area = patches[0] * patches[1] * _QWEN_PATCH**2, frame[0] * frame[1]
     if pixels > max_pixels:

@@ -18,7 +18,7 @@ from mircaps_core.arguments import one_or_many
 from mircaps_core.chosen import EVERYTHING, LEAKING, ChosenRows, Filters
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.store import digest
-from mircaps_core.pictures.reading import MOST_PIXELS
+from mircaps_core.images.reading import MOST_PIXELS
 from mircaps_core.selection import Names
 
 # Those of Qwen2.5-VL's published processor.
@@ -79,11 +79,11 @@ def export(
         splits: By default all three.
         tasks: What the examples teach, or for `webdataset` which config the samples are.
         model_boxes: Also write as labels the boxes that `mircaps ground --discover` found.
-        only_categories: Write only the chosen categories' boxes. Otherwise a picture keeps all its objects.
-        keep_leaks: Keep held-out pictures that have a twin in a training split. The `mircaps` format always does.
-        copy: Copy the pictures in place of linking them, so that the export stands alone.
+        only_categories: Write only the chosen categories' boxes. Otherwise an image keeps all its objects.
+        keep_leaks: Keep held-out images that have a near-duplicate in training. The `mircaps` format always does.
+        copy: Copy the images in place of linking them, so that the export stands alone.
         overwrite: Replace an export of other rows or with other options, once the new one is complete.
-        qwen_version: `2.5` writes boxes in pixels of the picture resized to `min_pixels`..`max_pixels`; `3`, in 0-1000.
+        qwen_version: `2.5` writes boxes in pixels of the image resized to `min_pixels`..`max_pixels`; `3`, in 0-1000.
         shard_megabytes: The size at which `webdataset` begins a new tar.
     """
     if format not in FORMATS:
@@ -107,11 +107,11 @@ def export(
     with destination(path, folder.root, format, request, overwrite=overwrite) as out:
         job = Job(chosen, out, options)
         FORMATS[format].write(job)
-        job.counts[f"pictures {LEAKING} (--keep-leaks keeps them)"] += chosen.leaking
+        job.counts[f"images {LEAKING} (--keep-leaks keeps them)"] += chosen.leaking
         written = {what: dict(by_split) for what, by_split in job.written.items() if by_split.total()}
         if not written:
             why = "; ".join(f"{count:,} {reason}" for reason, count in (+job.counts).items()) or "they have no captions"
-            raise MircapsError(f"The chosen pictures have nothing for {format}: {why}. Widen the selection.")
+            raise MircapsError(f"The chosen images have nothing for {format}: {why}. Widen the selection.")
     return Export(path, written, dict(+job.counts), job.notes)
 
 

@@ -25,13 +25,13 @@ def write_glamm(job: Job) -> None:
             split = part.shard.split
             grounded = job.chosen.beside(part, "grounded", ["caption", "spans", "objects"])
             rows = [row for row in grounded.to_pylist() if any(row["objects"]["mask"])]
-            job.counts["pictures left out: no mask"] += len(part.rows) - len(rows)
+            job.counts["images left out: no mask"] += len(part.rows) - len(rows)
             if not rows:
                 continue
             ids = texts([row["image_id"] for row in rows])
             shown = part._replace(rows=part.rows.filter(is_in(part.rows["image_id"], ids)))
             scenes, referring = [], []
-            for row, name in zip(rows, job.put_pictures(shown), strict=True):
+            for row, name in zip(rows, job.put_images(shown), strict=True):
                 referring += _referring(job, row, f"{split}/{name}")
                 if groundings := _groundings(job, row):
                     scene = {"id": coco_id(row["image_id"]), "file_name": f"{split}/{name}"}

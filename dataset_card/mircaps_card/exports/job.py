@@ -12,13 +12,13 @@ import msgspec
 import pyarrow.compute as pc
 
 from mircaps_card.exports.destination import Destination
-from mircaps_card.exports.pictures import Pictures
+from mircaps_card.exports.images import Images
 from mircaps_core.boxes import frames_of
 from mircaps_core.chosen import Boxes, ChosenRows, Part, class_names, paths_of, unlabelled_warnings
 from mircaps_core.columns import Mask, is_in, texts
 from mircaps_core.progress import progress
 
-PICTURE_COLUMNS = ["image", "image_id", "width", "height", "objects", "labelled_categories"]
+IMAGE_COLUMNS = ["image", "image_id", "width", "height", "objects", "labelled_categories"]
 
 # Trainers find their control tokens by searching the text: <image>, <ref>, <|im_end|>, [SEG] and the like.
 _TAG_START = re.compile(r"<(?=[/|_A-Za-z])")
@@ -51,9 +51,9 @@ class Job:
     _boxed: set[str] = field(default_factory=set)
 
     def parts(self, columns: Sequence[str] = ()) -> Iterator[Part]:
-        """The chosen pictures, a shard at a time."""
+        """The chosen images, a shard at a time."""
         with progress("Exporting", sum(shard.file.rows for _, shard in self.chosen.shards)) as advance:
-            for part in self.chosen.parts([*PICTURE_COLUMNS, *columns]):
+            for part in self.chosen.parts([*IMAGE_COLUMNS, *columns]):
                 yield part
                 advance(part.shard.file.rows)
 
@@ -71,7 +71,7 @@ class Job:
 
     def labelled(self, part: Part) -> Mask:
         has_labels = self.chosen.labelled(part, model_boxes=self.options.model_boxes)
-        self.counts["pictures left out of the box labels: their source has none for them"] += int((~has_labels).sum())
+        self.counts["images left out of the box labels: their source has none for them"] += int((~has_labels).sum())
         return has_labels
 
     def boxes(self, part: Part) -> Boxes:
@@ -89,14 +89,14 @@ class Job:
     def warn_of_unlabelled(self) -> None:
         self.notes += unlabelled_warnings(sorted(self._label_sets), self._boxed)
 
-    def put_pictures(self, part: Part, *, smallest: int = 0) -> list[str]:
-        """Each picture's path below `images/<split>/`."""
-        pictures = Pictures(self.counts, copy=self.options.copy, smallest=smallest)
+    def put_images(self, part: Part, *, smallest: int = 0) -> list[str]:
+        """Each image's path below `images/<split>/`."""
+        images = Images(self.counts, copy=self.options.copy, smallest=smallest)
         directory = self.out.directory(f"images/{part.shard.split}/{part.source}")
-        self.tally("pictures", part.shard.split, len(part.rows))
+        self.tally("images", part.shard.split, len(part.rows))
         ids, sides = part.rows["image_id"].to_pylist(), frames_of(part.rows).min(axis=1).tolist()
         return [
-            f"{part.source}/{pictures.put(path, directory, image_id.partition('/')[2], side)}"
+            f"{part.source}/{images.put(path, directory, image_id.partition('/')[2], side)}"
             for path, image_id, side in zip(paths_of(part.rows), ids, sides, strict=True)
         ]
 

@@ -1,4 +1,4 @@
-"""The paper's own layout: a directory for each source, with its pictures, YOLO labels and CSVs."""
+"""The paper's own layout: a directory for each source, with its images, YOLO labels and CSVs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -6,8 +6,8 @@ from itertools import groupby
 
 import pyarrow as pa
 
+from mircaps_card.exports.images import Images
 from mircaps_card.exports.job import Job
-from mircaps_card.exports.pictures import Pictures
 from mircaps_core.chosen import Part
 from mircaps_core.columns import Column, is_in, texts
 from mircaps_core.folder import layout
@@ -24,7 +24,7 @@ def write_paper(job: Job) -> None:
 
 
 def _tallied(job: Job, part: Part) -> Column:
-    job.tally("pictures", part.shard.split, len(part.rows))
+    job.tally("images", part.shard.split, len(part.rows))
     job.tally("boxes", part.shard.split, len(job.boxes(part).owner))
     return part.rows["image_id"]
 
@@ -32,7 +32,7 @@ def _tallied(job: Job, part: Part) -> Column:
 def _write_source(job: Job, source: str, ids: Column) -> None:
     folder, out = job.chosen.folder, job.out
     top, originals = folder.layout_dir(source).name, folder.images_dir(source)
-    pictures, directory = Pictures(job.counts, copy=job.options.copy, verbatim=True), out.directory(f"{top}/images")
+    images, directory = Images(job.counts, copy=job.options.copy, verbatim=True), out.directory(f"{top}/images")
     out.directory(f"{top}/labels")
     out.write_label(f"{out.path}/{top}/{layout.CLASS_FILE}", layout.class_lines(job.classes))
     tables: dict[str, Callable[[Chunk], pa.Table]] = {
@@ -44,7 +44,7 @@ def _write_source(job: Job, source: str, ids: Column) -> None:
         files = {name: stack.enter_context(out.open(f"{top}/{name}")) for name in tables}
         for number, chunk in enumerate(_chosen_chunks(job, source, ids)):
             for name in chunk.images["file_name"].to_pylist():
-                pictures.put(f"{originals}/{name}", directory, name.rpartition(".")[0])
+                images.put(f"{originals}/{name}", directory, name.rpartition(".")[0])
             for name, text in layout.label_files(chunk, job.classes):
                 out.write_label(f"{out.path}/{top}/{name}", text)
             for name, table in tables.items():

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from mircaps_card.exports.images import upright_jpeg
 from mircaps_card.exports.job import Job
-from mircaps_card.exports.pictures import upright_jpeg
 from mircaps_core.progress import Advance, progress
 from mircaps_core.schemas import SPLITS
 from mircaps_core.stripes import mixed_stripes, read_stripe
@@ -57,10 +57,10 @@ def _one_shard(job: Job, split: str, samples: Iterator[tuple[int, Row]]) -> Iter
 
 
 def _add_sample(job: Job, archive: tarfile.TarFile, key: str, row: Row) -> None:
-    picture = upright_jpeg(row.pop("image")["path"], job.counts)
+    image = upright_jpeg(row.pop("image")["path"], job.counts)
     row.pop("context", None)  # a path on this machine
     caption = row["caption"] if "caption" in row else next(iter(row["captions"]), "")
-    for suffix, data in (("jpg", picture), ("json", msgspec.json.encode(row)), ("txt", caption.encode())):
+    for suffix, data in (("jpg", image), ("json", msgspec.json.encode(row)), ("txt", caption.encode())):
         member = tarfile.TarInfo(f"{key}.{suffix}")
         member.size = len(data)
         archive.addfile(member, io.BytesIO(data))

@@ -10,7 +10,7 @@ from mircaps_core.boxes import frames_of
 from mircaps_core.columns import positions, texts
 from mircaps_core.folder.layout import yolo_texts
 
-# Ultralytics skips a picture with a shorter side.
+# Ultralytics skips an image with a shorter side.
 _SMALLEST_SIDE = 10
 _COMMON = {"task": "detect", "mode": "train", "imgsz": 640, "amp": True, "cos_lr": True}
 _RECIPES: dict[str, dict[str, Any]] = {
@@ -32,7 +32,7 @@ def write_yolo(job: Job) -> None:
         if part.source == "images":  # Ultralytics looks for a label by replacing the path's last /images/
             part = part._replace(source="images.source")
         directory = job.out.directory(f"labels/{split}/{part.source}").rpartition("/")[0]
-        for name, text in zip(job.put_pictures(part, smallest=_SMALLEST_SIDE), labels, strict=True):
+        for name, text in zip(job.put_images(part, smallest=_SMALLEST_SIDE), labels, strict=True):
             job.out.write_label(f"{directory}/{name.rpartition('.')[0]}.txt", text)
         job.tally("boxes", split, len(boxes.owner))
     if job.written:
@@ -41,10 +41,10 @@ def write_yolo(job: Job) -> None:
 
 
 def _write_settings(job: Job) -> None:
-    present = job.written["pictures"]
+    present = job.written["images"]
     checked_on = next(split for split in ("validation", "test", "train") if split in present)
     if checked_on != "validation":
-        job.notes.append(f"Warning: no picture is in validation, and Ultralytics needs some: `val` is {checked_on}.")
+        job.notes.append(f"Warning: no image is in validation, and Ultralytics needs some: `val` is {checked_on}.")
     data: dict[str, Any] = {"train": "images/train", "val": f"images/{checked_on}"}
     data |= {"test": "images/test"} if "test" in present else {}
     _write_yaml(job, "data.yaml", data | {"names": dict(enumerate(job.classes))})

@@ -93,7 +93,7 @@ def check_documents(directory: Path) -> None:
         # As a visitor sees it: an escape could hide a path, or make other text look like one.
         text = html.unescape((directory / name).read_text(encoding="utf-8"))
         if public_text(text, Exposure.NO_PIXELS) != text:
-            raise Unfit(name, "holds a local path or an embedded picture")
+            raise Unfit(name, "holds a local path or an embedded image")
 
 
 class _SourceCheck:
@@ -104,7 +104,7 @@ class _SourceCheck:
         self._restricted = is_in(hashes, clearance.restricted) | restricted_by_terms(source, images["license"])
         self._boxless = is_in(hashes, clearance.boxless)
         self._excluded = is_excluded(folder, images)
-        # Adding the picture's row ties each recorded checksum to one picture.
+        # Adding the image's row ties each recorded checksum to one image.
         crops = folder.table(source, "crops")
         self._crops = np.sort(numbers(crops["checksum"]) + owners_of_crops(crops["name"], hashes).astype(np.uint64))
 
@@ -132,12 +132,12 @@ class _SourceCheck:
         """Each thing that can be wrong, and the rows of which it is true. Each test relies on those before it."""
         at = positions(rows["image_id"], self._images["image_id"])
         yield "a row of another source", (at < 0) | _differs(rows["source"], self._source)
-        yield "a hash that is not its picture's", _differs(rows["sha256"], self._images["sha256"].take(at))
-        yield "a picture on the takedown list", self._excluded[at]
+        yield "a hash that is not its image's", _differs(rows["sha256"], self._images["sha256"].take(at))
+        yield "an image on the takedown list", self._excluded[at]
         if "image" in rows.column_names:
-            yield "a restricted picture", self._restricted[at] | restricted_by_terms(self._source, rows["license"])
-            yield "a picture without the attribution that its licence asks for", lacks_credit(rows)
-            yield "pixels that are not those of its picture", self._foreign_pixels(config, rows, at)
+            yield "a restricted image", self._restricted[at] | restricted_by_terms(self._source, rows["license"])
+            yield "an image without the attribution that its licence asks for", lacks_credit(rows)
+            yield "pixels that are not those of its image", self._foreign_pixels(config, rows, at)
             names = pc.struct_field(rows["image"], "path")
             yield "a local path", numbers(pc.match_substring_regex(names, r"[/\\]").fill_null(False))
             yield "a local path", _unscrubbed(rows.drop_columns("image"), np.ones(len(rows), bool), Exposure.EVERYTHING)
@@ -146,8 +146,8 @@ class _SourceCheck:
         yield "a withheld box", boxless & _has_box(rows)
         if "method" in rows.column_names:
             yield "a caption composed from withheld boxes", boxless & is_composed(rows["method"])
-        yield "a local path or a picture in its text", _unscrubbed(rows, ~boxless, Exposure.NO_PIXELS)
-        yield "a local path, a picture or a box in its text", _unscrubbed(rows, boxless, Exposure.NO_BOXES)
+        yield "a local path or an image in its text", _unscrubbed(rows, ~boxless, Exposure.NO_PIXELS)
+        yield "a local path, an image or a box in its text", _unscrubbed(rows, boxless, Exposure.NO_BOXES)
 
     def _foreign_pixels(self, config: str, rows: pa.Table, at: Indices) -> Mask:
         pixels, hashes = whole(pc.struct_field(rows["image"], "bytes")), rows["sha256"]

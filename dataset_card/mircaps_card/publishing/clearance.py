@@ -12,11 +12,11 @@ from mircaps_core.columns import Mask, is_in, numbers, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.restrictions import boxless_hashes, restricted_by_terms, restricted_hashes
 from mircaps_core.folder.store import Folder
-from mircaps_core.published import NO_CREDIT, TERMS, TWIN
+from mircaps_core.published import DUPLICATE, NO_CREDIT, TERMS
 
 RESTRICTIONS = {
     TERMS: "its terms are non-commercial, no-derivatives or unknown",
-    TWIN: "it is a twin of a picture with such terms",
+    DUPLICATE: "it is a near-duplicate of an image with such terms",
     NO_CREDIT: "its licence asks for credit, and it has no attribution",
 }
 
@@ -25,16 +25,16 @@ RESTRICTIONS = {
 class Clearance:
     folder: Folder
     sources: tuple[str, ...]
-    # Hashes of pictures whose pixels stay here, and of those whose boxes do too.
+    # Hashes of images whose pixels stay here, and of those whose boxes do too.
     restricted: pa.Array
     boxless: pa.Array
 
-    def pictures(self, source: str) -> pa.Table:
-        """The source's `images` table, with `restriction` (null for an open picture) and `boxless`."""
+    def images(self, source: str) -> pa.Table:
+        """The source's `images` table, with `restriction` (null for an open image) and `boxless`."""
         images = self.folder.table(source, "images")
         restriction = np.full(len(images), None, object)
         restriction[lacks_credit(images)] = NO_CREDIT
-        restriction[is_in(images["sha256"], self.restricted)] = TWIN
+        restriction[is_in(images["sha256"], self.restricted)] = DUPLICATE
         restriction[restricted_by_terms(source, images["license"])] = TERMS
         images = images.append_column("restriction", texts(restriction.tolist()))
         return images.append_column("boxless", pa.array(is_in(images["sha256"], self.boxless)))
@@ -59,7 +59,7 @@ def choose_sources(folder: Folder, include: Iterable[str]) -> tuple[str, ...]:
         images = folder.table(name, "images", ["image_id", "license", "attribution"])
         if len(bare := images.filter(lacks_credit(images) & ~restricted_by_terms(name, images["license"]))):
             raise MircapsError(
-                f"{len(bare):,} pictures of {name}, such as {bare['image_id'][0]}, are under {bare['license'][0]}, "
+                f"{len(bare):,} images of {name}, such as {bare['image_id'][0]}, are under {bare['license'][0]}, "
                 f"which asks for credit, but have no attribution. "
                 f"Run: mircaps add PATH --name {name} --attribution TEXT"
             )

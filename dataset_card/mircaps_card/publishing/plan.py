@@ -1,4 +1,4 @@
-"""Which rows go into which shard and row group. No picture is read here."""
+"""Which rows go into which shard and row group. No image is read here."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from mircaps_core.schemas import CONFIGS, SPLITS
 
 SHARD_BYTES = 128_000_000
 GROUPS_PER_SHARD = 4
-# A row's text counts as a constant, so that new captions never move a picture to another shard or row group.
+# A row's text counts as a constant, so that new captions never move an image to another shard or row group.
 _TEXT_BYTES = {"image": 4000, "region": 1000, "grounded": 16_000}
 _PLACES = 1 << 24
 
@@ -33,22 +33,22 @@ class ShardPlan:
     # The local shards of one source, config and split, and the chosen rows, counted through all of them.
     files: tuple[StoredFile, ...]
     rows: Indices
-    # For each chosen row: its row in the source's `images` table, and the bytes of its picture or crop.
-    pictures: Indices
+    # For each chosen row: its row in the source's `images` table, and the bytes of its image or crop.
+    images: Indices
     sizes: Indices
     # Where each row group starts among the chosen rows, and the last one ends.
     groups: list[int]
     weight: int
 
 
-def plan_source(folder: Folder, source: str, pictures: pa.Table, shard_bytes: int, report: Report) -> list[ShardPlan]:
-    """`pictures` is `Clearance.pictures(source)`."""
+def plan_source(folder: Folder, source: str, images: pa.Table, shard_bytes: int, report: Report) -> list[ShardPlan]:
+    """`pictures` is `Clearance.images(source)`."""
     plans: list[ShardPlan] = []
     for config in CONFIGS:
         shards = [shard for name, shard in folder.manifest.shards(config) if name == source]
         for split in SPLITS:
             if files := tuple(shard.file for shard in shards if shard.split == split):
-                rows = _LocalRows(folder, source, config, files, pictures, report)
+                rows = _LocalRows(folder, source, config, files, images, report)
                 plans += rows.plans(config, split, rows.is_open & rows.is_wanted, shard_bytes)
                 plans += rows.plans(restricted_name(config), split, ~rows.is_open & rows.is_wanted, shard_bytes)
     return plans
@@ -89,15 +89,15 @@ class _LocalRows:
         source: str,
         config: str,
         files: tuple[StoredFile, ...],
-        pictures: pa.Table,
+        images: pa.Table,
         report: Report,
     ) -> None:
-        self._source, self._files, self._pictures = source, files, pictures
-        is_open, boxless = numbers(pictures["restriction"].is_null()), numbers(pictures["boxless"])
+        self._source, self._files, self._images = source, files, images
+        is_open, boxless = numbers(images["restriction"].is_null()), numbers(images["boxless"])
         owners, sizes, wanted = [], [], []
         for file in files:
             rows = folder.read(file, ["image_id", "image.path", *(["caption", "method"] * (config == "grounded"))])
-            own = positions(rows["image_id"], pictures["image_id"])
+            own = positions(rows["image_id"], images["image_id"])
             paths = pc.struct_field(rows["image"], "path").filter(is_open[own])
             size = np.zeros(len(rows), np.int64)
             size[is_open[own]] = np.fromiter(map(file_size, python_values(paths)), np.int64, len(paths))
@@ -109,20 +109,18 @@ class _LocalRows:
         self.is_wanted: Mask = np.concatenate(wanted)
         self._weights = self._sizes + _TEXT_BYTES[config]
         if config == "image":
-            for row in np.flatnonzero(self.is_open & numbers(pictures["deep"])[self._owners]).tolist():
-                self._weights[row] += file_size(
-                    f"{folder.images_dir(source)}/{pictures['file_name'][self._owners[row]]}"
-                )
+            for row in np.flatnonzero(self.is_open & numbers(images["deep"])[self._owners]).tolist():
+                self._weights[row] += file_size(f"{folder.images_dir(source)}/{images['file_name'][self._owners[row]]}")
 
     def plans(self, config: str, split: str, chosen: Mask, shard_bytes: int) -> list[ShardPlan]:
         rows = np.flatnonzero(chosen)
         if not len(rows):
             return []
         owners = self._owners[rows]
-        # The regions of one picture stay together.
+        # The regions of one image stay together.
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
         weights, offsets = np.add.reduceat(self._weights[rows], starts), np.append(starts, len(rows))
-        ids = self._pictures["image_id"].take(owners[starts]).to_pylist()
+        ids = self._images["image_id"].take(owners[starts]).to_pylist()
         priorities = np.array([_hash(f"cut {image_id}") for image_id in ids], np.int64)
         runs = sorted(pairwise(stable_cuts(weights, priorities, shard_bytes)), key=lambda run: _hash(ids[run[0]]))
         plans = []
@@ -137,7 +135,7 @@ class _LocalRows:
                     config=config,
                     files=self._files,
                     rows=own,
-                    pictures=self._owners[own],
+                    images=self._owners[own],
                     sizes=self._sizes[own],
                     groups=(offsets[start:][groups] - offsets[start]).tolist(),
                     weight=int(weights[start:end].sum()),

@@ -51,7 +51,7 @@ def describe(
         sources[name] = PublishedSource(
             kind="paper" if entry.kind == "paper" else "user",
             domain=entry.domain,
-            # What all its pictures hide: a copy of another source's picture may hide more.
+            # What all its images hide: a copy of another source's image may hide more.
             hidden_bottom=pc.min(images["hidden_bottom"]).as_py(),
             counts={what: tally["counts"][what] for what in COUNTS},
             licences=dict(sorted(tally["licences"].items())),

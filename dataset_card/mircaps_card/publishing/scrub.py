@@ -31,7 +31,7 @@ _IDENTIFIERS = {"image_id", "region_id", "region_ids", "file_name", "sha256"}
 
 
 class Exposure(Enum):
-    """How much of a picture is published. The value matches what its text must not hold."""
+    """How much of an image is published. The value matches what its text must not hold."""
 
     EVERYTHING = _DIRECTORY
     NO_PIXELS = f"{_DIRECTORY}|{_EMBEDDED}"

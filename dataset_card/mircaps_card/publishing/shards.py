@@ -18,20 +18,20 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL, read_small
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import PUBLISHED, local_config
-from mircaps_core.schemas import PICTURE, ROWS
+from mircaps_core.schemas import IMAGE_CELL, ROWS
 
 PIXEL_COLUMNS = ("image.bytes", "original")
 
 
 def write_shard(
-    folder: Folder, source: str, pictures: pa.Table, plan: ShardPlan, target: Path, group_bytes: int
+    folder: Folder, source: str, images: pa.Table, plan: ShardPlan, target: Path, group_bytes: int
 ) -> list[str]:
     """Write the file, holding one row group at a time. Returns the `image_id` of each row whose text was scrubbed."""
     schema, partial, changed = PUBLISHED[plan.config], target.with_name(target.name + PARTIAL), []
     target.parent.mkdir(parents=True, exist_ok=True)
     with pq.ParquetWriter(partial, schema, **_writer_options(schema.remove_metadata())) as writer:
         for (start, end), local in zip(pairwise(plan.groups), _local_groups(folder, plan), strict=True):
-            own = pictures.take(plan.pictures[start:end])
+            own = images.take(plan.images[start:end])
             if "image" in schema.names:
                 rows, cleaned = scrubbed(local.drop_columns("image"), Exposure.EVERYTHING)
                 added = {"image": _embedded(whole(local["image"]), plan.sizes[start:end])}
@@ -55,7 +55,7 @@ def _writer_options(schema: pa.Schema) -> dict[str, Any]:
     pq.write_table(schema.empty_table(), empty)
     text = [column.path for column in pq.ParquetFile(empty.getvalue()).schema if column.path not in PIXEL_COLUMNS]
     return {
-        # Pictures are stored as they are, so that Xet finds the same bytes in other configs and versions.
+        # Images are stored as they are, so that Xet finds the same bytes in other configs and versions.
         "compression": dict.fromkeys(text, "zstd") | dict.fromkeys(PIXEL_COLUMNS, "none"),
         # One new value would renumber a dictionary, and so change every page after it.
         "use_dictionary": False,
@@ -109,12 +109,12 @@ def _embedded(cells: pa.Array, sizes: Indices) -> pa.Array:
                 start += count
     data = pa.Array.from_buffers(pa.large_binary(), len(sizes), [None, pa.py_buffer(offsets), buffer])
     names = pc.replace_substring_regex(paths, r"^.*[/\\]", "")
-    return pa.StructArray.from_arrays([data.cast(pa.binary()), names], fields=list(PICTURE))
+    return pa.StructArray.from_arrays([data.cast(pa.binary()), names], fields=list(IMAGE_CELL))
 
 
-def _originals(folder: Folder, source: str, pictures: pa.Table) -> pa.Array:
-    """The file of each picture whose `image` is only an 8-bit view of it."""
-    directory, files = folder.images_dir(source), zip(numbers(pictures["deep"]), pictures["file_name"], strict=True)
+def _originals(folder: Folder, source: str, images: pa.Table) -> pa.Array:
+    """The file of each image whose `image` is only an 8-bit view of it."""
+    directory, files = folder.images_dir(source), zip(numbers(images["deep"]), images["file_name"], strict=True)
     return pa.array([read_small(f"{directory}/{name}") if deep else None for deep, name in files], pa.binary())
 
 

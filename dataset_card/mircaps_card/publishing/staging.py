@@ -85,25 +85,25 @@ class Staging:
                 (self.directory / (name + ending)).unlink(missing_ok=True)
 
     def _write_source(self, source: str) -> list[str]:
-        pictures = self.clearance.pictures(source)
+        images = self.clearance.images(source)
         for restriction, meaning in RESTRICTIONS.items():
-            ids = pictures["image_id"].filter(pc.equal(pictures["restriction"], restriction))
-            self.report.add_all(f"picture published without pixels: {meaning}", ids)
-        plans = plan_source(self.clearance.folder, source, pictures, self.shard_bytes, self.report)
+            ids = images["image_id"].filter(pc.equal(images["restriction"], restriction))
+            self.report.add_all(f"image published without pixels: {meaning}", ids)
+        plans = plan_source(self.clearance.folder, source, images, self.shard_bytes, self.report)
         self._require_space(source, plans)
         # Large ones first, so that no core is left alone with one at the end.
         plans.sort(key=lambda plan: -plan.weight)
-        write = partial(self._write_shard, source, pictures)
+        write = partial(self._write_shard, source, images)
         for image_ids in in_parallel(write, plans, f"{source}: writing shards"):
             self.report.add_all(_SCRUBBED, texts(image_ids))
         return [plan.path for plan in plans]
 
-    def _write_shard(self, source: str, pictures: pa.Table, plan: ShardPlan) -> list[str]:
+    def _write_shard(self, source: str, images: pa.Table, plan: ShardPlan) -> list[str]:
         target, folder = self.directory / plan.path, self.clearance.folder
-        write = partial(write_shard, folder, source, pictures, plan, target, self.shard_bytes // GROUPS_PER_SHARD)
+        write = partial(write_shard, folder, source, images, plan, target, self.shard_bytes // GROUPS_PER_SHARD)
         if self.marks is None:
             return write()
-        terms = [pictures[name].take(plan.pictures).to_pylist() for name in ("restriction", "boxless")]
+        terms = [images[name].take(plan.images).to_pylist() for name in ("restriction", "boxless")]
         recipe = digest(plan.path, plan.files, plan.rows.tolist(), plan.groups, terms, str(PUBLISHED[plan.config]))
 
         def mark() -> Path:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.columns import Column
-from mircaps_core.published import TWIN, local_config
+from mircaps_core.published import DUPLICATE, local_config
 
 
 class Tally(defaultdict[str, Counter[str]]):
@@ -42,7 +42,7 @@ class Tally(defaultdict[str, Counter[str]]):
             if level != config:
                 counts["restricted pictures"] += len(rows)
                 self._count("restrictions", rows["restriction"])
-                self._count("twins", rows["sha256"].filter(pc.equal(rows["restriction"], TWIN)))
+                self._count("twins", rows["sha256"].filter(pc.equal(rows["restriction"], DUPLICATE)))
 
     def _count(self, topic: str, values: Column) -> None:
         for found in pc.value_counts(values).to_pylist():

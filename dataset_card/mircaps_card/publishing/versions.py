@@ -19,7 +19,7 @@ from mircaps_core.folder.commit import commit, open_folder, writing
 from mircaps_core.folder.exclusions import adopt, unknown_entries, unscreened_sources
 from mircaps_core.folder.files import as_json, replace_file
 from mircaps_core.folder.locks import locked, locked_output, replace_output
-from mircaps_core.folder.restrictions import remember_twins
+from mircaps_core.folder.restrictions import remember_duplicates
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.published import Exclusion, Gate, Release, parse_release
 from mircaps_core.report import Report
@@ -64,7 +64,7 @@ def publish(
 ) -> Publication:
     """Publish the folder as version `X.Y.Z` of the Hub dataset `ORG/NAME`: one commit, then the tag `vX.Y.Z`.
 
-    Restricted pictures go out without pixels, and every staged file is checked for that before anything is sent.
+    Restricted images go out without pixels, and every staged file is checked for that before anything is sent.
 
     Args:
         include: The user's own sources to publish beside the paper's.
@@ -158,13 +158,13 @@ def _workspace(folder: Folder, repo: str) -> Iterator[Path]:
 def _honouring(folder: Folder, published: list[Exclusion], last: Release | None, report: Report) -> Folder:
     """The folder, once it keeps its own takedowns, and what the repository knows from any other publisher's folder."""
     new = unknown_entries(folder, published)
-    # Without all of the last version's sources, this folder may not see why those pictures were withheld.
-    twins = last.twins if last and last.sources.keys() - folder.manifest.sources.keys() else []
-    if not (new or twins or unscreened_sources(folder)):
+    # Without all of the last version's sources, this folder may not see why those images were withheld.
+    duplicates = last.twins if last and last.sources.keys() - folder.manifest.sources.keys() else []
+    if not (new or duplicates or unscreened_sources(folder)):
         return folder
     with writing(folder.root) as current:
         report.notes += adopt(current, published)
-        remember_twins(current, twins)
+        remember_duplicates(current, duplicates)
         commit(current)
     if new:
         report.notes.append(f"{len(new):,} entries of the repository's takedown list were new, and now apply here too.")
@@ -188,8 +188,8 @@ def _publication(
     missing = [name for name in IN_PAPER if name not in release.sources]
     if 0 < len(missing) < len(IN_PAPER):
         notes.append(
-            f"This version lacks {', '.join(missing)}. A twin of a restricted picture is recognised only if that "
-            "picture has been in the folder."
+            f"This version lacks {', '.join(missing)}. A copy of a restricted image is recognised only if that "
+            "image has been in the folder."
         )
     # A dry run also works on a read-only folder.
     if written := folder.root / "published" / "report.csv" if os.access(folder.root, os.W_OK) else None:

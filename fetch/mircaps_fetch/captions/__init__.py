@@ -1,1 +1,1 @@
-"""Caption files, and joining them to pictures and boxes."""
+"""Caption files, and joining them to images and boxes."""

@@ -54,16 +54,16 @@ def _floats(columns: list[Column]) -> Floats:
 
 
 def rows_by_coordinates(
-    targets: Targets, pictures: Indices, values: Floats, formats: tuple[str, ...], stated: StatedCategories, file: str
+    targets: Targets, images: Indices, values: Floats, formats: tuple[str, ...], stated: StatedCategories, file: str
 ) -> Indices:
     """The label row that each record means, or a Miss. The format, and pixels or fractions, come from the data."""
     usable = np.isfinite(values).all(axis=1)
     fractions = usable.any() and np.median(values[usable].max(axis=1)) <= 1
-    frames = np.tile(targets.frames[pictures], 2)
-    # Fractions with three decimals are off by more than two pixels in a large picture.
+    frames = np.tile(targets.frames[images], 2)
+    # Fractions with three decimals are off by more than two pixels in a large image.
     tolerance = np.maximum(_TOLERANCE, frames.max(axis=1) * 0.001 * fractions)
     pixels = values * frames if fractions else values
-    results = {name: _nearest(targets, pictures, _as_corners(pixels, name), tolerance, stated) for name in formats}
+    results = {name: _nearest(targets, images, _as_corners(pixels, name), tolerance, stated) for name in formats}
     best = max(results, key=lambda name: np.count_nonzero(results[name] >= 0))
     found = results[best]
     for rival, theirs in results.items():
@@ -85,13 +85,13 @@ def _as_corners(values: Floats, name: str) -> Floats:
 
 
 def _nearest(
-    targets: Targets, pictures: Indices, corners: Floats, tolerance: Floats, stated: StatedCategories
+    targets: Targets, images: Indices, corners: Floats, tolerance: Floats, stated: StatedCategories
 ) -> Indices:
     rows = targets.rows
-    found = np.full(len(pictures), Miss.NO_SUCH_BOX, np.int64)
+    found = np.full(len(images), Miss.NO_SUCH_BOX, np.int64)
     # A record may give the box as its label file does, or as it was turned upright and clipped.
     forms = [rows.given, corners_of(rows.bbox)]
-    for records, candidates in _candidates(targets, pictures, corners, tolerance, forms):
+    for records, candidates in _candidates(targets, images, corners, tolerance, forms):
         distance = np.fmin(*(np.abs(form[candidates] - corners[records]).max(axis=1) for form in forms))
         near = distance <= tolerance[records]
         found[records[near]] = Miss.OTHER_CATEGORY
@@ -110,23 +110,23 @@ def _nearest(
 
 
 def _candidates(
-    targets: Targets, pictures: Indices, corners: Floats, tolerance: Floats, forms: list[Floats]
+    targets: Targets, images: Indices, corners: Floats, tolerance: Floats, forms: list[Floats]
 ) -> Iterator[tuple[Indices, Indices]]:
-    """Pairs of a record and a row of its picture whose left edges are near, found by sorting: crowds are large."""
+    """Pairs of a record and a row of its image whose left edges are near, found by sorting: crowds are large."""
     span = 1e6
 
-    def position(picture: Indices, left: Floats) -> Floats:
-        return np.asarray(picture * span + np.nan_to_num(left, nan=-span / 3).clip(-span / 3, span / 3))
+    def position(image: Indices, left: Floats) -> Floats:
+        return np.asarray(image * span + np.nan_to_num(left, nan=-span / 3).clip(-span / 3, span / 3))
 
     moved = np.flatnonzero(np.abs(forms[0][:, 0] - forms[1][:, 0]) > 0.01)
     listed = np.concatenate([np.arange(len(forms[0])), moved])
-    edges = position(targets.rows.picture[listed], np.concatenate([forms[0][:, 0], forms[1][moved, 0]]))
+    edges = position(targets.rows.image[listed], np.concatenate([forms[0][:, 0], forms[1][moved, 0]]))
     order = np.argsort(edges)
-    listed, edges, wanted = listed[order], edges[order], position(pictures, corners[:, 0])
+    listed, edges, wanted = listed[order], edges[order], position(images, corners[:, 0])
     first = np.searchsorted(edges, wanted - tolerance)
     counts = np.searchsorted(edges, wanted + tolerance, "right") - first
     batches = np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1
-    for batch in np.split(np.arange(len(pictures)), batches):
+    for batch in np.split(np.arange(len(images)), batches):
         own = counts[batch]
         records = np.repeat(batch, own)
         yield records, listed[first[records] + np.arange(len(records)) - np.repeat(np.cumsum(own) - own, own)]

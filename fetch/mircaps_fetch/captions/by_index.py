@@ -11,8 +11,8 @@ from mircaps_fetch.captions.categories import StatedCategories
 from mircaps_fetch.captions.misses import Miss
 from mircaps_fetch.intake.label_rows import LabelRows
 
-# A file that counts from 0 and has no 0 is unlikely once it covers this many pictures.
-_PICTURES_THAT_SHOULD_SHOW_A_ZERO = 3
+# A file that counts from 0 and has no 0 is unlikely once it covers this many images.
+_IMAGES_THAT_SHOULD_SHOW_A_ZERO = 3
 # One reading wins when the rows that only it explains outnumber the rival's by this much.
 _DECISIVE = 10
 
@@ -36,7 +36,7 @@ class _Reading(NamedTuple):
 
 def rows_by_index(
     rows: LabelRows,
-    pictures: Indices,
+    images: Indices,
     index: Indices,
     stated: StatedCategories,
     counting: Counting,
@@ -55,11 +55,11 @@ def rows_by_index(
     undecided = stated.given and not plain_form and counting.start is None
     scopes = (True,) if counting.per_category else (False, True) if undecided else (False,)
     results = {
-        reading: _read_as(reading, rows, pictures, index, stated)
+        reading: _read_as(reading, rows, images, index, stated)
         for reading in (_Reading(start, scope) for scope in scopes for start in starts)
     }
     best = max(results, key=lambda reading: np.count_nonzero(results[reading] >= 0))
-    few = len(np.unique(pictures[index >= 0])) < _PICTURES_THAT_SHOULD_SHOW_A_ZERO
+    few = len(np.unique(images[index >= 0])) < _IMAGES_THAT_SHOULD_SHOW_A_ZERO
     for rival, theirs in results.items():
         ours = results[best]
         differing: Mask = (theirs >= 0) & (theirs != ours)
@@ -79,14 +79,12 @@ def rows_by_index(
     ], f"{file}: the data shows that its boxes are counted as by {best.option}." if surprising else None
 
 
-def _read_as(
-    reading: _Reading, rows: LabelRows, pictures: Indices, index: Indices, stated: StatedCategories
-) -> Indices:
+def _read_as(reading: _Reading, rows: LabelRows, images: Indices, index: Indices, stated: StatedCategories) -> Indices:
     position = index - reading.start
     if reading.per_category:
-        found = rows.nth_of_category(pictures, stated.category_codes(), position)
+        found = rows.nth_of_category(images, stated.category_codes(), position)
     else:
-        first = rows.offsets[pictures]
-        found = np.where((position >= 0) & (first + position < rows.offsets[pictures + 1]), first + position, -1)
+        first = rows.offsets[images]
+        found = np.where((position >= 0) & (first + position < rows.offsets[images + 1]), first + position, -1)
     found = np.where(found < 0, np.where(index < 0, Miss.NO_KEY, Miss.NO_SUCH_BOX), found)
     return stated.cross_check(found)

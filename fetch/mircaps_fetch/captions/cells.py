@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from mircaps_core.columns import Column, texts, whole
 from mircaps_core.errors import MircapsError
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.spreadsheet import without_formula_guard
 from mircaps_fetch.captions.json_cells import MOST_COLUMNS, RECORDS_PER_BATCH, check_cells, json_columns
 from mircaps_fetch.tree import Member
@@ -22,8 +22,8 @@ from mircaps_fetch.tree import Member
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _LONGEST_START = 1_000_000
-_EXTENSIONS = "|".join(suffix[1:] for suffix in sorted(PICTURE_SUFFIXES))
-_PICTURE_NAME = re.compile(rf"(?i).+\.({_EXTENSIONS})(#\d+)?")
+_EXTENSIONS = "|".join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))
+_IMAGE_NAME = re.compile(rf"(?i).+\.({_EXTENSIONS})(#\d+)?")
 _SWALLOWED_ROW = rf"(?i)[\r\n][^\r\n]*\.({_EXTENSIONS})\"?[{_SEPARATORS}]"
 _FIRST_CHARACTER = re.compile(rb"\s*(\S)")
 
@@ -38,7 +38,7 @@ class Cells(NamedTuple):
 
 
 def read_cells(file: Member, is_header: Callable[[Sequence[str]], bool]) -> Cells:
-    """Rows above the first that `is_header`, or that names a picture, are a title and are passed over."""
+    """Rows above the first that `is_header`, or that names an image, are a title and are passed over."""
     if file.suffix in (".xlsx", ".xls", ".ods", ".parquet", ".numbers"):
         raise MircapsError(f"{file.path} is not a text file. Save it as CSV (UTF-8).")
     data = file.text().encode()
@@ -77,8 +77,8 @@ def _tidied(file: Member, column: pa.Array) -> Column:
     return column
 
 
-def names_a_picture(cell: str) -> bool:
-    return _PICTURE_NAME.fullmatch(cell) is not None
+def names_an_image(cell: str) -> bool:
+    return _IMAGE_NAME.fullmatch(cell) is not None
 
 
 def _find_start(
@@ -92,10 +92,10 @@ def _find_start(
         if len(rows[0][0]) > MOST_COLUMNS:
             raise MircapsError(f"{file.path} has over {MOST_COLUMNS:,} columns, the limit.")
         for row, separator in rows:
-            if len(row) > 1 and is_header(row) and not any(map(names_a_picture, row)):
+            if len(row) > 1 and is_header(row) and not any(map(names_an_image, row)):
                 return separator, row, True, offset + len(line.encode())
         for row, separator in sorted(rows, key=lambda pair: len(pair[0][0])):
-            if any(row[1:]) and any(map(names_a_picture, row)):
+            if any(row[1:]) and any(map(names_an_image, row)):
                 # A full row just above the data is a header, though not one that the caller knows.
                 if above and sum(map(bool, header := _split(above[-1], separator))) > 1:
                     return separator, header, True, offset
@@ -104,7 +104,7 @@ def _find_start(
             above.append(line)
         offset += len(line.encode())
     raise MircapsError(
-        f"{file.path} has no header that names a picture column; it starts {''.join(above)[:200]!r}. "
+        f"{file.path} has no header that names an image column; it starts {''.join(above)[:200]!r}. "
         "Start it with a header such as `file_name,caption`, or name the columns with --columns."
     )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_fetch.captions.misses import Miss
 
 _SEPARATOR = re.compile(r"[_#.-]")
@@ -26,16 +26,16 @@ _LONGEST_TAIL = 80
 
 @dataclass(frozen=True)
 class CropName:
-    picture: int
+    image: int
     index: str = ""
     category: str = ""
     bbox: str = ""
 
 
-def parse_crop_name(name: str, find_picture: Callable[[str], int], is_class: Callable[[str], bool]) -> CropName:
-    """Split the name where the start names a picture and the rest a box. Two such places make it ambiguous."""
+def parse_crop_name(name: str, find_image: Callable[[str], int], is_class: Callable[[str], bool]) -> CropName:
+    """Split the name where the start names an image and the rest a box. Two such places make it ambiguous."""
     stem, dot, suffix = name.rpartition(".")
-    stem = stem if dot + suffix.lower() in PICTURE_SUFFIXES else name
+    stem = stem if dot + suffix.lower() in IMAGE_SUFFIXES else name
     readings = set()
     for separator in _SEPARATOR.finditer(stem, max(0, len(stem) - _LONGEST_TAIL)):
         rest = stem[separator.end() :]
@@ -48,10 +48,8 @@ def parse_crop_name(name: str, find_picture: Callable[[str], int], is_class: Cal
             category = next(filter(is_class, (category, category.replace("_", " "))), "")
             if not category:
                 continue
-        if (picture := find_picture(stem[: separator.start()])) != Miss.UNKNOWN_PICTURE:
-            readings.add(
-                CropName(picture, parts.get("index", ""), category, re.sub("[_-]", " ", parts.get("bbox", "")))
-            )
+        if (image := find_image(stem[: separator.start()])) != Miss.UNKNOWN_IMAGE:
+            readings.add(CropName(image, parts.get("index", ""), category, re.sub("[_-]", " ", parts.get("bbox", ""))))
     if len(readings) == 1:
         return readings.pop()
-    return CropName(Miss.SEVERAL_PICTURES if readings else Miss.UNKNOWN_PICTURE)
+    return CropName(Miss.SEVERAL_IMAGES if readings else Miss.UNKNOWN_IMAGE)

@@ -55,8 +55,8 @@ def aspect_named(name: str) -> str | None:
     return _ASPECT_SPELLINGS.get(squeezed(name))
 
 
-def picture_column(header: Sequence[str], overrides: Mapping[str, str]) -> int | None:
-    """The column that names the picture, for files that hold something other than captions."""
+def image_column(header: Sequence[str], overrides: Mapping[str, str]) -> int | None:
+    """The column that names the image, for files that hold something other than captions."""
     return meanings_of(header, overrides).columns.get("picture")
 
 

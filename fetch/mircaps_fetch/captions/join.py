@@ -1,4 +1,4 @@
-"""Joining caption rows to pictures and boxes. What cannot be joined for certain is kept aside."""
+"""Joining caption rows to images and boxes. What cannot be joined for certain is kept aside."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,16 +32,16 @@ class JoinOptions:
 
 @dataclass
 class Joined:
-    """For each record of `rows`: its picture or a Miss, and for a region its label row or a Miss."""
+    """For each record of `rows`: its image or a Miss, and for a region its label row or a Miss."""
 
     rows: CaptionRows
-    picture: Indices
+    image: Indices
     label_row: Indices | None = None
     # Something that a user of these captions should know, for each record or for all.
     note: Column | str | None = None
 
     def keys_as_text(self, records: Indices) -> tuple[Column, Column | str]:
-        """What these records gave for the picture, and for the box."""
+        """What these records gave for the image, and for the box."""
         keys = {meaning: column.take(records) for meaning, column in self.rows.keys.items()}
         given = [meaning for meaning in _BOX_KEYS if meaning in keys and self.label_row is not None]
         parts = [part for meaning in given for part in (f" {meaning}=", keys[meaning])]
@@ -49,14 +49,14 @@ class Joined:
 
 
 class Captions(Protocol):
-    """Anything that can say which picture or box each of its captions belongs to."""
+    """Anything that can say which image or box each of its captions belongs to."""
 
     def join(self, targets: Targets, report: Report) -> Joined: ...
 
 
 @dataclass(frozen=True)
 class FileCaptions:
-    """A caption file whose keys refer to the labels that come with the pictures."""
+    """A caption file whose keys refer to the labels that come with the images."""
 
     file: CaptionFile
     options: JoinOptions = field(default_factory=JoinOptions)
@@ -74,34 +74,34 @@ class FileCaptions:
             or coordinates_in(rows.keys, rows.headers)
         ):
             raise MircapsError(
-                f"{self.file.member.path} has columns that name boxes, so its captions are not of whole pictures. "
+                f"{self.file.member.path} has columns that name boxes, so its captions are not of whole images. "
                 "Give it as --region-captions."
             )
-        return Joined(rows, find_pictures(rows, targets))
+        return Joined(rows, find_images(rows, targets))
 
 
-def find_pictures(rows: CaptionRows, targets: Targets) -> Indices:
+def find_images(rows: CaptionRows, targets: Targets) -> Indices:
     return targets.names.find_all(rows.keys["picture"], rows.file.within, rows.headers["picture"].endswith("id"))
 
 
 def region_keys(rows: CaptionRows, targets: Targets) -> tuple[Indices, Indices, dict[str, Column]]:
-    """Each record's picture or a Miss; the records of pictures that were kept; and the keys of those."""
-    pictures, keys = _spelled_out(rows, targets)
-    known = np.flatnonzero(pictures >= 0)
-    known = known[targets.keeper[pictures[known]] >= 0]
-    if len(known) < len(pictures):
+    """Each record's image or a Miss; the records of images that were kept; and the keys of those."""
+    images, keys = _spelled_out(rows, targets)
+    known = np.flatnonzero(images >= 0)
+    known = known[targets.keeper[images[known]] >= 0]
+    if len(known) < len(images):
         keys = {meaning: column.take(known) for meaning, column in keys.items()}
-    return pictures, known, keys
+    return images, known, keys
 
 
 def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str, Column]]:
-    """Each record's picture, and its keys with those that a crop's name holds spelled out."""
+    """Each record's image, and its keys with those that a crop's name holds spelled out."""
     keys = dict(rows.keys)
-    pictures = find_pictures(rows, targets) if "picture" in keys else None
-    # If none of the names is a picture's, they may be crops'.
-    named = pictures is not None and (pictures != Miss.UNKNOWN_PICTURE).any()
-    if pictures is not None and named and ("index" in keys or coordinates_in(keys, rows.headers)):
-        return pictures, keys
+    images = find_images(rows, targets) if "picture" in keys else None
+    # If none of the names is an image's, they may be crops'.
+    named = images is not None and (images != Miss.UNKNOWN_IMAGE).any()
+    if images is not None and named and ("index" in keys or coordinates_in(keys, rows.headers)):
+        return images, keys
     classes = {category_of(name) for name in (*targets.rows.class_names, *filter(None, targets.rows.categories))}
     names, codes = distinct(keys.get("crop", keys.get("picture")))
     found: dict[str, int] = {}
@@ -112,49 +112,49 @@ def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str
         return found[name]
 
     crops = [parse_crop_name(name, find, lambda name: category_of(name) in classes) for name in names]
-    of_crops = np.array([crop.picture for crop in crops], np.int64)[codes]
-    # Crop names that are all of an unknown form say nothing, and a picture's only box still joins.
-    if pictures is not None and (of_crops >= 0).sum() <= (0 if "crop" in keys else (pictures >= 0).sum()):
-        return pictures, keys
+    of_crops = np.array([crop.image for crop in crops], np.int64)[codes]
+    # Crop names that are all of an unknown form say nothing, and an image's only box still joins.
+    if images is not None and (of_crops >= 0).sum() <= (0 if "crop" in keys else (images >= 0).sum()):
+        return images, keys
     for meaning in ("index", "category", "bbox"):
         if meaning not in keys and any(spelled := [getattr(crop, meaning) for crop in crops]):
             keys[meaning] = texts(spelled).take(codes)
-    if "crop" in keys and pictures is not None:
-        return np.where((pictures == of_crops) | (pictures < 0), pictures, Miss.NO_KEY), keys
+    if "crop" in keys and images is not None:
+        return np.where((images == of_crops) | (images < 0), images, Miss.NO_KEY), keys
     return of_crops, keys
 
 
 def join_regions(rows: CaptionRows, targets: Targets, options: JoinOptions, report: Report) -> Joined:
     """By coordinates if the file has them, else by index, else where only one box can be meant."""
     file = rows.file.member.path
-    pictures, known, keys = region_keys(rows, targets)
+    images, known, keys = region_keys(rows, targets)
     stated = StatedCategories(targets.rows, keys.get("category"), len(known))
     if coordinates := coordinates_in(keys, rows.headers):
         values, formats = coordinates
         formats = (options.bbox_format,) if options.bbox_format else formats
-        found = rows_by_coordinates(targets, pictures[known], values, formats, stated, file)
+        found = rows_by_coordinates(targets, images[known], values, formats, stated, file)
     elif "index" in keys:
         plain = rows.headers.get("index") == "boxindex"
         index = whole_numbers(keys["index"])
-        _refuse_other_numbers(index, np.diff(targets.rows.offsets)[pictures[known]], plain, file)
+        _refuse_other_numbers(index, np.diff(targets.rows.offsets)[images[known]], plain, file)
         found, note = rows_by_index(
-            targets.rows, pictures[known], index, stated, options.counting, plain_form=plain, file=file
+            targets.rows, images[known], index, stated, options.counting, plain_form=plain, file=file
         )
         report.notes += [note] if note else []
     else:
-        found = only_candidate(targets, pictures[known], stated)
+        found = only_candidate(targets, images[known], stated)
         if not stated.given and np.count_nonzero(found == Miss.SEVERAL_BOXES) > len(found) / 2:
             raise MircapsError(
                 f"{file} does not say which box each caption is of. Add a box_index column or the box's coordinates, "
-                "or name the column with --columns index=NAME. For captions of whole pictures, use --captions."
+                "or name the column with --columns index=NAME. For captions of whole images, use --captions."
             )
-    label_rows = np.full(len(pictures), Miss.PICTURE_DROPPED, np.int64)
+    label_rows = np.full(len(images), Miss.IMAGE_DROPPED, np.int64)
     label_rows[known] = found
-    return Joined(rows, pictures, label_rows)
+    return Joined(rows, images, label_rows)
 
 
 def _refuse_other_numbers(index: Indices, box_counts: Indices, plain: bool, file: str) -> None:
-    """Row numbers and annotation ids run past their pictures' boxes, and the small ones would fit by chance."""
+    """Row numbers and annotation ids run past their images' boxes, and the small ones would fit by chance."""
     beyond = np.count_nonzero((index > box_counts) | ((index == 0) & (box_counts == 0)))
     if beyond > max(1, len(index) / (2 if plain else 10)):
         raise MircapsError(
@@ -164,16 +164,14 @@ def _refuse_other_numbers(index: Indices, box_counts: Indices, plain: bool, file
         )
 
 
-def only_candidate(targets: Targets, pictures: Indices, stated: StatedCategories) -> Indices:
-    """The picture's only box, or its only box of the stated category."""
+def only_candidate(targets: Targets, images: Indices, stated: StatedCategories) -> Indices:
+    """The image's only box, or its only box of the stated category."""
     rows = targets.rows
     if stated.given:
-        first, second = (
-            rows.nth_of_category(pictures, stated.category_codes(), np.full(len(pictures), n)) for n in (0, 1)
-        )
+        first, second = (rows.nth_of_category(images, stated.category_codes(), np.full(len(images), n)) for n in (0, 1))
         return np.where(first < 0, Miss.NO_SUCH_BOX, np.where(second >= 0, Miss.SEVERAL_BOXES, first))
-    counts = np.diff(rows.offsets)[pictures]
-    return np.where(counts == 1, rows.offsets[pictures], np.where(counts, Miss.SEVERAL_BOXES, Miss.NO_SUCH_BOX))
+    counts = np.diff(rows.offsets)[images]
+    return np.where(counts == 1, rows.offsets[images], np.where(counts, Miss.SEVERAL_BOXES, Miss.NO_SUCH_BOX))
 
 
 def whole_numbers(column: Column) -> Indices:

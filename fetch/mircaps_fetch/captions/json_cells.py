@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from mircaps_core.columns import Column, texts
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.lenient_json import decode_json, json_lines
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
 from mircaps_fetch.tree import Member
 
 MOST_COLUMNS = 1000
@@ -59,7 +59,7 @@ def _records(data: bytes) -> Iterable[Any]:
     if "annotations" in document:
         return _coco_records(document)
     record = {key: decode_json(value) for key, value in document.items()}
-    if record and all(name.lower().endswith(tuple(PICTURE_SUFFIXES)) for name in record):
+    if record and all(name.lower().endswith(tuple(IMAGE_SUFFIXES)) for name in record):
         return [{"file_name": name, "caption": captions} for name, captions in record.items()]
     return [record]
 

@@ -1,4 +1,4 @@
-"""Facts about pictures, such as a bird's species, from a file with one row for each."""
+"""Facts about images, such as a bird's species, from a file with one row for each."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN
 from mircaps_core.report import Report
 from mircaps_fetch.captions.cells import read_cells
-from mircaps_fetch.captions.headers import picture_column, squeezed
+from mircaps_fetch.captions.headers import image_column, squeezed
 from mircaps_fetch.captions.misses import REASONS, Miss
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.labels.model import Picture, own_licence
 from mircaps_fetch.tree import Member
 
@@ -24,26 +24,24 @@ def apply_metadata(
     file: Member,
     within: str,
     columns: Mapping[str, str],
-    pictures: list[Picture],
+    images: list[Picture],
     keepers: Indices,
-    names: PictureNames,
+    names: ImageNames,
     report: Report,
 ) -> None:
-    """`license` and `attribution` columns set those; every other column goes into the picture's `metadata`.
+    """`license` and `attribution` columns set those; every other column goes into the image's `metadata`.
 
-    A picture may have several rows, as for each of its ships, and takes those of its byte duplicates.
+    An image may have several rows, as for each of its ships, and takes those of its byte duplicates.
     """
-    cells = read_cells(file, lambda row: picture_column(row, columns) is not None)
+    cells = read_cells(file, lambda row: image_column(row, columns) is not None)
     if not cells.columns:
         return
     # `1_fgvc_aircraft_models.csv` without a header holds models.
     topic = file.stem.rpartition("_")[2].lower()
     header = cells.header or ["file_name", *(f"{topic}_{n}" if n > 1 else topic for n in range(1, len(cells.columns)))]
-    key = picture_column(header, columns)
+    key = image_column(header, columns)
     if key is None:
-        raise MircapsError(
-            f"{file.path} has the columns {', '.join(header)}. Name the picture's: --columns picture=NAME"
-        )
+        raise MircapsError(f"{file.path} has the columns {', '.join(header)}. Name the image's: --columns picture=NAME")
     by_number = squeezed(header[key]).endswith("id")
     values: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
     for row in zip(*(column.to_pylist() for column in cells.columns), strict=True):
@@ -58,21 +56,21 @@ def apply_metadata(
     for (at, name), own in values.items():
         if sum(map(len, own)) > LONGEST_FACT:
             raise MircapsError(
-                f"{file.path} gives {pictures[at].member.path} over {LONGEST_FACT:,} characters of {name}, the limit. "
+                f"{file.path} gives {images[at].member.path} over {LONGEST_FACT:,} characters of {name}, the limit. "
                 "Leave that column out."
             )
-        _set(pictures[at], name, list(own))
+        _set(images[at], name, list(own))
 
 
-def _set(picture: Picture, name: str, values: list[str]) -> None:
+def _set(image: Picture, name: str, values: list[str]) -> None:
     value = "; ".join(values)
     if name in ("license", "licence"):
-        picture.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or picture.license
+        image.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or image.license
     elif name == "attribution":
-        picture.attribution = value
+        image.attribution = value
     else:
         facts: Any = None
         if name == "metadata":
             with suppress(ValueError):
                 facts = decode_json(value.encode())
-        picture.metadata = (picture.metadata or {}) | (facts if isinstance(facts, dict) else {name: value})
+        image.metadata = (image.metadata or {}) | (facts if isinstance(facts, dict) else {name: value})

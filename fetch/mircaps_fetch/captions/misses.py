@@ -6,9 +6,9 @@ from enum import IntEnum
 class Miss(IntEnum):
     """Stands where a position would, for a caption that has none."""
 
-    UNKNOWN_PICTURE = -1
-    SEVERAL_PICTURES = -2
-    PICTURE_DROPPED = -3
+    UNKNOWN_IMAGE = -1
+    SEVERAL_IMAGES = -2
+    IMAGE_DROPPED = -3
     NO_KEY = -4
     NO_SUCH_BOX = -5
     SEVERAL_BOXES = -6
@@ -19,9 +19,9 @@ class Miss(IntEnum):
 
 
 REASONS = {
-    Miss.UNKNOWN_PICTURE: "no picture has that name",
-    Miss.SEVERAL_PICTURES: "several pictures have that name",
-    Miss.PICTURE_DROPPED: "its picture was dropped",
+    Miss.UNKNOWN_IMAGE: "no picture has that name",
+    Miss.SEVERAL_IMAGES: "several pictures have that name",
+    Miss.IMAGE_DROPPED: "its picture was dropped",
     Miss.NO_KEY: "its box key is missing or not a number",
     Miss.NO_SUCH_BOX: "the picture has no such box",
     Miss.SEVERAL_BOXES: "it fits several boxes",

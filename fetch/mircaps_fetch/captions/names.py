@@ -1,4 +1,4 @@
-"""Which picture a name in a caption file means."""
+"""Which image a name in a caption file means."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Indices, distinct, numbers, positions, runs, texts
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.splits import without_roboflow_suffix
 from mircaps_fetch.captions.misses import Miss
 from mircaps_fetch.labels.model import Picture
@@ -18,18 +18,18 @@ from mircaps_fetch.labels.pairing import Namesakes, folded, place_of
 _CAPTION_NUMBER = re.compile(r"#\d+$")
 
 
-class PictureNames:
-    """Finds pictures by path, file name or stem, whatever the letter case. It never chooses among namesakes.
+class ImageNames:
+    """Finds images by path, file name or stem, whatever the letter case. It never chooses among namesakes.
 
-    `contents` are equal for pictures with equal bytes, and `ids` are the image ids; both are "" where unknown.
+    `contents` are equal for images with equal bytes, and `ids` are the image ids; both are "" where unknown.
     """
 
-    def __init__(self, pictures: Sequence[Picture], contents: Sequence[str], ids: Sequence[str]) -> None:
-        self._pictures, self._contents, self._ids = pictures, contents, ids
-        self._namesakes = Namesakes[int](lambda at: pictures[at].member.directory)
+    def __init__(self, images: Sequence[Picture], contents: Sequence[str], ids: Sequence[str]) -> None:
+        self._images, self._contents, self._ids = images, contents, ids
+        self._namesakes = Namesakes[int](lambda at: images[at].member.directory)
 
     def find_all(self, keys: Column, within: str = "", by_number: bool = False) -> Indices:
-        """`find` for each row. Keys that spell a picture's own name never become Python strings."""
+        """`find` for each row. Keys that spell an image's own name never become Python strings."""
         heads, run = runs(keys)
         names, owners = self._unshared_names
         found = np.full(len(heads), -1, np.int64) if within else owners[positions(heads, names)]
@@ -38,7 +38,7 @@ class PictureNames:
         return found[run]
 
     def find(self, key: str, within: str = "", by_number: bool = False) -> int:
-        """The picture's position, or a Miss. `by_number`: the key may be a COCO id."""
+        """The image's position, or a Miss. `by_number`: the key may be a COCO id."""
         found = self._by_name.get(folded(key))
         if found and len(found) == 1 and not within:
             return found[0]
@@ -49,55 +49,55 @@ class PictureNames:
             found = self._namesakes.placed_in(place_of(directory), folded(name), found) or found
         if by_number and name.isdecimal():
             found = sorted({*found, *self._by_number.get(name.lstrip("0"), ())})
-        found = [at for at in found if self._pictures[at].member.path.startswith(within)]
+        found = [at for at in found if self._images[at].member.path.startswith(within)]
         if directory and key not in self._by_id:
             found = self._in_directory(found, directory)
         if len(found) > 1:
-            found = [at for at in found if f"/{self._pictures[at].member.path}".endswith(f"/{path}")] or found
+            found = [at for at in found if f"/{self._images[at].member.path}".endswith(f"/{path}")] or found
         if len(found) > 1 and not directory:
-            found = [at for at in found if self._pictures[at].member.path == path] or found
+            found = [at for at in found if self._images[at].member.path == path] or found
         if len({self._contents[at] or at for at in found}) > 1:
-            return Miss.SEVERAL_PICTURES
-        return found[0] if found else Miss.UNKNOWN_PICTURE
+            return Miss.SEVERAL_IMAGES
+        return found[0] if found else Miss.UNKNOWN_IMAGE
 
     def _in_directory(self, found: list[int], directory: str) -> list[int]:
         """Directories that the tree lacks are from another machine and say nothing; the others have to fit."""
         written = set(place_of(directory)) & self._directories
-        places = {at: set(place_of(self._pictures[at].member.directory)) for at in found}
+        places = {at: set(place_of(self._images[at].member.directory)) for at in found}
         fitting = [at for at in found if written <= places[at]]
         return [at for at in fitting if written == places[at]] or fitting
 
     def _by_stem(self, name: str) -> list[int]:
         stem, dot, suffix = name.rpartition(".")
-        stem = stem if dot + suffix in PICTURE_SUFFIXES else name
+        stem = stem if dot + suffix in IMAGE_SUFFIXES else name
         # A name with another Roboflow hash is another upload or an augmented copy, so it finds nothing.
         return self._stems.get(stem) or self._stems_before_export.get(stem) or []
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
         by_name = defaultdict(list)
-        for at, picture in enumerate(self._pictures):
-            for name in {folded(picture.member.name), folded(picture.renamed)} - {""}:
+        for at, image in enumerate(self._images):
+            for name in {folded(image.member.name), folded(image.renamed)} - {""}:
                 by_name[name].append(at)
         return by_name
 
     @cached_property
     def _unshared_names(self) -> tuple[Column, Indices]:
-        """The names that mean one picture whatever their letter case, and those pictures, followed by -1."""
-        renamed = [at for at, picture in enumerate(self._pictures) if picture.renamed]
-        own = [picture.member.path.rpartition("/")[2] for picture in self._pictures]
-        renamed = [at for at in renamed if self._pictures[at].renamed != own[at]]
-        own += [self._pictures[at].renamed for at in renamed]
+        """The names that mean one image whatever their letter case, and those images, followed by -1."""
+        renamed = [at for at, image in enumerate(self._images) if image.renamed]
+        own = [image.member.path.rpartition("/")[2] for image in self._images]
+        renamed = [at for at in renamed if self._images[at].renamed != own[at]]
+        own += [self._images[at].renamed for at in renamed]
         names = texts(own)
         alike = pc.ascii_lower(names) if "".join(own).isascii() else texts(list(map(folded, own)))
         codes = numbers(alike.dictionary_encode().indices)
         unshared = np.bincount(codes)[codes] == 1
-        owners = np.concatenate([np.arange(len(self._pictures)), np.array(renamed, np.int64)])
+        owners = np.concatenate([np.arange(len(self._images)), np.array(renamed, np.int64)])
         return names.filter(unshared), np.append(owners[unshared], -1)
 
     @cached_property
     def _directories(self) -> set[str]:
-        return {part for picture in self._pictures for part in place_of(picture.member.directory)}
+        return {part for image in self._images for part in place_of(image.member.directory)}
 
     @cached_property
     def _stems(self) -> dict[str, list[int]]:
@@ -121,7 +121,7 @@ class PictureNames:
     @cached_property
     def _by_number(self) -> dict[str, list[int]]:
         numbers = defaultdict(list)
-        for at, picture in enumerate(self._pictures):
-            if (number := picture.number or picture.member.stem).isdecimal():
+        for at, image in enumerate(self._images):
+            if (number := image.number or image.member.stem).isdecimal():
                 numbers[number.lstrip("0")].append(at)
         return numbers

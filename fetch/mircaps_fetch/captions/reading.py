@@ -33,7 +33,7 @@ class CaptionFile:
     level: Literal["image", "region"]
     # Stored with each caption. Giving the same origin again replaces its captions; another adds to them.
     origin: str
-    # Only pictures whose path starts with this can be meant.
+    # Only images whose path starts with this can be meant.
     within: str = ""
 
 
@@ -62,7 +62,7 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
     header = cells.header or _implied_header(cells, file)
     if not is_header(header):
         raise MircapsError(
-            f"{file.member.path} has the columns {', '.join(header)}. Which names the picture, and which holds the "
+            f"{file.member.path} has the columns {', '.join(header)}. Which names the image, and which holds the "
             "caption? Say so with --columns picture=NAME,caption=NAME."
         )
     found = meanings_of(header, overrides)

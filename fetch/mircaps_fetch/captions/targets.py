@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.intake.label_rows import LabelRows
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Pictures are numbered as the reader listed them, dropped ones included."""
+    """Images are numbered as the reader listed them, dropped ones included."""
 
-    names: PictureNames
+    names: ImageNames
     rows: LabelRows
     # Upright width and height.
     frames: NDArray[np.float64]
-    # The picture that stands for each: itself, the copy that was kept, or -1.
+    # The image that stands for each: itself, the copy that was kept, or -1.
     keeper: Indices

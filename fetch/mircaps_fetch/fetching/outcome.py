@@ -15,7 +15,7 @@ State = Literal["fetched", "already here", "incomplete", "needs you", "failed"]
 class Holdings:
     """What the folder holds of one of the paper's sources."""
 
-    pictures: int = 0
+    images: int = 0
     boxes: int = 0
     captions: int = 0
     region_captions: int = 0

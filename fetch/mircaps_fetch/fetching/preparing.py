@@ -9,12 +9,12 @@ from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions
-from mircaps_fetch.fetching.choosing import choose_pictures
+from mircaps_fetch.fetching.choosing import choose_images
 from mircaps_fetch.fetching.request import Request
 from mircaps_fetch.hosts import NeedsUser, verify_file
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.labels.model import Labelled
-from mircaps_fetch.labels.pairing import pictures_in
+from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import Part, Release
 from mircaps_fetch.release.faults import correct_labels
 from mircaps_fetch.shelf import Downloads, Shelf, is_archive, opened_up
@@ -23,11 +23,11 @@ from mircaps_fetch.sources.reading import unexpected_layout
 from mircaps_fetch.space import NoRoom
 from mircaps_fetch.tree import Member
 
-# Picks the wanted pictures and makes them readable. Returns how many wanted ones are lacking.
+# Picks the wanted images and makes them readable. Returns how many wanted ones are lacking.
 Choose = Callable[[Labelled], int]
 
 # CrowdHuman's count in the paper is 5% too high. A split or an archive that is lacking costs far more.
-_MOST_PICTURES_LACKING = 0.1
+_MOST_IMAGES_LACKING = 0.1
 
 
 @dataclass
@@ -58,9 +58,9 @@ class Preparer:
             pictures_from, (whole, _) = self._from_owner(given, self._bring)
             return Prepared(self._spec(whole, self._class_map(whole), ()), whole, (), None, pictures_from, "", False)
         # COCO's annotations may be given only for the licences in them.
-        upstream = self.request.upstream or bool(pictures_in(given) or (given and not source.credits))
-        part = release.part(source, self.shelf, self.request.join, report, pictures=not upstream)
-        labelled, licences_lacking = None if upstream else part.own_pictures(), False
+        upstream = self.request.upstream or bool(images_in(given) or (given and not source.credits))
+        part = release.part(source, self.shelf, self.request.join, report, images=not upstream)
+        labelled, licences_lacking = None if upstream else part.own_images(), False
         if labelled:
             pictures_from, class_map = "release", {name: name for name in labelled.classes}
             unknown = self._choose_and_bring(labelled, part, rebuilt=False)
@@ -73,16 +73,16 @@ class Preparer:
             class_map = self._class_map(labelled)
         spec = self._spec(labelled, class_map, part.metadata)
         lacking = ""
-        if unknown > len(part.names) * _MOST_PICTURES_LACKING:
+        if unknown > len(part.names) * _MOST_IMAGES_LACKING:
             lacking = (
-                f"{unknown:,} of the {len(part.names):,} pictures that the release names were not found. "
+                f"{unknown:,} of the {len(part.names):,} images that the release names were not found. "
                 "If an archive of the source is lacking, give all of them with --archive FILE."
             )
         captions = part.captions(labelled, rebuilt=pictures_from != "release")
         return Prepared(spec, labelled, captions, part, pictures_from, lacking, licences_lacking)
 
     def from_owner(self, choose: Choose) -> Labelled:
-        """The source's own pictures and labels, from the user's files or its hosts, with no release."""
+        """The source's own images and labels, from the user's files or its hosts, with no release."""
         return self._from_owner(self._given_files(), choose)[1][0]
 
     def _class_map(self, labelled: Labelled) -> dict[str, str]:
@@ -91,8 +91,8 @@ class Preparer:
     def _spec(self, labelled: Labelled, class_map: dict[str, str], metadata: Sequence[Member]) -> SourceSpec:
         source, facts = self.source, self.source.facts
         if facts.synthetic:
-            for picture in labelled.pictures:
-                picture.metadata = {"synthetic": True} | (picture.metadata or {})
+            for image in labelled.images:
+                image.metadata = {"synthetic": True} | (image.metadata or {})
         return SourceSpec(
             source.name,
             input="paper",
@@ -117,7 +117,7 @@ class Preparer:
             if checksum and path.is_file() and not self._downloads.skip_checksum:
                 verify_file(self._downloads.client, path, checksum)
             members += self.shelf.on_disk(path, path.name.partition(".")[0] if several else "")
-        return members if pictures_in(members) else opened_up(self.shelf, members)
+        return members if images_in(members) else opened_up(self.shelf, members)
 
     def _from_owner(self, given: list[Member], choose: Choose) -> tuple[str, tuple[Labelled, int]]:
         if given:
@@ -141,23 +141,23 @@ class Preparer:
         listed = self._downloads.client.map(lambda client, host: host.files(client), route.hosts, workers=4)
         files = self.shelf.on_host(file for files in listed for file in files)
         members = opened_up(self.shelf, files, in_part=route.in_part)
-        return members if pictures_in(members) else opened_up(self.shelf, members)
+        return members if images_in(members) else opened_up(self.shelf, members)
 
     def _rebuild(self, members: list[Member], choose: Choose) -> tuple[Labelled, int]:
-        """Read the source's own labels. Returns them, and how many of the release's pictures they lack."""
+        """Read the source's own labels. Returns them, and how many of the release's images they lack."""
         source, report = self.source, Report()
-        if not (pictures := pictures_in(members)):
-            raise unexpected_layout("pictures", members)
+        if not (images := images_in(members)):
+            raise unexpected_layout("images", members)
         labels = [member for member in members if fits(member.name, source.label_files)]
         self.shelf.bring(labels)
-        labelled = source.read(sorted([*pictures, *labels], key=lambda member: member.path), report)
+        labelled = source.read(sorted([*images, *labels], key=lambda member: member.path), report)
         if strangers := [name for name in labelled.classes if source.category_of(name) is None]:
             raise MircapsError(
                 f"Its labels have the classes {', '.join(strangers[:12])}, which are not among the expected "
                 f"{', '.join(source.classes)}. Nothing was guessed. Check that these are the source's own files; to "
                 "take them in under a mapping of yours, use `mircaps add --map`."
             )
-        rows = [(picture.member.path, picture.boxes) for picture in labelled.pictures if picture.boxes]
+        rows = [(image.member.path, image.boxes) for image in labelled.images if image.boxes]
         if source.box_counts:
             correct_labels(source, rows, "this copy of the source", report)
         unknown = choose(labelled)
@@ -166,21 +166,21 @@ class Preparer:
         return labelled, unknown
 
     def _choose_and_bring(self, labelled: Labelled, part: Part, *, rebuilt: bool) -> int:
-        unknown = choose_pictures(self.source, labelled.pictures, part.names, self.report, rebuilt=rebuilt)
+        unknown = choose_images(self.source, labelled.images, part.names, self.report, rebuilt=rebuilt)
         self._bring(labelled)
         return unknown
 
     def _bring(self, labelled: Labelled) -> int:
-        """A `Choose` that wants every picture."""
-        self.shelf.bring(picture.member for picture in labelled.pictures if not picture.dropped)
+        """A `Choose` that wants every image."""
+        self.shelf.bring(image.member for image in labelled.images if not image.dropped)
         return 0
 
     def _add_credits(self, labelled: Labelled, given: list[Member]) -> bool:
-        """Give the release's pictures the licences that only their source states. False if that is still to do."""
+        """Give the release's images the licences that only their source states. False if that is still to do."""
         if not (credits := self.source.credits):
             return True
         advice = (
-            f"Each picture's licence is unknown. To read them, download {credits.host.page} and run: "
+            f"Each image's licence is unknown. To read them, download {credits.host.page} and run: "
             f"mircaps fetch {self.source.name} --archive {credits.host.file_name}"
         )
         if not given and self._downloads.offline:
@@ -197,9 +197,9 @@ class Preparer:
         except MircapsError as error:
             self.report.notes.append(f"{str(error).splitlines()[0]} {advice}")
             return False
-        for picture in labelled.pictures:
-            if (stem := picture.member.stem.lower()) in known:
-                picture.license, picture.attribution = known[stem]
-            elif not picture.dropped:
-                self.report.add("licence unknown: not in the source's annotations", picture.member.path)
+        for image in labelled.images:
+            if (stem := image.member.stem.lower()) in known:
+                image.license, image.attribution = known[stem]
+            elif not image.dropped:
+                self.report.add("licence unknown: not in the source's annotations", image.member.path)
         return True

@@ -54,7 +54,7 @@ class Fetched(msgspec.Struct):
     request: Request
     # `release`, `archive`, or the page of the host.
     pictures_from: str
-    # False while many of the release's pictures are lacking.
+    # False while many of the release's images are lacking.
     complete: bool
     # Whether nothing is left that another option, or another try, could join.
     settled: bool

@@ -32,8 +32,8 @@ from mircaps_fetch.shelf import Downloads
 from mircaps_fetch.sources import SOURCES
 
 # No option and no second try would join these.
-_FINAL_REASONS = {REASONS[Miss.PICTURE_DROPPED], REASONS[Miss.BOX_DROPPED]}
-# Sources whose pictures come from the release take turns on its few connections. If they shared them, all would
+_FINAL_REASONS = {REASONS[Miss.IMAGE_DROPPED], REASONS[Miss.BOX_DROPPED]}
+# Sources whose images come from the release take turns on its few connections. If they shared them, all would
 # arrive at the end, and none could be converted meanwhile.
 _ON_THE_RELEASE_AT_ONCE = 2
 
@@ -65,7 +65,7 @@ def fetch(
         archives: The sources' own files or folders, in place of their hosts. They are only read.
         release: A folder or archive with a copy of the release, in place of Zenodo. Or a version that
             `mircaps publish` made, as `hf://datasets/ORG/NAME@vX.Y.Z` or as a folder: its rows are then restored.
-        upstream: Take pictures and labels from the sources' hosts even where the release has them.
+        upstream: Take images and labels from the sources' hosts even where the release has them.
         box_order: `upstream` also joins the region captions that only the order of the boxes can place, and marks
             them. `certain`, the default, holds them aside.
         columns: Meaning to column name, for headers of the release that are not understood.
@@ -175,9 +175,9 @@ class _Run(Driver):
 
     def _take_in(self, name: str, prepared: Prepared) -> tuple[Summary, str]:
         folder, preparer, shelf = self.folder, self._planned[name], self._planned[name].shelf
-        held, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.pictures
-        if prepared.lacking and sum(not picture.dropped for picture in arriving) < held:
-            raise MircapsError(f"{prepared.lacking} The {held:,} pictures that are here were left as they are.")
+        held, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.images
+        if prepared.lacking and sum(not image.dropped for image in arriving) < held:
+            raise MircapsError(f"{prepared.lacking} The {held:,} images that are here were left as they are.")
         summary = take_in(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
         verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else Verdict()
         reasons = set(pc.unique(folder.table(name, "unmatched", ["reason"])["reason"]).to_pylist())

@@ -33,7 +33,7 @@ _LARGEST_DIRECTORY = 1 << 30
 _MOST_BYTES_PER_WANTED_BYTE = 1.2
 # Skipping more than this takes longer than a new request, unless the host counts requests.
 _WIDEST_GAP = 64 << 10
-# Where it does, minutes of waiting cost more than unwanted bytes: label files may lie between all the pictures.
+# Where it does, minutes of waiting cost more than unwanted bytes: label files may lie between all the images.
 _MOST_RATIONED_REQUESTS, _RATIONED_GAPS = 120, 20
 # A member gets parallel ranges and a `.part` file of its own above the second size, and above the first if it alone
 # is more than one connection's share.
@@ -119,8 +119,8 @@ class RemoteZip:
         """On a disk that ignores letter case, `A.jpg` would silently stand in for `a.jpg`."""
         seen: dict[str, Path] = {}
         for path in paths:
-            twin = seen.setdefault(str(path).lower(), path)
-            if twin is not path and twin.samefile(path):
+            duplicate = seen.setdefault(str(path).lower(), path)
+            if duplicate is not path and duplicate.samefile(path):
                 raise MircapsError(
                     f"Two members of {self._name} become the one file {path} on this disk. If their names differ "
                     "only in letter case, choose a disk that tells them apart with --root."

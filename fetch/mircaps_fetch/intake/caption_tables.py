@@ -33,39 +33,39 @@ from mircaps_fetch.captions.targets import Targets
 
 @dataclass
 class Resolved:
-    """For each caption of a file: the kept picture that it belongs to or a Miss, and its box's key or 0."""
+    """For each caption of a file: the kept image that it belongs to or a Miss, and its box's key or 0."""
 
     joined: Joined
-    picture: Indices
+    image: Indices
     box: Keys
-    # The pictures whose earlier captions from this file it replaces, where those are not all that arrive.
+    # The images whose earlier captions from this file it replaces, where those are not all that arrive.
     replaces: Column | None = None
 
 
 def resolve(found: Joined, targets: Targets) -> Resolved:
-    """Follow duplicates to the pictures and boxes that were kept."""
-    rows, picture = targets.rows, found.picture.copy()
-    known = picture >= 0
-    picture[known] = np.where(targets.keeper[picture[known]] < 0, Miss.PICTURE_DROPPED, targets.keeper[picture[known]])
-    box = np.zeros(len(picture), np.uint64)
+    """Follow duplicates to the images and boxes that were kept."""
+    rows, image = targets.rows, found.image.copy()
+    known = image >= 0
+    image[known] = np.where(targets.keeper[image[known]] < 0, Miss.IMAGE_DROPPED, targets.keeper[image[known]])
+    box = np.zeros(len(image), np.uint64)
     if found.label_row is not None:
-        picture = np.where((picture >= 0) & (found.label_row < 0), found.label_row, picture)
-        own = np.flatnonzero(picture >= 0)
+        image = np.where((image >= 0) & (found.label_row < 0), found.label_row, image)
+        own = np.flatnonzero(image >= 0)
         box[own] = rows.keys[found.label_row[own]]
         # A row that is not kept may still repeat one that is.
         if len(doubtful := own[~rows.kept[found.label_row[own]]]):
-            picture[doubtful[~is_in(box[doubtful], rows.keys[rows.kept])]] = Miss.BOX_DROPPED
-    return Resolved(found, picture[found.rows.record], box[found.rows.record])
+            image[doubtful[~is_in(box[doubtful], rows.keys[rows.kept])]] = Miss.BOX_DROPPED
+    return Resolved(found, image[found.rows.record], box[found.rows.record])
 
 
 def unmatched_table(resolved: Resolved, report: Report) -> pa.Table:
     rows, tables = resolved.joined.rows, [TABLES["unmatched"].empty_table()]
-    for miss in np.unique(resolved.picture[resolved.picture < 0]).tolist():
-        own = np.flatnonzero(resolved.picture == miss)
-        picture, key = resolved.joined.keys_as_text(rows.record[own])
+    for miss in np.unique(resolved.image[resolved.image < 0]).tolist():
+        own = np.flatnonzero(resolved.image == miss)
+        image, key = resolved.joined.keys_as_text(rows.record[own])
         reason = REASONS[Miss(miss)]
-        report.add_all(f"caption kept aside: {reason}", picture, key)
-        columns = {"picture": picture, "key": key, "text": rows.text.take(own)}
+        report.add_all(f"caption kept aside: {reason}", image, key)
+        columns = {"picture": image, "key": key, "text": rows.text.take(own)}
         tables.append(table_of(TABLES["unmatched"], origin=rows.file.origin, reason=reason, **columns))
     return pa.concat_tables(tables)
 
@@ -109,8 +109,8 @@ def _places(boxes: pa.Table) -> Iterator[tuple[object, ...]]:
 def merged_captions(
     held: Iterable[pa.Table], held_count: int, new: Sequence[Resolved], rows: Indices, image_ids: Column, report: Report
 ) -> Iterator[pa.Table]:
-    """The source's `captions` table, in pieces. `rows` has each incoming picture's row in `image_ids`."""
-    new_rows = [np.where(each.picture >= 0, rows[each.picture.clip(0)], -1) for each in new]
+    """The source's `captions` table, in pieces. `rows` has each incoming image's row in `image_ids`."""
+    new_rows = [np.where(each.image >= 0, rows[each.image.clip(0)], -1) for each in new]
     total = max(held_count, sum(map(len, new_rows)), 1)
     step = max(1, len(image_ids) * ROWS_PER_TABLE_GROUP // total)
     spans = [(start, start + step) for start in range(0, len(image_ids), step)]
@@ -141,11 +141,11 @@ def _cleansed(resolved: Resolved, own: Indices, image_ids: Column, text: Column,
 
 
 def _without_repeats(captions: pa.Table, image_ids: Column, report: Report) -> pa.Table:
-    """Sorted by picture, then by origin so that the order of separate additions does not matter."""
-    pictures, origins = positions(captions["image_id"], image_ids), pc.unique(captions["origin"]).sort()
-    order = np.lexsort((positions(captions["origin"], origins), pictures))
+    """Sorted by image, then by origin so that the order of separate additions does not matter."""
+    images, origins = positions(captions["image_id"], image_ids), pc.unique(captions["origin"]).sort()
+    order = np.lexsort((positions(captions["origin"], origins), images))
     boxes = numbers(captions["box"])
-    subjects = np.where(boxes == 0, pictures.astype(np.uint64), boxes)[order]
+    subjects = np.where(boxes == 0, images.astype(np.uint64), boxes)[order]
     same_subject = np.unique(subjects, return_inverse=True)[1]
     same_text = numbers(whole(captions["text"]).dictionary_encode().indices)[order]
     first: Mask = first_of_each(same_subject * len(captions) + same_text)

@@ -1,4 +1,4 @@
-"""Ids and file names for incoming pictures. No two share one, and a stored picture keeps its own."""
+"""Ids and file names for incoming images. No two share one, and a stored image keeps its own."""
 
 import hashlib
 import re
@@ -30,25 +30,25 @@ class Identity(NamedTuple):
     held: int = -1
 
 
-def choose_keepers(pictures: Sequence[Picture], probes: Sequence[Probe], report: Report) -> list[int]:
-    """For each picture, the one that stands for its bytes: the copy with the most boxes, then the first; or -1."""
+def choose_keepers(images: Sequence[Picture], probes: Sequence[Probe], report: Report) -> list[int]:
+    """For each image, the one that stands for its bytes: the copy with the most boxes, then the first; or -1."""
     best: dict[str, int] = {}
     for at, probe in enumerate(probes):
-        if not probe.dropped and len(pictures[at].boxes or ()) > len(
-            pictures[best.setdefault(probe.sha256, at)].boxes or ()
+        if not probe.dropped and len(images[at].boxes or ()) > len(
+            images[best.setdefault(probe.sha256, at)].boxes or ()
         ):
             best[probe.sha256] = at
     keepers = [-1 if probe.dropped else best[probe.sha256] for probe in probes]
     for at, keeper in enumerate(keepers):
         if keeper < 0:
-            report.add(probes[at].dropped, pictures[at].member.path, probes[at].detail)
+            report.add(probes[at].dropped, images[at].member.path, probes[at].detail)
         elif keeper != at:
-            report.add("picture dropped: a byte duplicate", pictures[at].member.path, pictures[keeper].member.path)
+            report.add("image dropped: a byte duplicate", images[at].member.path, images[keeper].member.path)
     return keepers
 
 
 def identify(
-    pictures: Sequence[Picture],
+    images: Sequence[Picture],
     probes: Sequence[Probe],
     keepers: Indices,
     held: pa.Table,
@@ -56,11 +56,11 @@ def identify(
     spec: SourceSpec,
     report: Report,
 ) -> list[Identity]:
-    """An identity for each picture: a duplicate has its keeper's, and a dropped one the empty one."""
+    """An identity for each image: a duplicate has its keeper's, and a dropped one the empty one."""
     held_ids, held_names, hashes = (held[name].to_pylist() for name in ("image_id", "file_name", "sha256"))
     by_hash = {sha256: row for row, sha256 in enumerate(hashes)}
     incoming = {probe.sha256 for probe in probes if not probe.dropped}
-    # A stored picture whose file now has other bytes: the new ones take its place.
+    # A stored image whose file now has other bytes: the new ones take its place.
     places = zip(held["input"].to_pylist(), held["original_path"].to_pylist(), strict=True)
     changed = {
         path: row
@@ -73,11 +73,11 @@ def identify(
     on_disk = {folded(name): name for name in names_in(images_dir)}
 
     kept = [at for at, keeper in enumerate(keepers.tolist()) if keeper == at]
-    names = {at: _stem_and_suffix(pictures[at]) for at in kept}
+    names = {at: _stem_and_suffix(images[at]) for at in kept}
     namesakes = Counter(folded(stem) for stem, _ in names.values())
     identities = {}
     for at in kept:
-        (stem, suffix), path, sha256 = names[at], pictures[at].member.path, probes[at].sha256
+        (stem, suffix), path, sha256 = names[at], images[at].member.path, probes[at].sha256
         if sha256 in by_hash:
             row = by_hash[sha256]
             identities[at] = Identity(held_ids[row], held_names[row], row)
@@ -97,12 +97,12 @@ def identify(
             taken_stems.add(folded(stem))
             identities[at] = Identity(image_id, stem + suffix, row)
         if identities[at].image_id.startswith(f"{spec.name}/{names[at][0]}-"):
-            report.add("picture renamed: another has its name", path, identities[at].image_id)
+            report.add("image renamed: another has its name", path, identities[at].image_id)
     return [identities.get(keeper, Identity()) for keeper in keepers.tolist()]
 
 
-def _stem_and_suffix(picture: Picture) -> tuple[str, str]:
-    stem, _, suffix = (picture.renamed or picture.member.name).rpartition(".")
+def _stem_and_suffix(image: Picture) -> tuple[str, str]:
+    stem, _, suffix = (image.renamed or image.member.name).rpartition(".")
     stem = _UNSAFE.sub("_", unicodedata.normalize("NFC", stem))
     return stem.encode()[:_LONGEST_STEM_BYTES].decode(errors="ignore"), f".{suffix}"
 

@@ -1,4 +1,4 @@
-"""The first half of taking a source in: pictures read, named and given unified boxes. Nothing is stored yet."""
+"""The first half of taking a source in: images read, named and given unified boxes. Nothing is stored yet."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from mircaps_core.licences import UNKNOWN
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_fetch.captions.metadata import apply_metadata
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.captions.targets import Targets
 from mircaps_fetch.intake.frames import place_boxes
 from mircaps_fetch.intake.identities import Identity, choose_keepers, identify
@@ -28,14 +28,14 @@ from mircaps_fetch.labels.model import Labelled, Picture
 
 @dataclass
 class Incoming:
-    """Lists have an entry for every picture that the reader listed; `kept` are the positions of those that stay."""
+    """Lists have an entry for every image that the reader listed; `kept` are the positions of those that stay."""
 
-    pictures: list[Picture]
+    listed: list[Picture]
     probes: list[Probe]
     identities: list[Identity]
     kept: Indices
     targets: Targets
-    # A row for each of `kept`. New pictures have no split yet.
+    # A row for each of `kept`. New images have no split yet.
     images: pa.Table
     # Where the bytes of each of `kept` are now.
     paths: list[str]
@@ -47,7 +47,7 @@ class Incoming:
 
 
 def read_incoming(folder: Folder, spec: SourceSpec, labelled: Labelled, staging: Staging, report: Report) -> Incoming:
-    pictures, held, images_dir = labelled.pictures, folder.table(spec.name, "images"), folder.images_dir(spec.name)
+    pictures, held, images_dir = labelled.images, folder.table(spec.name, "images"), folder.images_dir(spec.name)
     categories = sorted(set(filter(None, map_classes(labelled, labelled.classes, spec))))
     on_disk = names_in(images_dir)
     files = zip(held["sha256"].to_pylist(), held["file_name"].to_pylist(), strict=True)
@@ -59,7 +59,7 @@ def read_incoming(folder: Folder, spec: SourceSpec, labelled: Labelled, staging:
     ids, is_kept = [identity.image_id for identity in identities], keepers == np.arange(len(keepers))
     rows = unify_rows(labelled, probes, placements, ids, is_kept, spec, report)
     _note_classes(rows, report)
-    names = PictureNames(pictures, [probe.sha256 for probe in probes], ids)
+    names = ImageNames(pictures, [probe.sha256 for probe in probes], ids)
     for file, within in spec.metadata:
         apply_metadata(file, within, spec.metadata_columns, pictures, keepers, names, report)
     kept = np.flatnonzero(is_kept)
@@ -83,13 +83,13 @@ def _note_classes(rows: LabelRows, report: Report) -> None:
 def _images_table(
     folder: Folder, kept: list[tuple[Picture, Probe, Identity]], held: pa.Table, spec: SourceSpec
 ) -> pa.Table:
-    pictures, probes, identities = zip(*kept, strict=True) if kept else ((), (), ())
+    images, probes, identities = zip(*kept, strict=True) if kept else ((), (), ())
     before = held.take(pa.array([None if identity.held < 0 else identity.held for identity in identities], pa.int64()))
     hashes = [probe.sha256 for probe in probes]
     unchanged = [old == new and not spec.replace for old, new in zip(before["sha256"].to_pylist(), hashes, strict=True)]
 
     def stated(column: str, own: list[str], default: str, nothing: str) -> list[str]:
-        """The picture's own, else the command's, else what an earlier command said of the same bytes."""
+        """The image's own, else the command's, else what an earlier command said of the same bytes."""
         earlier = (old if same else nothing for old, same in zip(before[column].to_pylist(), unchanged, strict=True))
         return [
             value if value != nothing else default if default != nothing else old
@@ -97,22 +97,22 @@ def _images_table(
         ]
 
     facts = [
-        json.dumps(each.metadata, ensure_ascii=False, sort_keys=True) if each.metadata else "{}" for each in pictures
+        json.dumps(each.metadata, ensure_ascii=False, sort_keys=True) if each.metadata else "{}" for each in images
     ]
     return table_of(
         TABLES["images"],
         image_id=[identity.image_id for identity in identities],
         file_name=[identity.file_name for identity in identities],
-        original_path=[picture.member.path for picture in pictures],
+        original_path=[image.member.path for image in images],
         input=spec.input,
         sha256=hashes,
         width=[probe.header.width for probe in probes],
         height=[probe.header.height for probe in probes],
         deep=[probe.header.deep for probe in probes],
         hidden_bottom=np.maximum(spec.hidden_bottom, hidden_bottoms(folder, texts(hashes))),
-        labelled=[picture.boxes is not None for picture in pictures],
+        labelled=[image.boxes is not None for image in images],
         split=before["split"],
-        license=stated("license", [picture.license for picture in pictures], spec.license, UNKNOWN),
-        attribution=stated("attribution", [picture.attribution for picture in pictures], spec.attribution, ""),
+        license=stated("license", [image.license for image in images], spec.license, UNKNOWN),
+        attribution=stated("attribution", [image.attribution for image in images], spec.attribution, ""),
         metadata=stated("metadata", facts, "{}", "{}"),
     )

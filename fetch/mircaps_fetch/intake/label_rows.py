@@ -22,9 +22,9 @@ from mircaps_fetch.labels.model import MALFORMED, Box, Labelled
 
 @dataclass
 class LabelRows:
-    """Rows are in file order, picture by picture. `categories[code]` is None for a class that is not kept."""
+    """Rows are in file order, image by image. `categories[code]` is None for a class that is not kept."""
 
-    picture: Indices
+    image: Indices
     offsets: Indices
     class_codes: Indices
     class_names: list[str]
@@ -42,23 +42,23 @@ class LabelRows:
         names = [category or name for name, category in zip(self.class_names, self.categories, strict=True)]
         return np.unique(np.array(names, str), return_inverse=True)[1].astype(np.int64)
 
-    def nth_of_category(self, pictures: Indices, category_codes: Indices, n: Indices) -> Indices:
-        """The row that is the picture's n-th (from 0) of the category, or -1."""
+    def nth_of_category(self, images: Indices, category_codes: Indices, n: Indices) -> Indices:
+        """The row that is the image's n-th (from 0) of the category, or -1."""
         width = len(self.class_names)
-        groups = self.picture * width + self.category_code_of_class[self.class_codes]
+        groups = self.image * width + self.category_code_of_class[self.class_codes]
         order = np.append(np.argsort(groups, kind="stable"), -1)
-        wanted = pictures * width + category_codes
+        wanted = images * width + category_codes
         first, end = (np.searchsorted(groups[order[:-1]], wanted, side) for side in ("left", "right"))
         return order[np.where((category_codes >= 0) & (n >= 0) & (first + n < end), first + n, -1)]
 
     def table(self, chosen: Indices, image_ids: pa.Array, origin: str) -> pa.Table:
-        """These rows as a `boxes` table; `image_ids` has an id for each picture."""
-        pictures, codes = self.picture[chosen], self.class_codes[chosen]
+        """These rows as a `boxes` table; `image_ids` has an id for each image."""
+        images, codes = self.image[chosen], self.class_codes[chosen]
         return table_of(
             TABLES["boxes"],
-            image_id=image_ids.take(pictures),
+            image_id=image_ids.take(images),
             box=self.keys[chosen],
-            row=chosen - self.offsets[pictures],
+            row=chosen - self.offsets[images],
             **dict(zip(BBOX, self.bbox[chosen].T, strict=True)),
             category=texts(self.categories).take(codes),
             source_class=texts(self.class_names).take(codes),
@@ -98,11 +98,11 @@ def unify_rows(
     spec: SourceSpec,
     report: Report,
 ) -> LabelRows:
-    """Map, place and filter the boxes. Only pictures that are `reported` keep any, or count in the report."""
-    pictures = labelled.pictures
-    picture = np.repeat(np.arange(len(pictures)), [len(each.boxes or ()) for each in pictures])
-    offsets = offsets_of(picture, len(pictures))
-    boxes = [box for each in pictures for box in each.boxes or ()]
+    """Map, place and filter the boxes. Only images that are `reported` keep any, or count in the report."""
+    images = labelled.images
+    image = np.repeat(np.arange(len(images)), [len(each.boxes or ()) for each in images])
+    offsets = offsets_of(image, len(images))
+    boxes = [box for each in images for box in each.boxes or ()]
     given = np.column_stack(
         [np.fromiter(map(attrgetter(side), boxes), float, len(boxes)) for side in ("x1", "y1", "x2", "y2")]
     )
@@ -111,29 +111,29 @@ def unify_rows(
     del boxes
     # The columns are a fraction of the boxes' size. No new list may take a box's place, or its memory would stay ours.
     emptied: list[Box] = []
-    for each in pictures:
+    for each in images:
         each.boxes = None if each.boxes is None else emptied
     categories = map_classes(labelled, class_names, spec)
 
     finite = np.isfinite(given).all(axis=1)
     given[~finite] = np.nan
-    scale = np.tile(np.array([placement.scale for placement in placements], float).reshape(-1, 2), 2)[picture]
+    scale = np.tile(np.array([placement.scale for placement in placements], float).reshape(-1, 2), 2)[image]
     corners = given.clip(-1e9, 1e9) * scale
-    normalised = np.array([each.normalised for each in pictures], bool)[picture]
+    normalised = np.array([each.normalised for each in images], bool)[image]
     given[normalised] = corners[normalised]
     for at, placement in enumerate(placements):
         if placement.stored:
             own, header = slice(offsets[at], offsets[at + 1]), probes[at].header
             corners[own] = turn_upright(corners[own], header.orientation, header.stored_size)
-    fitted = fit_to_frame(corners, frames_of(probes)[picture])
+    fitted = fit_to_frame(corners, frames_of(probes)[image])
 
-    paths, names = texts([each.member.path for each in pictures]), texts(class_names)
-    usable = np.array([bool(image_id) for image_id in image_ids], bool)[picture]
+    paths, names = texts([each.member.path for each in images]), texts(class_names)
+    usable = np.array([bool(image_id) for image_id in image_ids], bool)[image]
 
     def note(reason: str, which: Mask) -> None:
-        rows = np.flatnonzero(which & usable & reported[picture])
-        detail = joined("row ", pa.array(rows - offsets[picture[rows]]), ": ", names.take(class_codes[rows]))
-        report.add_all(reason, paths.take(picture[rows]), detail)
+        rows = np.flatnonzero(which & usable & reported[image])
+        detail = joined("row ", pa.array(rows - offsets[image[rows]]), ": ", names.take(class_codes[rows]))
+        report.add_all(reason, paths.take(image[rows]), detail)
 
     for reason, which in (
         *((reason, reason_codes == code) for code, reason in enumerate(reasons) if reason),
@@ -146,14 +146,14 @@ def unify_rows(
         usable &= ~which
     note("box clipped to the frame", fitted.clipped)
 
-    keys = np.zeros(len(picture), np.uint64)
+    keys = np.zeros(len(image), np.uint64)
     ids, category_names = texts(image_ids), texts(categories)
-    keys[usable] = box_keys(ids.take(picture[usable]), category_names.take(class_codes[usable]), fitted.bbox[usable])
-    candidates = usable & reported[picture]
+    keys[usable] = box_keys(ids.take(image[usable]), category_names.take(class_codes[usable]), fitted.bbox[usable])
+    candidates = usable & reported[image]
     kept = candidates & first_of_each(np.where(candidates, keys, 0))
     note("box dropped: repeats an earlier row", ~kept)
     return LabelRows(
-        picture, offsets, class_codes, class_names, categories, labelled.class_numbers, given, fitted.bbox, keys, kept
+        image, offsets, class_codes, class_names, categories, labelled.class_numbers, given, fitted.bbox, keys, kept
     )
 
 

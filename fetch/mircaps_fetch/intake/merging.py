@@ -26,13 +26,13 @@ from mircaps_fetch.intake.caption_tables import Resolved, follow_boxes, merged_c
 from mircaps_fetch.intake.incoming import Incoming
 from mircaps_fetch.intake.spec import SourceSpec
 
-_PICTURES_PER_PIECE = 8192
+_IMAGES_PER_PIECE = 8192
 _NO_BOXES = TABLES["boxes"].empty_table()
-_PICTURE_CHANGED = "its picture was replaced by another"
+_IMAGE_CHANGED = "its image was replaced by another"
 
 
 class Merge:
-    """The source's pictures once `arrived` join them. Nothing held is lost unless the spec says to replace."""
+    """The source's images once `arrived` join them. Nothing held is lost unless the spec says to replace."""
 
     def __init__(self, folder: Folder, spec: SourceSpec, arrived: pa.Table, report: Report) -> None:
         self._folder, self._spec, self._report = folder, spec, report
@@ -40,7 +40,7 @@ class Merge:
         self._staying = held.filter(~is_in(held["image_id"], arrived["image_id"]))
         self._same = same = held.filter(is_in(held["sha256"], arrived["sha256"]))
         self._relabelled = arrived["image_id"].filter(arrived["labelled"])
-        # Pictures that come again without labels keep the ones they had.
+        # Images that come again without labels keep the ones they had.
         self._same_labels = same.filter(numbers(same["labelled"]) & ~is_in(same["image_id"], self._relabelled))
         self.images = pa.concat_tables([self._staying, _with_labels_of(arrived, self._same_labels)]).sort_by("image_id")
 
@@ -50,7 +50,7 @@ class Merge:
         inputs = entry.inputs | ({self._spec.input: incoming.labelled_categories} if len(self._relabelled) else {})
         entry.inputs = {key: inputs.get(key, []) for key in sorted(pc.unique(self.images["input"]).to_pylist())}
         if staying := len(self._staying):
-            self._report.notes.append(f"{staying:,} pictures of earlier additions stay; --replace keeps only these.")
+            self._report.notes.append(f"{staying:,} images of earlier additions stay; --replace keeps only these.")
         former, boxes = self._store_boxes(incoming, whole)
         release_memory()
         self.store_captions(captions, incoming.image_ids, former, boxes)
@@ -61,7 +61,7 @@ class Merge:
         """A file that is given again replaces its own. `former` and `boxes` are as `_store_boxes` returns them."""
         folder, source, report = self._folder, self._spec.name, self._report
         held = self._held("unmatched")
-        # Unmatched captions have no picture, so only an input that covers the whole source can replace them.
+        # Unmatched captions have no image, so only an input that covers the whole source can replace them.
         covering = (each for each in new if each.replaces is None or len(each.replaces) == len(self.images))
         replaced = texts([] if len(self._staying) else [each.joined.rows.file.origin for each in covering])
         aside = [held.filter(~is_in(held["origin"], replaced))]
@@ -70,7 +70,7 @@ class Merge:
             for captions in self._held_in_pieces("captions"):
                 kept, changed = self._sorted_out(captions, new)
                 kept, orphans = follow_boxes(kept, former, boxes, report)
-                aside.extend([set_aside(changed, _PICTURE_CHANGED, report), orphans])
+                aside.extend([set_aside(changed, _IMAGE_CHANGED, report), orphans])
                 yield kept
 
         stored = folder.source(source).tables.get("captions")
@@ -82,20 +82,20 @@ class Merge:
         folder.set_table(source, "unmatched", _distinct_rows(pa.concat_tables(aside)))
 
     def _store_boxes(self, incoming: Incoming, whole: Mask) -> tuple[pa.Table, pa.Table]:
-        """Returns the former boxes that are gone, and the boxes that their pictures have now."""
+        """Returns the former boxes that are gone, and the boxes that their images have now."""
         rows, image_ids = incoming.targets.rows, self.images["image_id"]
         untouched = is_in(image_ids, pa.concat_tables([self._staying, self._same_labels])["image_id"])
-        places = np.full(len(incoming.pictures), -1)
+        places = np.full(len(incoming.listed), -1)
         places[incoming.kept[whole]] = positions(incoming.image_ids.take(incoming.kept[whole]), image_ids)
-        pictures = np.where(rows.kept, places[rows.picture], -1)
-        spans = [(start, start + _PICTURES_PER_PIECE) for start in range(0, len(image_ids), _PICTURES_PER_PIECE)]
+        images = np.where(rows.kept, places[rows.image], -1)
+        spans = [(start, start + _IMAGES_PER_PIECE) for start in range(0, len(image_ids), _IMAGES_PER_PIECE)]
         gone, successors = [_NO_BOXES], [_NO_BOXES]
 
         def pieces() -> Iterator[pa.Table]:
             former = rows_of(spans, image_ids, "boxes", self._held_in_pieces("boxes"))
             for (start, end), before in zip(spans, former, strict=True):
                 stays = untouched[start:end][positions(before["image_id"], image_ids[start:end])]
-                own = np.flatnonzero((pictures >= start) & (pictures < end))
+                own = np.flatnonzero((images >= start) & (images < end))
                 if stays.all() and not len(own):
                     yield before
                     continue
@@ -109,7 +109,7 @@ class Merge:
         return pa.concat_tables(gone), pa.concat_tables(successors)
 
     def _sorted_out(self, captions: pa.Table, new: Sequence[Resolved]) -> tuple[pa.Table, pa.Table]:
-        """Of some held captions: those that stay, and those whose picture has changed."""
+        """Of some held captions: those that stay, and those whose image has changed."""
         ids, run = runs(captions["image_id"])
         arriving, same = is_in(ids, self._arrived)[run], is_in(ids, self._same["image_id"])[run]
         if not arriving.any():

@@ -1,4 +1,4 @@
-"""Captions for the pictures that a source already holds, joined to its stored boxes. No picture is read."""
+"""Captions for the images that a source already holds, joined to its stored boxes. No image is read."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from mircaps_core.schemas import TABLES
 from mircaps_fetch.captions.by_coordinates import coordinates_in
 from mircaps_fetch.captions.join import FileCaptions, Joined, region_keys
 from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.captions.names import PictureNames
+from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.captions.reading import CaptionRows, read_captions
 from mircaps_fetch.captions.targets import Targets
 from mircaps_fetch.intake.caption_tables import resolve
@@ -27,16 +27,16 @@ from mircaps_fetch.tree import Member
 
 
 def store_more_captions(folder: Folder, spec: SourceSpec, files: Sequence[FileCaptions], report: Report) -> int:
-    """Returns how many pictures are new: none."""
+    """Returns how many images are new: none."""
     images, of_boxes = folder.table(spec.name, "images"), any(each.file.level == "region" for each in files)
     boxes = folder.table(spec.name, "boxes") if of_boxes else TABLES["boxes"].empty_table()
     targets, captions, named = _targets(images, boxes), [], np.zeros(len(images), bool)
     for file in files:
         resolved = resolve(_join(file, targets, boxes, report), targets)
-        captioned = np.unique(resolved.picture[resolved.picture >= 0])
+        captioned = np.unique(resolved.image[resolved.image >= 0])
         captions.append(replace(resolved, replaces=images["image_id"].take(captioned)))
         named[captioned] = True
-    # As if these pictures came again, without labels.
+    # As if these images came again, without labels.
     arrived = with_column(images.filter(named), "labelled", pa.repeat(False, int(named.sum())))
     Merge(folder, spec, arrived, report).store_captions(captions, images["image_id"])
     return 0
@@ -50,7 +50,7 @@ def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
     pairs, codes = distinct(joined(boxes["source_class"].fill_null(""), "\n", boxes["category"]))
     classes, _, categories = zip(*(pair.rpartition("\n") for pair in pairs), strict=True) if pairs else ((), (), ())
     rows = LabelRows(
-        picture=owners,
+        image=owners,
         offsets=offsets_of(owners, len(images)),
         class_codes=codes,
         class_names=list(classes),
@@ -61,14 +61,14 @@ def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
         keys=numbers(boxes["box"]),
         kept=np.ones(len(boxes), bool),
     )
-    return Targets(PictureNames(pictures, hashes, ids), rows, frames_of(images), np.arange(len(images)))
+    return Targets(ImageNames(pictures, hashes, ids), rows, frames_of(images), np.arange(len(images)))
 
 
 def _join(file: FileCaptions, targets: Targets, boxes: pa.Table, report: Report) -> Joined:
     """The label files are not at hand, so neither are their ids, nor the rows that were dropped."""
     rows, labels = read_captions(file.file, file.options.columns), targets.rows
     if rows.headers.get("picture", "").endswith("id"):
-        _refuse_ids(rows, "pictures", rows.keys["picture"], ())
+        _refuse_ids(rows, "images", rows.keys["picture"], ())
     if file.file.level == "image":
         return file.join_rows(rows, targets, report)
     keys = region_keys(rows, targets)[2]
@@ -76,14 +76,14 @@ def _join(file: FileCaptions, targets: Targets, boxes: pa.Table, report: Report)
         _refuse_ids(rows, "classes", keys["category"], labels.class_names)
     if coordinates_in(keys, rows.headers):
         return file.join_rows(rows, targets, report)
-    # Where a row was dropped, a position may count over the label file or over the boxes that are left. Such pictures
+    # Where a row was dropped, a position may count over the label file or over the boxes that are left. Such images
     # also get no say in whether the others count from 0 or 1.
-    shifted = numbers(boxes["row"].fill_null(-1)) != np.arange(len(boxes)) - labels.offsets[labels.picture]
+    shifted = numbers(boxes["row"].fill_null(-1)) != np.arange(len(boxes)) - labels.offsets[labels.image]
     keeper = targets.keeper.copy()
-    keeper[labels.picture[shifted]] = -1
+    keeper[labels.image[shifted]] = -1
     found = file.join_rows(rows, replace(targets, keeper=keeper), report)
     if found.label_row is not None:
-        found.label_row[found.label_row == Miss.PICTURE_DROPPED] = Miss.ORDER_UNKNOWN
+        found.label_row[found.label_row == Miss.IMAGE_DROPPED] = Miss.ORDER_UNKNOWN
     return found
 
 
@@ -91,5 +91,5 @@ def _refuse_ids(rows: CaptionRows, what: str, column: Column, names: Collection[
     if any(value.removesuffix(".0").isdecimal() and value not in names for value in distinct(column)[0]):
         raise MircapsError(
             f"{rows.file.member.path} names {what} by id, and only the label files say what those mean. Nothing was "
-            "added. Give PATH too, or write names" + (" in a file_name column." if what == "pictures" else ".")
+            "added. Give PATH too, or write names" + (" in a file_name column." if what == "images" else ".")
         )

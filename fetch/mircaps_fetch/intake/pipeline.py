@@ -19,23 +19,23 @@ from mircaps_core.splits import assign_splits
 from mircaps_fetch.captions.join import Captions
 from mircaps_fetch.captions.misses import Miss
 from mircaps_fetch.intake.caption_tables import Resolved, resolve
+from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
 from mircaps_fetch.intake.incoming import Incoming, read_incoming
 from mircaps_fetch.intake.merging import Merge
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.intake.strips import hide_in_copies
 from mircaps_fetch.intake.summary import Summary, summarise
-from mircaps_fetch.intake.twin_tables import add_fingerprints, update_twins
 from mircaps_fetch.labels.model import Labelled
 
 _FIRST_USER_NUMBER = 14
-_FEW_PICTURES = 1000
+_FEW_IMAGES = 1000
 
 
 def take_in(
     folder: Folder, spec: SourceSpec, labelled: Labelled, captions: Sequence[Captions], report: Report
 ) -> Summary:
-    """Bring labelled pictures and their captions into a locked folder, and commit.
+    """Bring labelled images and their captions into a locked folder, and commit.
 
     If this raises, the folder is as it was, and the same call later resumes from the work done.
     """
@@ -45,19 +45,19 @@ def take_in(
 
 
 def take_in_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[], int], report: Report) -> Summary:
-    """As `take_in`, for a source whose tables `store` sets. It returns how many pictures are new."""
+    """As `take_in`, for a source whose tables `store` sets. It returns how many images are new."""
     release_memory()
     reserve_directory(folder, spec)
     with folder.undone_on_failure():
         _begin_source(folder, spec, report)
-        new_pictures = store()
+        new_images = store()
         hide_in_copies(folder)
         for image_id in apply_exclusions(folder):
             report.add(EXCLUDED_REASON, image_id)
-            new_pictures = max(0, new_pictures - image_id.startswith(f"{spec.name}/"))
+            new_images = max(0, new_images - image_id.startswith(f"{spec.name}/"))
         for path in commit(folder):
             report.add("edited file moved aside", str(path))
-    return summarise(folder, spec.name, format, new_pictures, report)
+    return summarise(folder, spec.name, format, new_images, report)
 
 
 def reserve_directory(folder: Folder, spec: SourceSpec) -> None:
@@ -91,7 +91,7 @@ def _begin_source(folder: Folder, spec: SourceSpec, report: Report) -> None:
 def _store_tables(
     folder: Folder, spec: SourceSpec, labelled: Labelled, files: Sequence[Captions], report: Report
 ) -> int:
-    """Returns how many pictures are new."""
+    """Returns how many images are new."""
     source, staging = spec.name, Staging(folder, spec)
     incoming = read_incoming(folder, spec, labelled, staging, report)
     release_memory()
@@ -103,15 +103,15 @@ def _store_tables(
     if not whole.any():
         staging.discard()
         reasons = "; ".join(f"{count:,} x {reason}" for reason, count in report.counts.most_common(4))
-        raise MircapsError(f"No picture could be added ({reasons}). Nothing was changed.")
+        raise MircapsError(f"No image could be added ({reasons}). Nothing was changed.")
     merge, new_count = Merge(folder, spec, incoming.images.filter(whole), report), len(fingerprints)
     images = merge.images
     add_fingerprints(folder, source, images["sha256"], fingerprints)
     del fingerprints
     release_memory()
     with ThreadPoolExecutor(1) as pool:
-        # For many pictures, the search for twins needs the memory that their labels hold.
-        early = pool.submit(_splits, folder, source, images, new_count) if len(whole) <= _FEW_PICTURES else None
+        # For many images, the search for near-duplicates needs the memory that their labels hold.
+        early = pool.submit(_splits, folder, source, images, new_count) if len(whole) <= _FEW_IMAGES else None
         merge.store_labels(incoming, whole, captions)
         moves = list(compress(zip(incoming.paths, incoming.images["file_name"].to_pylist(), strict=True), whole))
         del incoming, captions
@@ -123,21 +123,21 @@ def _store_tables(
 
 
 def _splits(folder: Folder, source: str, images: pa.Table, new_count: int) -> list[str]:
-    twins = update_twins(folder, source, images["sha256"], new_count)
-    return assign_splits(source, images["original_path"].to_pylist(), images["split"].to_pylist(), twins)
+    duplicates = update_duplicates(folder, source, images["sha256"], new_count)
+    return assign_splits(source, images["original_path"].to_pylist(), images["split"].to_pylist(), duplicates)
 
 
 def _decode(
     folder: Folder, source: str, incoming: Incoming, captions: Sequence[Resolved], report: Report
 ) -> tuple[Mask, dict[str, bytes]]:
-    """Decode each new picture once, to check it, fingerprint it and cut its crops.
+    """Decode each new image once, to check it, fingerprint it and cut its crops.
 
-    Returns which of the kept pictures are whole, and the fingerprints of the new ones.
+    Returns which of the kept images are whole, and the fingerprints of the new ones.
     """
     images, rows = incoming.images, incoming.targets.rows
-    captioned = np.concatenate([np.zeros(0, np.uint64), *(np.unique(each.box[each.picture >= 0]) for each in captions)])
+    captioned = np.concatenate([np.zeros(0, np.uint64), *(np.unique(each.box[each.image >= 0]) for each in captions)])
     wanted = np.flatnonzero(rows.kept & is_in(rows.keys, captioned))
-    plan = plan_crops(images, np.searchsorted(incoming.kept, rows.picture[wanted]), rows.bbox[wanted])
+    plan = plan_crops(images, np.searchsorted(incoming.kept, rows.image[wanted]), rows.bbox[wanted])
     new = ~is_in(images["sha256"], folder.table(source, "images", ["sha256"])["sha256"])
     plan = pa.concat_tables([plan, plan_deep_views(images)])
     release_memory()
@@ -150,9 +150,9 @@ def _decode(
             raise MircapsError(f"The stored {incoming.paths[row]} is damaged: {result.damage}. Run: mircaps verify")
         if result.damage:
             whole[row] = False
-            report.add("picture dropped: truncated or corrupt", incoming.pictures[at].member.path, result.damage)
+            report.add("image dropped: truncated or corrupt", incoming.listed[at].member.path, result.damage)
         elif new[row]:
             fingerprints[incoming.probes[at].sha256] = result.fingerprint
     for each in captions:
-        each.picture[np.isin(each.picture, incoming.kept[~whole])] = Miss.PICTURE_DROPPED
+        each.image[np.isin(each.image, incoming.kept[~whole])] = Miss.IMAGE_DROPPED
     return whole, fingerprints

@@ -13,25 +13,25 @@ BoxFrame = Literal["upright", "stored"]
 @dataclass(frozen=True)
 class SourceSpec:
     name: str
-    # Tells one folder or archive of the source from another: the same path in the same input is the same picture.
+    # Tells one folder or archive of the source from another: the same path in the same input is the same image.
     input: str
     kind: Literal["paper", "user", "sample"] = "user"
     # Under `datasets/`. By default, the next free number and the name.
     folder: str | None = None
     domain: str | None = None
-    # For pictures that bring none of their own.
+    # For images that bring none of their own.
     license: str = UNKNOWN
     attribution: str = ""
     # Class name (or YOLO id) to category, or to "" to drop the class.
     class_map: Mapping[str, str] = field(default_factory=dict)
     # Whether classes that the map leaves out are kept, under a synonym's category or their own name.
     keep_unmapped: bool = True
-    # The frame that boxes of EXIF-rotated pictures are in. None: the label files' picture sizes decide.
+    # The frame that boxes of EXIF-rotated images are in. None: the label files' image sizes decide.
     box_frame: BoxFrame | None = None
     box_origin: str = "source"
     hidden_bottom: int = 0
     # Whether the source becomes exactly this input, rather than gaining from it.
     replace: bool = False
-    # Files of per-picture facts, each with the path that its pictures start with.
+    # Files of per-image facts, each with the path that its images start with.
     metadata: Sequence[tuple[Member, str]] = ()
     metadata_columns: Mapping[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Reading each picture once from its folder or archive: hash, header, and a copy to move into place."""
+"""Reading each image once from its folder or archive: hash, header, and a copy to move into place."""
 
 import hashlib
 import os
@@ -10,13 +10,13 @@ from xxhash import xxh3_128_hexdigest
 from mircaps_core.folder.files import names_in, write_small
 from mircaps_core.folder.journal import resumable
 from mircaps_core.folder.store import Folder
-from mircaps_core.pictures.reading import BadPicture, Header, PictureTooLarge, read_header
+from mircaps_core.images.reading import BadImage, Header, ImageTooLarge, read_header
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.labels.model import Picture
 from mircaps_fetch.space import require_space
 from mircaps_fetch.tree import Member, Unreadable
 
-UNREADABLE = "picture dropped: unreadable"
+UNREADABLE = "image dropped: unreadable"
 
 
 class Probe(msgspec.Struct, array_like=True, gc=False):
@@ -36,14 +36,14 @@ class Staging:
     def path(self, sha256: str) -> str:
         return f"{self._directory}/{sha256}"
 
-    def read(self, pictures: Sequence[Picture], in_place: Container[str]) -> list[Probe]:
-        """A probe for each picture. Unchanged files whose hashes are `in_place` or staged are not read again."""
-        members = [picture.member for picture in pictures if not picture.dropped]
+    def read(self, images: Sequence[Picture], in_place: Container[str]) -> list[Probe]:
+        """A probe for each image. Unchanged files whose hashes are `in_place` or staged are not read again."""
+        members = [image.member for image in images if not image.dropped]
         keys = [xxh3_128_hexdigest(f"{self._spec.input}|{each.path}|{each.stamp}".encode()) for each in members]
         staged = names_in(self._directory)
         if not staged and not in_place:
             require_space(
-                self._root, sum(member.size for member in members), f"copying the pictures of {self._spec.name}"
+                self._root, sum(member.size for member in members), f"copying the images of {self._spec.name}"
             )
 
         def is_here(_: int, probe: Probe) -> bool:
@@ -53,16 +53,16 @@ class Staging:
             return self._stage(members[at], keys[at], in_place)
 
         journal = self._directory.with_name("read.log")
-        probes = iter(resumable(journal, keys, work, Probe, f"{self._spec.name}: reading pictures", is_here))
-        return [Probe(dropped=picture.dropped) if picture.dropped else next(probes) for picture in pictures]
+        probes = iter(resumable(journal, keys, work, Probe, f"{self._spec.name}: reading images", is_here))
+        return [Probe(dropped=image.dropped) if image.dropped else next(probes) for image in images]
 
     def _stage(self, member: Member, key: str, in_place: Container[str]) -> Probe:
         try:
             data = member.read()
             header = read_header(data)
-        except PictureTooLarge as error:
-            return Probe(dropped="picture dropped: too large", detail=str(error))
-        except (BadPicture, Unreadable) as error:
+        except ImageTooLarge as error:
+            return Probe(dropped="image dropped: too large", detail=str(error))
+        except (BadImage, Unreadable) as error:
             return Probe(dropped=UNREADABLE, detail=str(error))
         sha256 = hashlib.sha256(data).hexdigest()
         if sha256 not in in_place:
@@ -71,7 +71,7 @@ class Staging:
         return Probe(sha256, header)
 
     def move_in(self, files: Iterable[tuple[str, str]]) -> None:
-        """Put pictures, each given by its path and its file name, among the source's, and discard the rest."""
+        """Put images, each given by its path and its file name, among the source's, and discard the rest."""
         self._images_dir.mkdir(parents=True, exist_ok=True)
         for path, name in files:
             if path != (target := f"{self._images_dir}/{name}"):

@@ -1,6 +1,6 @@
 """A strip that one source hides from models, such as FGVC's copyright line, is hidden in every copy of the file.
 
-What models make is kept by picture hash, so a caption that quoted the strip of a copy would show in that source too.
+What models make is kept by image hash, so a caption that quoted the strip of a copy would show in that source too.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from mircaps_core.folder.store import Folder
 
 
 def hidden_bottoms(folder: Folder, hashes: Column) -> Indices:
-    """The most pixel rows that any source hides of each picture."""
+    """The most pixel rows that any source hides of each image."""
     return _hidden(_strips(folder), hashes)
 
 
@@ -26,7 +26,7 @@ def hide_in_copies(folder: Folder) -> None:
 
 
 def _strips(folder: Folder) -> list[pa.Table]:
-    """Of each source that hides any: those pictures."""
+    """Of each source that hides any: those images."""
     return [
         folder.table(source, "images", ["sha256", "hidden_bottom"]).filter(hides)
         for source in folder.manifest.sources

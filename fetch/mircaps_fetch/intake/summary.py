@@ -18,8 +18,8 @@ class Summary:
     source: str
     root: Path
     format: str
-    pictures: int
-    new_pictures: int
+    images: int
+    new_images: int
     boxes: int
     captions: int
     region_captions: int
@@ -32,7 +32,7 @@ class Summary:
     notes: list[str]
 
 
-def summarise(folder: Folder, source: str, format: str, new_pictures: int, report: Report) -> Summary:
+def summarise(folder: Folder, source: str, format: str, new_images: int, report: Report) -> Summary:
     """Write the report file and sum up the committed source."""
     entry, path = folder.source(source), folder.root / "reports" / f"{source}.csv"
     replace_file(path, report.csv_parts())
@@ -47,8 +47,8 @@ def summarise(folder: Folder, source: str, format: str, new_pictures: int, repor
         source=source,
         root=folder.root,
         format=format,
-        pictures=entry.tables["images"].rows,
-        new_pictures=new_pictures,
+        images=entry.tables["images"].rows,
+        new_images=new_images,
         boxes=entry.tables["boxes"].rows,
         captions=entry.tables["captions"].rows - of_boxes,
         region_captions=of_boxes,

@@ -27,7 +27,7 @@ def _has_boxes(file: Member) -> bool:
     try:
         return next(_rows(file), None) is not None
     except MircapsError:
-        # Any table may lie beside the pictures. One that is named as labels are must not be passed over.
+        # Any table may lie beside the images. One that is named as labels are must not be passed over.
         if "annotations" in file.name.lower():
             raise
         return False
@@ -56,7 +56,7 @@ def _entries(file: Member) -> Iterator[Entry]:
     for row in _rows(file):
         if row["picture"] not in entries:
             entries[row["picture"]] = [], _size(row)
-        # A row with only a name says that its picture has no objects.
+        # A row with only a name says that its image has no objects.
         if any(row[meaning] for meaning in _NEEDED[1:]):
             entries[row["picture"]][0].append(_box(row))
     return (Entry(name, boxes, size) for name, (boxes, size) in entries.items())
@@ -71,7 +71,7 @@ def _box(row: dict[str, str]) -> Box:
 
 
 def _size(row: dict[str, str]) -> tuple[float, float] | None:
-    """`width` and `height` are the picture's, unless they are those of the box."""
+    """`width` and `height` are the image's, unless they are those of the box."""
     try:
         width, height, box = number(row.get("width")), number(row.get("height")), _box(row)
     except ValueError:

@@ -28,7 +28,7 @@ from mircaps_fetch.tree import Member
 
 Id = int | str | None
 
-_NOT_LISTED = "picture dropped: not in the COCO file"
+_NOT_LISTED = "image dropped: not in the COCO file"
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -85,7 +85,7 @@ def is_coco(member: Member) -> bool:
 
 
 def read_coco(members: Sequence[Member], report: Report) -> Labelled:
-    """Reads every COCO file in the tree. A picture that several of them list takes its boxes from the first."""
+    """Reads every COCO file in the tree. An image that several of them list takes its boxes from the first."""
     listings = Listings(members, report)
     found = listings.found
     declared: dict[str, tuple[list[str], dict[str, str]]] = {}
@@ -97,22 +97,22 @@ def read_coco(members: Sequence[Member], report: Report) -> Labelled:
         boxes = _boxes_by_image(file, dataset, names, masks)
         licences = _licences(dataset, report)
         for image in dataset.images:
-            # COCO's test pictures are listed without annotations, which does not make them empty.
+            # COCO's test images are listed without annotations, which does not make them empty.
             own = None if dataset.annotations is None else boxes.pop(str(image.id), [])
             if member := listings.locate(image.file_name, file):
-                listings.add(Listing(file, image.file_name, _picture(member, image, own, licences)))
+                listings.add(Listing(file, image.file_name, _image(member, image, own, licences)))
         for image_id, unlisted in boxes.items():
             for _ in unlisted:
                 report.add("box dropped: its image id is not listed", file.path, image_id)
-    labelling = {each.file.path for each in found.values() if each.picture.boxes is not None}
+    labelling = {each.file.path for each in found.values() if each.image.boxes is not None}
     used = [own for path, own in declared.items() if path in labelling]
     classes = [name for own, _ in used for name in own]
-    classes += {box.class_name for each in found.values() for box in each.picture.boxes or () if not box.dropped}
+    classes += {box.class_name for each in found.values() for box in each.image.boxes or () if not box.dropped}
     return Labelled(
         "coco",
         [
-            found[member.path].picture if member.path in found else Picture(member, dropped=_NOT_LISTED)
-            for member in listings.pictures
+            found[member.path].image if member.path in found else Picture(member, dropped=_NOT_LISTED)
+            for member in listings.images
             if member.path in found or folded(member.name) not in masks
         ],
         list(dict.fromkeys(classes)),
@@ -190,7 +190,7 @@ def _classes(dataset: _Dataset) -> list[str]:
 def _licences(dataset: _Dataset, report: Report) -> dict[str, str]:
     listed = dataset.licenses if isinstance(dataset.licenses, list) else []
     licences = {str(licence.id): own_licence(licence.url or "", licence.name or "") for licence in listed}
-    # Roboflow writes the project's licence on every picture.
+    # Roboflow writes the project's licence on every image.
     if all(".rf." in image.file_name for image in dataset.images):
         notes = [uploader_note(licence) for licence in licences.values() if licence != UNKNOWN]
         report.notes += [note for note in notes if note not in report.notes]
@@ -198,7 +198,7 @@ def _licences(dataset: _Dataset, report: Report) -> dict[str, str]:
     return licences
 
 
-def _picture(member: Member, image: _Image, boxes: list[Box] | None, licences: dict[str, str]) -> Picture:
+def _image(member: Member, image: _Image, boxes: list[Box] | None, licences: dict[str, str]) -> Picture:
     in_words = isinstance(image.license, str) and not image.license.isdecimal()
     return Picture(
         member,

@@ -7,13 +7,13 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, voc, yolo
 from mircaps_fetch.labels.model import UNNAMED_CLASS, Labelled, Picture
-from mircaps_fetch.labels.pairing import folded, pictures_in
+from mircaps_fetch.labels.pairing import folded, images_in
 from mircaps_fetch.tree import Member
 
 FORMATS = ("paper", "coco", "voc", "yolo", "cvat", "label-studio", "labelme", "csv", "images")
 LONGEST_CLASS_NAME = 1000
 
-_UNSUPPORTED_PICTURES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
+_UNSUPPORTED_IMAGES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _LABELS = (".txt", ".xml", ".json", ".csv", ".tsv")
 # Formats that are not read, each with words that its files hold.
@@ -40,22 +40,22 @@ def read_labels(
     members: Sequence[Member], report: Report, format: str | None = None, class_names: Mapping[str, str] | None = None
 ) -> Labelled:
     """Read the tree in the given format, or the one recognised. `class_names` name ids that no file does."""
-    if not pictures_in(members):
+    if not images_in(members):
         kinds = ", ".join(
             f"{count} {kind or 'other'}" for kind, count in Counter(m.suffix for m in members).most_common(5)
         )
         raise MircapsError(
-            f"Found no pictures (files: {kinds or 'none'}). Give the folder or archive that holds them; "
+            f"Found no images (files: {kinds or 'none'}). Give the folder or archive that holds them; "
             "archives inside another are not opened."
         )
     for member in members:
-        if member.suffix in _UNSUPPORTED_PICTURES:
-            report.add("picture dropped: unsupported file type", member.path)
+        if member.suffix in _UNSUPPORTED_IMAGES:
+            report.add("image dropped: unsupported file type", member.path)
         elif member.suffix in _ARCHIVES:
             report.add("file skipped: an archive inside the input", member.path)
     labelled = _read(format or _recognise(members, report), members, report, class_names)
     _refuse_if_fractions(labelled)
-    boxes = (box for picture in labelled.pictures for box in picture.boxes or ())
+    boxes = (box for image in labelled.images for box in image.boxes or ())
     if (
         len(longest := max({*labelled.classes, *(box.class_name for box in boxes)}, key=len, default=""))
         > LONGEST_CLASS_NAME
@@ -85,14 +85,14 @@ def _read(format: str, members: Sequence[Member], report: Report, class_names: M
         case "csv":
             return box_table.read_box_table(members, report)
         case "images":
-            return Labelled("images", [Picture(member) for member in pictures_in(members)])
+            return Labelled("images", [Picture(member) for member in images_in(members)])
     raise MircapsError(f"There is no format named {format!r}. Choose from: {', '.join(FORMATS)}.")
 
 
 def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) -> Labelled:
     """An id that the class list lacks becomes a class of that name, for `--map` to rename."""
-    for picture in labelled.pictures if class_names else ():
-        for box in picture.boxes or ():
+    for image in labelled.images if class_names else ():
+        for box in image.boxes or ():
             if box.dropped == UNNAMED_CLASS and box.class_name in (class_names or ()):
                 box.dropped = ""
                 labelled.classes += [box.class_name] * (box.class_name not in labelled.classes)
@@ -102,10 +102,10 @@ def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) 
 def _recognise(members: Sequence[Member], report: Report) -> str:
     if paper.source_directories(members):
         return "paper"
-    pictures = pictures_in(members)
-    names = {folded(picture.stem) for picture in pictures} | {folded(picture.name) for picture in pictures}
+    images = images_in(members)
+    names = {folded(image.stem) for image in images} | {folded(image.name) for image in images}
     covered = {
-        "coco": len(pictures) * any(map(coco.is_coco, coco.label_files(members))),
+        "coco": len(images) * any(map(coco.is_coco, coco.label_files(members))),
         "voc": sum(folded(label.stem) in names for label in voc.label_files(members)),
         "yolo": sum(folded(label.stem) in names for label in members if label.suffix == ".txt"),
     }
@@ -117,11 +117,11 @@ def _recognise(members: Sequence[Member], report: Report) -> str:
     return chosen
 
 
-def _recognise_export(members: Sequence[Member], picture_names: set[str], report: Report) -> str:
+def _recognise_export(members: Sequence[Member], image_names: set[str], report: Report) -> str:
     """The labelling tools' own formats, which count only where there is none of the usual ones."""
     if cvat.label_files(members):
         return "cvat"
-    if any(labelme.is_labelme(member) for member in members if folded(member.stem) in picture_names):
+    if any(labelme.is_labelme(member) for member in members if folded(member.stem) in image_names):
         return "labelme"
     if label_studio.label_files(members):
         return "label-studio"
@@ -134,13 +134,13 @@ def _recognise_export(members: Sequence[Member], picture_names: set[str], report
         if member.name.lower() == "_annotations.csv":
             raise MircapsError(
                 f"{member.path} has no rows of filename, class, xmin, ymin, xmax and ymax. Export it again, or give "
-                "--format images to add the pictures without labels."
+                "--format images to add the images without labels."
             )
         known = next((name for name, words in _UNSUPPORTED_LABELS.items() if member.holds(*words)), None)
         if known or member.name.lower().startswith("_annotations."):
             raise MircapsError(
                 f"{member.path} is {known or 'a kind of Roboflow export'}, which is not read. Export the labels as "
-                "COCO JSON, YOLO or Pascal VOC. To add the pictures without them, give --format images."
+                "COCO JSON, YOLO or Pascal VOC. To add the images without them, give --format images."
             )
     if others := [each for each in unread if each.suffix not in (".csv", ".tsv") or "annotations" in each.name]:
         report.notes.append(f"No labels were recognised; files such as {others[0].path} were not read as labels.")
@@ -148,11 +148,11 @@ def _recognise_export(members: Sequence[Member], picture_names: set[str], report
 
 
 def _refuse_if_fractions(labelled: Labelled) -> None:
-    """Each box would be a speck in its picture's corner."""
-    in_pixels = [picture for picture in labelled.pictures if picture.boxes and not picture.normalised]
-    boxes = [box for picture in in_pixels for box in picture.boxes or () if not box.dropped]
+    """Each box would be a speck in its image's corner."""
+    in_pixels = [image for image in labelled.images if image.boxes and not image.normalised]
+    boxes = [box for image in in_pixels for box in image.boxes or () if not box.dropped]
     if boxes and all(box.x2 <= 2 and box.y2 <= 2 for box in boxes) and any(0 < box.x2 - box.x1 < 1 for box in boxes):
         raise MircapsError(
-            f"The boxes of {in_pixels[0].member.path} and of all others hold fractions of the picture's size, where "
-            f"{labelled.format} labels have pixels. Multiply them by the picture's width and height."
+            f"The boxes of {in_pixels[0].member.path} and of all others hold fractions of the image's size, where "
+            f"{labelled.format} labels have pixels. Multiply them by the image's width and height."
         )

@@ -1,4 +1,4 @@
-"""Label Studio's JSON export: a list of tasks, whose shapes are in percent of the picture."""
+"""Label Studio's JSON export: a list of tasks, whose shapes are in percent of the image."""
 
 import math
 import re
@@ -10,8 +10,8 @@ from urllib.parse import unquote
 import msgspec
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.lenient_json import decode_json
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
 from mircaps_core.report import Report
 from mircaps_fetch.labels.listing import Entry, read_listed
 from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, box_around
@@ -54,7 +54,7 @@ def _entries(file: Member, report: Report) -> Iterator[Entry]:
         raise MircapsError(f"{file.path} is not Label Studio's JSON export: {error}. Export it again.") from None
     for task in tasks:
         names = (_file_name(value) for value in task.data.values() if isinstance(value, str))
-        name = next((name for name in names if name.lower().endswith(tuple(PICTURE_SUFFIXES))), "")
+        name = next((name for name in names if name.lower().endswith(tuple(IMAGE_SUFFIXES))), "")
         done = [each for each in task.annotations if not each.was_cancelled]
         if len(done) > 1:
             report.add("labels chosen: the ground truth, or else the last of several annotations", name, file.path)

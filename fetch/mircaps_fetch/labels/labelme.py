@@ -1,4 +1,4 @@
-"""LabelMe: one JSON file per picture, with shapes as points in pixels."""
+"""LabelMe: one JSON file per image, with shapes as points in pixels."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import msgspec
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, Picture, box_around, classes_of
-from mircaps_fetch.labels.pairing import pictures_in, read_pairs
+from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.tree import Member, Unreadable
 
 
@@ -29,17 +29,17 @@ def is_labelme(member: Member) -> bool:
 
 
 def read_labelme(members: Sequence[Member], report: Report) -> Labelled:
-    pictures = read_pairs(pictures_in(members), [each for each in members if each.suffix == ".json"], _read, report)
-    return Labelled("labelme", pictures, classes_of(pictures))
+    images = read_pairs(images_in(members), [each for each in members if each.suffix == ".json"], _read, report)
+    return Labelled("labelme", images, classes_of(images))
 
 
-def _read(picture: Picture, label: Member) -> None:
+def _read(image: Picture, label: Member) -> None:
     try:
         labels: _Labels = decode_json(label.text().encode(), _Labels)
     except ValueError as error:
         raise Unreadable(f"not LabelMe JSON: {error}") from None
     size = (labels.image_width, labels.image_height) if labels.image_width and labels.image_height else None
-    picture.boxes, picture.declared_size = list(map(_box, labels.shapes)), size
+    image.boxes, image.declared_size = list(map(_box, labels.shapes)), size
 
 
 def _box(shape: _Shape) -> Box:

@@ -1,4 +1,4 @@
-"""Label files that list many pictures by name, and which picture of the tree each name means."""
+"""Label files that list many images by name, and which image of the tree each name means."""
 
 import re
 from collections import defaultdict
@@ -8,39 +8,39 @@ from typing import NamedTuple
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import Box, Labelled, Picture, classes_of
-from mircaps_fetch.labels.pairing import MISSING_PICTURE, Namesakes, folded, pictures_in, place_of
+from mircaps_fetch.labels.pairing import MISSING_IMAGE, Namesakes, folded, images_in, place_of
 from mircaps_fetch.tree import Member
 
 _SPLIT = re.compile(r"(?<![a-z])(?:train|val|test)")
 
 
 class Listing(NamedTuple):
-    """What one file says of one picture."""
+    """What one file says of one image."""
 
     file: Member
     file_name: str
-    picture: Picture
+    image: Picture
 
 
 class Listings:
-    """`found` is by the picture's path. One that several files list takes its boxes from the first."""
+    """`found` is by the image's path. One that several files list takes its boxes from the first."""
 
     def __init__(self, members: Sequence[Member], report: Report) -> None:
-        self.pictures, self._report = pictures_in(members), report
+        self.images, self._report = images_in(members), report
         self.found: dict[str, Listing] = {}
         self._by_name = defaultdict(list)
-        for picture in self.pictures:
-            self._by_name[folded(picture.name)].append(picture)
+        for image in self.images:
+            self._by_name[folded(image.name)].append(image)
         self._namesakes = Namesakes[Member](lambda member: member.directory)
 
     def has(self, file_name: str) -> bool:
         return _base_name(file_name) in self._by_name
 
     def locate(self, file_name: str, file: Member) -> Member | None:
-        """A picture that is missing is reported."""
+        """An image that is missing is reported."""
         name = _base_name(file_name)
         if not (namesakes := self._by_name.get(name)):
-            self._report.add(MISSING_PICTURE, file_name, file.path)
+            self._report.add(MISSING_IMAGE, file_name, file.path)
             return None
         if len(namesakes) > 1:
             namesakes = self._likeliest(name, file_name, file)
@@ -50,7 +50,7 @@ class Listings:
         if _fit(best, file_name, file) == _fit(second, file_name, file):
             raise MircapsError(
                 f"{file.path} lists {file_name}, which could be {best.path} or {second.path}. "
-                "Put each label file beside its pictures, or write the directory into the picture's name."
+                "Put each label file beside its images, or write the directory into the image's name."
             )
         return best
 
@@ -63,33 +63,33 @@ class Listings:
         return everyone
 
     def add(self, listing: Listing) -> None:
-        path = listing.picture.member.path
+        path = listing.image.member.path
         self.found[path] = self._better(self.found[path], listing) if path in self.found else listing
 
     def _better(self, first: Listing, second: Listing) -> Listing:
-        """Listings of different splits or directories mean different pictures, and only one of those is here."""
-        member = first.picture.member
+        """Listings of different splits or directories mean different images, and only one of those is here."""
+        member = first.image.member
         one, other = (
             {*place_of(_directory_of(each.file_name)), *_SPLIT.findall(each.file.path.lower())}
             for each in (first, second)
         )
-        if one <= other or other <= one or first.picture.boxes == second.picture.boxes:
-            self._report.add("label skipped: the picture is listed twice", member.path, second.file.path)
-            return second if first.picture.boxes is None else first
+        if one <= other or other <= one or first.image.boxes == second.image.boxes:
+            self._report.add("label skipped: the image is listed twice", member.path, second.file.path)
+            return second if first.image.boxes is None else first
         fits = [_fit(member, each.file_name, each.file) for each in (first, second)]
         if fits[0] == fits[1]:
             raise MircapsError(
                 f"{member.path} could be {first.file_name} of {first.file.path} or {second.file_name} of "
-                f"{second.file.path}, whose boxes differ. Put the pictures in a directory named as theirs, or give the "
+                f"{second.file.path}, whose boxes differ. Put the images in a directory named as theirs, or give the "
                 "right file with --labels."
             )
         kept, absent = (first, second) if fits[0] > fits[1] else (second, first)
-        self._report.add(MISSING_PICTURE, absent.file_name, absent.file.path)
+        self._report.add(MISSING_IMAGE, absent.file_name, absent.file.path)
         return kept
 
 
 class Entry(NamedTuple):
-    """One picture of a label file. `other_names` are tried where no picture has the `file_name`."""
+    """One image of a label file. `other_names` are tried where no image has the `file_name`."""
 
     file_name: str
     boxes: list[Box] | None
@@ -104,7 +104,7 @@ def read_listed(
     entries_of: Callable[[Member], Iterable[Entry]],
     report: Report,
 ) -> Labelled:
-    """These formats leave out pictures that nobody has labelled, so such a picture stays, without labels."""
+    """These formats leave out images that nobody has labelled, so such an image stays, without labels."""
     listings = Listings(members, report)
     for file in files:
         for entry in entries_of(file):
@@ -112,20 +112,20 @@ def read_listed(
             if member := listings.locate(name, file):
                 listings.add(Listing(file, name, Picture(member, entry.boxes, declared_size=entry.size)))
     if not listings.found:
-        what = f"{files[0].path} lists none of the pictures" if files else f"There is no {format} file"
-        raise MircapsError(f"{what}. Give the labels of these pictures with --labels, or --format images for none.")
-    pictures = [
-        listings.found[member.path].picture if member.path in listings.found else Picture(member)
-        for member in listings.pictures
+        what = f"{files[0].path} lists none of the images" if files else f"There is no {format} file"
+        raise MircapsError(f"{what}. Give the labels of these images with --labels, or --format images for none.")
+    images = [
+        listings.found[member.path].image if member.path in listings.found else Picture(member)
+        for member in listings.images
     ]
-    for picture in pictures:
-        if picture.boxes is None:
-            report.add("picture kept without labels: the label file has none for it", picture.member.path)
-    return Labelled(format, pictures, classes_of(pictures))
+    for image in images:
+        if image.boxes is None:
+            report.add("image kept without labels: the label file has none for it", image.member.path)
+    return Labelled(format, images, classes_of(images))
 
 
 def _fit(member: Member, file_name: str, file: Member) -> tuple[int, ...]:
-    """How well the picture's directory fits the name as written, then the label file's place and name."""
+    """How well the image's directory fits the name as written, then the label file's place and name."""
     own, written, around = set(place_of(member.directory)), set(place_of(_directory_of(file_name))), _around(file)
     return len(own & written), len(own & around), -len(own - around - written), file_name.endswith(member.name)
 

@@ -1,4 +1,4 @@
-"""What every reader returns: pictures with their label rows, as given."""
+"""What every reader returns: images with their label rows, as given."""
 
 import math
 import re
@@ -46,7 +46,7 @@ class Picture(msgspec.Struct, gc=False):
 @dataclass
 class Labelled:
     format: str
-    pictures: list[Picture]
+    images: list[Picture]
     # Every class that the source labels, used or not.
     classes: list[str] = field(default_factory=list)
     # The class that each number in the label files stands for.
@@ -74,14 +74,14 @@ def turned_box(class_name: str, x: float, y: float, width: float, height: float,
     return Box(class_name, x, y, x + width, y + height)
 
 
-def classes_of(pictures: Iterable[Picture]) -> list[str]:
+def classes_of(images: Iterable[Picture]) -> list[str]:
     """For formats that have no list of their classes."""
-    boxes = (box for picture in pictures for box in picture.boxes or ())
+    boxes = (box for image in images for box in image.boxes or ())
     return sorted({box.class_name for box in boxes if box.dropped != NO_AREA} - {""})
 
 
 def own_licence(*descriptions: str) -> str:
-    """A picture's licence. Terms that are not understood get an id of their own, so that no default replaces them."""
+    """An image's licence. Terms that are not understood get an id of their own, so that no default replaces them."""
     stated = [text for text in descriptions if text.strip().lower() not in _NO_TERMS]
     if (licence := spdx_id(*stated)) != UNKNOWN or not stated:
         return licence
@@ -89,4 +89,4 @@ def own_licence(*descriptions: str) -> str:
 
 
 def uploader_note(licence: str) -> str:
-    return f"The uploader states {licence!r}, but may not own the pictures; only --license counts."
+    return f"The uploader states {licence!r}, but may not own the images; only --license counts."

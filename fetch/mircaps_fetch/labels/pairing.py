@@ -1,4 +1,4 @@
-"""Which label file belongs to which picture."""
+"""Which label file belongs to which image."""
 
 import unicodedata
 from collections import defaultdict
@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from mircaps_core.pictures.reading import PICTURE_SUFFIXES
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import Picture
 from mircaps_fetch.tree import Member, Unreadable
 
-MISSING_LABEL = "picture dropped: no label file"
-MISSING_PICTURE = "label skipped: its picture is missing"
-# LabelMe's files hold their picture too.
+MISSING_LABEL = "image dropped: no label file"
+MISSING_IMAGE = "label skipped: its image is missing"
+# LabelMe's files hold their image too.
 LARGEST_LABEL = 50_000_000
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _ROLE_DIRECTORIES = frozenset(
         "imgs",
         "img",
         "jpegimages",
-        "pictures",
+        "images",
         "photos",
         "frames",
         "labels",
@@ -49,11 +49,11 @@ def folded(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
-def pictures_in(members: Sequence[Member]) -> list[Member]:
+def images_in(members: Sequence[Member]) -> list[Member]:
     return [
         member
         for member in members
-        if member.suffix in PICTURE_SUFFIXES and not member.directory.lower().endswith(_MASK_DIRECTORIES)
+        if member.suffix in IMAGE_SUFFIXES and not member.directory.lower().endswith(_MASK_DIRECTORIES)
     ]
 
 
@@ -87,10 +87,10 @@ class Namesakes(Generic[T]):
         return [each for each in fewest if known.issubset(place_of(self._directory_of(each)))]
 
 
-def pair(pictures: Sequence[Member], labels: Sequence[Member]) -> list[Member | None]:
-    """For each picture, the label file with its stem in its place.
+def pair(images: Sequence[Member], labels: Sequence[Member]) -> list[Member | None]:
+    """For each image, the label file with its stem in its place.
 
-    A stem that only one picture and one label have pairs across places too, unless the picture's place has
+    A stem that only one image and one label have pairs across places too, unless the image's place has
     labels of its own: then its label is simply missing.
     """
     by_stem = defaultdict(list)
@@ -101,42 +101,42 @@ def pair(pictures: Sequence[Member], labels: Sequence[Member]) -> list[Member | 
         by_place[place_of(label.directory), folded(label.stem)].append(label)
     namesakes: dict[str, int] = defaultdict(int)
     paired: list[Member | None] = []
-    for picture in pictures:
-        place, stem = place_of(picture.directory), folded(picture.stem)
+    for image in images:
+        place, stem = place_of(image.directory), folded(image.stem)
         namesakes[stem] += 1
-        found = by_place.get((place, folded(picture.name))) or by_place.get((place, stem)) or []
-        exact = [label for label in found if label.stem == picture.stem] if len(found) > 1 else []
+        found = by_place.get((place, folded(image.name))) or by_place.get((place, stem)) or []
+        exact = [label for label in found if label.stem == image.stem] if len(found) > 1 else []
         paired.append(next(iter(exact or found), None))
-    labelled_places = {place_of(picture.directory) for picture, label in zip(pictures, paired, strict=True) if label}
-    for at, picture in enumerate(pictures):
-        if not paired[at] and place_of(picture.directory) not in labelled_places:
-            stem = folded(picture.stem)
+    labelled_places = {place_of(image.directory) for image, label in zip(images, paired, strict=True) if label}
+    for at, image in enumerate(images):
+        if not paired[at] and place_of(image.directory) not in labelled_places:
+            stem = folded(image.stem)
             if namesakes[stem] == 1 and len(by_stem.get(stem, ())) == 1:
                 paired[at] = by_stem[stem][0]
     return paired
 
 
 def read_pairs(
-    pictures: Sequence[Member], labels: Sequence[Member], read: Callable[[Picture, Member], None], report: Report
+    images: Sequence[Member], labels: Sequence[Member], read: Callable[[Picture, Member], None], report: Report
 ) -> list[Picture]:
-    """`read(picture, label)` fills in each picture that has a label file; whatever has no partner is reported."""
+    """`read(image, label)` fills in each image that has a label file; whatever has no partner is reported."""
     # Made first, so that none lies among the boxes, whose memory can then be given back whole: 300 MB at full size.
-    result, used = [Picture(picture) for picture in pictures], set()
-    for picture, label in zip(result, pair(pictures, labels), strict=True):
+    result, used = [Picture(image) for image in images], set()
+    for image, label in zip(result, pair(images, labels), strict=True):
         if label is None:
-            picture.dropped = MISSING_LABEL
+            image.dropped = MISSING_LABEL
             continue
         if label.path in used:
-            report.add("picture kept: it shares its label file with a namesake", picture.member.path, label.path)
+            report.add("image kept: it shares its label file with a namesake", image.member.path, label.path)
         used.add(label.path)
         try:
             if label.size > LARGEST_LABEL:
-                raise Unreadable(f"it is over {LARGEST_LABEL:,} bytes, the limit for one picture's labels")
-            read(picture, label)
+                raise Unreadable(f"it is over {LARGEST_LABEL:,} bytes, the limit for one image's labels")
+            read(image, label)
         except Unreadable as error:
             report.add("label skipped: unreadable", label.path, str(error))
-            picture.dropped = "picture dropped: its label file is unreadable"
+            image.dropped = "image dropped: its label file is unreadable"
     for label in labels:
         if label.path not in used:
-            report.add(MISSING_PICTURE, label.path)
+            report.add(MISSING_IMAGE, label.path)
     return result

@@ -8,7 +8,7 @@ from mircaps_core.categories import CATEGORIES
 from mircaps_core.report import Report
 from mircaps_fetch.labels import yolo
 from mircaps_fetch.labels.model import Labelled, Picture
-from mircaps_fetch.labels.pairing import pictures_in
+from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.tree import Member
 
 UNIFIED_NAMES = {str(number): name for number, name in enumerate(CATEGORIES)}
@@ -43,13 +43,13 @@ def read_paper(members: Sequence[Member], report: Report) -> Labelled:
     for directory in source_directories(members) or [""]:
         own = [member for member in members if member.path.startswith(directory and f"{directory}/")]
         if not yolo.label_files(own):
-            result.pictures += map(Picture, pictures_in(own))
+            result.images += map(Picture, images_in(own))
             continue
-        result.pictures += yolo.read_yolo(own, report, UNIFIED_NAMES).pictures
-    read = {picture.member.path for picture in result.pictures}
-    for member in pictures_in(members):
+        result.images += yolo.read_yolo(own, report, UNIFIED_NAMES).images
+    read = {image.member.path for image in result.images}
+    for member in images_in(members):
         if member.path not in read and "crops" not in member.directory.split("/"):
-            report.add("picture dropped: outside the paper's layout", member.path)
+            report.add("image dropped: outside the paper's layout", member.path)
     # The list of 15 is everyone's; only the boxes say what this source labels.
-    result.classes = sorted({box.class_name for picture in result.pictures for box in picture.boxes or ()})
+    result.classes = sorted({box.class_name for image in result.images for box in image.boxes or ()})
     return result

@@ -1,11 +1,11 @@
-"""Pascal VOC: one XML file per picture. Corners are taken as written, as labelling tools write them."""
+"""Pascal VOC: one XML file per image. Corners are taken as written, as labelling tools write them."""
 
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, Picture, classes_of, number
-from mircaps_fetch.labels.pairing import pictures_in, read_pairs
+from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.labels.xml_text import root_of
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -15,16 +15,16 @@ def label_files(members: Sequence[Member]) -> list[Member]:
 
 
 def read_voc(members: Sequence[Member], report: Report) -> Labelled:
-    pictures = read_pairs(pictures_in(members), label_files(members), _read, report)
-    return Labelled("voc", pictures, classes_of(pictures))
+    images = read_pairs(images_in(members), label_files(members), _read, report)
+    return Labelled("voc", images, classes_of(images))
 
 
-def _read(picture: Picture, label: Member) -> None:
-    picture.boxes, picture.declared_size = parse_annotation(label.read())
+def _read(image: Picture, label: Member) -> None:
+    image.boxes, image.declared_size = parse_annotation(label.read())
 
 
 def parse_annotation(data: bytes) -> tuple[list[Box], tuple[float, float] | None]:
-    """The boxes, and the picture size that the file declares."""
+    """The boxes, and the image size that the file declares."""
     data = data.strip(b" \r\n\t")
     if not data:
         return [], None

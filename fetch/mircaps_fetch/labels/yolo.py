@@ -1,4 +1,4 @@
-"""YOLO: one text file per picture, rows of `class xc yc w h` or `class x1 y1 x2 y2 ...`, as fractions."""
+"""YOLO: one text file per image, rows of `class xc yc w h` or `class x1 y1 x2 y2 ...`, as fractions."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import yaml
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import MALFORMED, UNNAMED_CLASS, Box, Labelled, Picture, box_around, uploader_note
-from mircaps_fetch.labels.pairing import pictures_in, read_pairs
+from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.labels.pose import has_visibility_flags, look_like_poses
 from mircaps_fetch.tree import Member
 
@@ -31,7 +31,7 @@ class ClassNames(NamedTuple):
 
 
 def label_files(members: Sequence[Member]) -> list[Member]:
-    stems = {picture.stem.lower() for picture in pictures_in(members)}
+    stems = {image.stem.lower() for image in images_in(members)}
     return [
         member
         for member in members
@@ -50,26 +50,26 @@ def read_yolo(members: Sequence[Member], report: Report, default_names: Mapping[
     fallback = ClassNames(dict(default_names or {}))
     unexplained: list[str] = []
 
-    def read(picture: Picture, label: Member) -> None:
+    def read(image: Picture, label: Member) -> None:
         if label.directory not in nearest:
             nearest[label.directory] = _nearest(label.directory, lists) or fallback
         text, names = label.text(), nearest[label.directory]
         if text and len(unexplained) < _FILES_CHECKED_FOR_POSES and not (names.keypoints or names.polygons):
             unexplained.append(text)
-        picture.boxes, picture.normalised = parse_rows(text, names), True
+        image.boxes, image.normalised = parse_rows(text, names), True
 
-    pictures = read_pairs(pictures_in(members), label_files(members), read, report)
-    _refuse_if_not_yolo(pictures, named=bool(nearest) and fallback not in nearest.values())
+    images = read_pairs(images_in(members), label_files(members), read, report)
+    _refuse_if_not_yolo(images, named=bool(nearest) and fallback not in nearest.values())
     _refuse_if_poses(unexplained)
     for licence in {names.stated_licence for names in nearest.values()} - {""}:
         report.notes.append(uploader_note(licence))
     used = [names.by_number for names in nearest.values()]
     classes = [name for by_number in used for name in by_number.values()]
-    classes += {box.class_name for picture in pictures for box in picture.boxes or () if not box.dropped}
+    classes += {box.class_name for image in images for box in image.boxes or () if not box.dropped}
     numbers = used[0] if used and all(by_number == used[0] for by_number in used) else {}
     if lists:
-        _refuse_if_one_off(pictures, numbers)
-    return Labelled("yolo", pictures, list(dict.fromkeys(classes)), numbers)
+        _refuse_if_one_off(images, numbers)
+    return Labelled("yolo", images, list(dict.fromkeys(classes)), numbers)
 
 
 def parse_rows(text: str, names: ClassNames) -> list[Box]:
@@ -83,7 +83,7 @@ def parse_rows(text: str, names: ClassNames) -> list[Box]:
         except (ValueError, KeyError):
             if box := _unusual_row(line, names):
                 boxes.append(box)
-    # A caption in a text file, or the zeros that a crash leaves, must not pass for a picture without objects.
+    # A caption in a text file, or the zeros that a crash leaves, must not pass for an image without objects.
     if not boxes and any(line.partition("#")[0].strip() for line in text.splitlines()):
         return [Box("", dropped=MALFORMED)]
     return boxes
@@ -194,9 +194,9 @@ def _listed_names(member: Member) -> ClassNames | None:
     return ClassNames(by_number) if by_number else None
 
 
-def _refuse_if_one_off(pictures: Sequence[Picture], names: Mapping[str, str]) -> None:
+def _refuse_if_one_off(images: Sequence[Picture], names: Mapping[str, str]) -> None:
     """An id just past one end of the list, while the other end is unused: every box would get its neighbour's class."""
-    used = {(box.class_name, box.dropped) for picture in pictures for box in picture.boxes or ()}
+    used = {(box.class_name, box.dropped) for image in images for box in image.boxes or ()}
     if not (ids := sorted(int(number) for number in names if number.isdecimal() and len(number) < 10)):
         return
     for beyond, opposite in ((ids[-1] + 1, ids[0]), (ids[0] - 1, ids[-1])):
@@ -218,20 +218,20 @@ def _refuse_if_poses(texts: Sequence[str]) -> None:
         )
 
 
-def _refuse_if_not_yolo(pictures: Sequence[Picture], named: bool) -> None:
-    rows = [box for picture in pictures for box in picture.boxes or ()]
+def _refuse_if_not_yolo(images: Sequence[Picture], named: bool) -> None:
+    rows = [box for image in images for box in image.boxes or ()]
     if not rows:
         return
-    first = next(picture.member.path for picture in pictures if picture.boxes)
+    first = next(image.member.path for image in images if image.boxes)
     if all(box.dropped == MALFORMED for box in rows):
         raise MircapsError(
-            f"The text files beside the pictures (such as that of {first}) have no YOLO row, "
-            "`class xc yc w h`. To add the pictures without labels, give --format images."
+            f"The text files beside the images (such as that of {first}) have no YOLO row, "
+            "`class xc yc w h`. To add the images without labels, give --format images."
         )
     if sum(box.x2 > 2 or box.y2 > 2 for box in rows) > len(rows) / 2:
         raise MircapsError(
             f"The label of {first} and most others hold pixels, where YOLO has fractions of the "
-            "picture's size, and their order is unknown. Convert them to YOLO, COCO JSON or Pascal VOC."
+            "image's size, and their order is unknown. Convert them to YOLO, COCO JSON or Pascal VOC."
         )
     unnamed = sorted({box.class_name for box in rows if box.dropped == UNNAMED_CLASS})
     if unnamed and not named:

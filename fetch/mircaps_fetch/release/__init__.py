@@ -1,4 +1,4 @@
-"""The MIRCaps release: which pictures belong to each source, and their captions."""
+"""The MIRCaps release: which images belong to each source, and their captions."""
 
 from mircaps_fetch.release.paper import Part, Release
 from mircaps_fetch.release.settings import BoxOrder, JoinSettings

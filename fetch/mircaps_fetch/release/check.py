@@ -39,7 +39,7 @@ class ReleaseLayout(Invenio):
 
             def find(_: Client, source: Source) -> SourceFiles | MircapsError:
                 try:
-                    return finder.find(source.facts, shelf, pictures=False)
+                    return finder.find(source.facts, shelf, images=False)
                 except MircapsError as error:
                     return error
 
@@ -79,4 +79,4 @@ def _describe(result: SourceFiles | MircapsError, scratch: str) -> str:
     if isinstance(result, MircapsError):
         return " ".join(str(result).replace(scratch, "").split())
     tables = [member.name for member in (result.captions, result.region_captions, *result.metadata) if member]
-    return f"{', '.join(tables)}; {len(result.pictures):,} pictures, {len(result.labels):,} label files"
+    return f"{', '.join(tables)}; {len(result.images):,} images, {len(result.labels):,} label files"

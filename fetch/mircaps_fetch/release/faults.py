@@ -78,26 +78,26 @@ def _is_swapped(source: Source, counts: Counter[str], whose: str, report: Report
 
 
 def stated_categories(
-    source: Source, column: Column | None, pictures: Indices, rows: LabelRows, in_labels: Mistake
+    source: Source, column: Column | None, images: Indices, rows: LabelRows, in_labels: Mistake
 ) -> tuple[Column | None, Mistake]:
     """A caption file's category column in the right words, and the mistake that its prompts were made with.
 
     The column shows what the prompts said. Without one, they are taken to have followed the release's labels.
     """
-    values, codes = distinct(column) if column is not None else ([], pictures)
+    values, codes = distinct(column) if column is not None else ([], images)
     if not any(values):
         return None, in_labels
     words = [_in_words(source, value) for value in values]
     labelled = np.array([-1 if name is None else CATEGORIES.index(name) for name in rows.categories], np.int64)
     present = np.zeros((len(rows.offsets), len(CATEGORIES) + 1), bool)
-    present[rows.picture, labelled[rows.class_codes]] = True
+    present[rows.image, labelled[rows.class_codes]] = True
     present[:, -1] = False
 
     def misfits(mistake: Mistake) -> int:
-        """Records whose picture has no box of their category. This needs no index, so no guess about one."""
+        """Records whose image has no box of their category. This needs no index, so no guess about one."""
         meant = [mistake.get(word, word) for word in words]
         ids = np.array([CATEGORIES.index(name) if name in CATEGORIES else -1 for name in meant], np.int64)
-        return int(np.count_nonzero(~present[pictures, ids[codes]]))
+        return int(np.count_nonzero(~present[images, ids[codes]]))
 
     mistake = in_labels
     for rival in ({}, *source.confusions):
@@ -120,25 +120,25 @@ def region_notes(mistake: Mistake, rows: LabelRows, label_rows: Indices) -> Colu
     return texts([*notes, None]).take(codes)
 
 
-def picture_notes(mistake: Mistake, rows: LabelRows, pictures: Indices) -> Column:
-    """For each record, a note if the mistake changed which categories its picture was said to show."""
+def image_notes(mistake: Mistake, rows: LabelRows, images: Indices) -> Column:
+    """For each record, a note if the mistake changed which categories its image was said to show."""
     wrong = {right: name for name, right in mistake.items()}
 
     def categories_shown(renamed: Mapping[str, str]) -> Indices:
         bits = [1 << CATEGORIES.index(renamed.get(name, name)) if name else 0 for name in rows.categories]
         shown = np.zeros(len(rows.offsets), np.int64)
-        np.bitwise_or.at(shown, rows.picture, np.array(bits, np.int64)[rows.class_codes])
+        np.bitwise_or.at(shown, rows.image, np.array(bits, np.int64)[rows.class_codes])
         return shown
 
-    changed = (categories_shown({}) != categories_shown(wrong))[np.where(pictures < 0, -1, pictures)]
+    changed = (categories_shown({}) != categories_shown(wrong))[np.where(images < 0, -1, images)]
     listing = " and ".join(f"{right} as {name}" for right, name in sorted(wrong.items()))
     return texts([None, f"prompted with the wrong class: the release has {listing}"]).take(changed.astype(np.int8))
 
 
 def count_marked(notes: Column, rows: CaptionRows, report: Report) -> None:
     marked = rows.record[numbers(notes.is_valid())[rows.record]]
-    pictures = rows.keys["picture" if "picture" in rows.keys else "crop"]
-    report.add_all("caption marked: prompted with the wrong class", pictures.take(marked), rows.file.level)
+    images = rows.keys["picture" if "picture" in rows.keys else "crop"]
+    report.add_all("caption marked: prompted with the wrong class", images.take(marked), rows.file.level)
 
 
 def _in_words(source: Source, value: str) -> str:

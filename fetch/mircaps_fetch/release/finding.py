@@ -38,16 +38,16 @@ class Finder:
         self._seen: list[Member] = []
         self.top: list[Member] = []
 
-    def find(self, facts: SourceFacts, shelf: Shelf, *, pictures: bool) -> SourceFiles:
+    def find(self, facts: SourceFacts, shelf: Shelf, *, images: bool) -> SourceFiles:
         """With `pictures`, archives of this source alone are fetched whole, so that their checksums are verified."""
         members: list[Member] = []
         taken = 0
         while True:
             new = self._more(facts.name, taken)
             taken += len(new)
-            members += self._opened(new, shelf, in_part=not pictures)
+            members += self._opened(new, shelf, in_part=not images)
             found = sort_files(facts, members)
-            has_boxes = found.labels and (found.pictures or not pictures)
+            has_boxes = found.labels and (found.images or not images)
             if not new or (found.captions and found.region_captions and (facts.restricted or has_boxes)):
                 break
         # What could not be opened may be the very thing that is lacking.

@@ -9,7 +9,7 @@ from functools import lru_cache
 from mircaps_core.catalogue import CATALOGUE, SourceFacts
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.labels import yolo
-from mircaps_fetch.labels.pairing import pictures_in
+from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.shelf import is_archive
 from mircaps_fetch.tree import Member
 
@@ -40,7 +40,7 @@ def _owner_of_directory(directory: str) -> tuple[str | None, str]:
     parts = directory.split("/")
     for at in reversed(range(len(parts))):
         if owner := _named(parts[at]):
-            # `crops/dfire` and `2_DFire/region_crops` hold no pictures of the dataset.
+            # `crops/dfire` and `2_DFire/region_crops` hold no images of the dataset.
             beside = [*parts[max(0, at - 1) : at] * (not parts[at][0].isdecimal()), *parts[at:]]
             return (None if _NOT_DATA.search("/".join(beside).lower()) else owner), "/".join([*parts[at + 1 :], ""])
     return None, ""
@@ -66,7 +66,7 @@ class SourceFiles:
     captions: Member | None = None
     region_captions: Member | None = None
     metadata: list[Member] = field(default_factory=list)
-    pictures: list[Member] = field(default_factory=list)
+    images: list[Member] = field(default_factory=list)
     labels: list[Member] = field(default_factory=list)
 
 
@@ -89,7 +89,7 @@ def sort_files(facts: SourceFacts, members: Sequence[Member]) -> SourceFiles:
         if member.suffix not in _TABLES and (path := _owner_of_directory(member.directory)[1] + member.name)
     }
     files = [below[path] for path in sorted(below)]
-    found.pictures, found.labels = pictures_in(files), yolo.label_files(files)
+    found.images, found.labels = images_in(files), yolo.label_files(files)
     return found
 
 

@@ -41,7 +41,7 @@ class OrderEvidence:
         best = self.readings[0]
         agreeing = f"{best.agreeing:,} also have the stated category" if self.has_categories else "none is stated"
         return (
-            f"Evidence for upstream order: the indexes run from {self.lowest} to {self.highest}, and a picture has up "
+            f"Evidence for upstream order: the indexes run from {self.lowest} to {self.highest}, and an image has up "
             f"to {self.most_rows:,} boxes. Counting {best.words}, {best.in_range:,} of {self.total:,} indexes find a "
             f"box, and {'' if self.has_categories else 'as for categories, '}{agreeing}. This cannot tell two boxes "
             "of one category apart."
@@ -65,7 +65,7 @@ def weigh_order(rows: LabelRows, crowds: Mask, boxes: References, counting: Coun
             for start in (0, 1) if counting.start is None else (counting.start,):
                 how = Counting(start, per_category)
                 found, _ = rows_by_index(
-                    listed.rows, boxes.pictures, boxes.index, stated, how, plain_form=False, file="the region file"
+                    listed.rows, boxes.images, boxes.index, stated, how, plain_form=False, file="the region file"
                 )
                 results[f"from {start}{' within each category' * per_category}, {name}"] = listed.in_whole(found)
 
@@ -81,7 +81,7 @@ def weigh_order(rows: LabelRows, crowds: Mask, boxes: References, counting: Coun
         total=len(indexes),
         lowest=int(indexes.min()),
         highest=int(indexes.max()),
-        most_rows=int(np.bincount(rows.picture[kept], minlength=1).max()),
+        most_rows=int(np.bincount(rows.image[kept], minlength=1).max()),
         has_categories=boxes.category is not None,
         readings=[_reading(words, results[words]) for words in ranked],
         found=np.where(disputed | (found < 0), Miss.ORDER_UNKNOWN, found),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from mircaps_core.pictures.reading import BadPicture, decode, encode_crop
+from mircaps_core.images.reading import BadImage, decode, encode_crop
 from mircaps_fetch.release.order import OrderEvidence
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -16,7 +16,7 @@ _STYLE = (
 
 
 class Sample(NamedTuple):
-    picture: Member
+    image: Member
     # Left, top, right, bottom.
     window: Sequence[int]
     number: int
@@ -33,7 +33,7 @@ def order_page(source: str, evidence: OrderEvidence, samples: Sequence[Sample]) 
     return (
         f'<!doctype html><meta charset="utf-8"><title>{source}: box order</title><style>{_STYLE}</style>'
         f"<h1>{source}: do these captions describe these crops?</h1>"
-        "<p>Each crop is one of several boxes in its picture, paired with captions by upstream order. If colours, "
+        "<p>Each crop is one of several boxes in its image, paired with captions by upstream order. If colours, "
         f"clothes and poses match throughout, run <code>mircaps fetch {source} --box-order upstream</code>."
         f"<table>{''.join(map(_row, samples))}</table>"
         f"<h2>Ways to count</h2><p>{escape(str(evidence))}"
@@ -44,10 +44,10 @@ def order_page(source: str, evidence: OrderEvidence, samples: Sequence[Sample]) 
 def _row(sample: Sample) -> str:
     left, top, right, bottom = sample.window
     try:
-        crop = encode_crop(decode(sample.picture.read())[top:bottom, left:right])
-    except (BadPicture, Unreadable):
+        crop = encode_crop(decode(sample.image.read())[top:bottom, left:right])
+    except (BadImage, Unreadable):
         return ""
-    title = escape(f"{sample.picture.name}, index {sample.number}: {sample.category}")
+    title = escape(f"{sample.image.name}, index {sample.number}: {sample.category}")
     captions = "".join(f"<li>{escape(caption)}" for caption in sample.captions)
     source = f"data:image/jpeg;base64,{base64.b64encode(crop).decode()}"
     return f'<tr><td><img alt="{title}" src="{source}"><td><b>{title}</b><ul>{captions}</ul>'

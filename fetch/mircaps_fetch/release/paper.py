@@ -12,7 +12,7 @@ from mircaps_core.catalogue import RELEASE_RECORD
 from mircaps_core.columns import runs
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.captions.join import Captions, Joined, find_pictures
+from mircaps_fetch.captions.join import Captions, Joined, find_images
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
 from mircaps_fetch.captions.targets import Targets
 from mircaps_fetch.labels import yolo
@@ -36,13 +36,13 @@ class Release:
     def __init__(self, location: str | None, downloads: Downloads) -> None:
         self._finder = Finder(Path(location) if location else None, downloads)
 
-    def part(self, source: Source, shelf: Shelf, settings: JoinSettings, report: Report, *, pictures: bool) -> "Part":
+    def part(self, source: Source, shelf: Shelf, settings: JoinSettings, report: Report, *, images: bool) -> "Part":
         """Fetch the source's captions onto its shelf. `pictures`: the release's own are wanted too. Thread-safe."""
-        files = self._finder.find(source.facts, shelf, pictures=pictures)
+        files = self._finder.find(source.facts, shelf, images=images)
         shelf.bring(filter(None, (files.captions, files.region_captions, *files.metadata)))
         part = Part(source, files, settings, report)
         # Together, because a zip may hold them in turns, and Zenodo counts requests.
-        shelf.bring([*files.labels, *(part.named_pictures() if pictures else ())])
+        shelf.bring([*files.labels, *(part.named_images() if images else ())])
         return part
 
     def close(self, settled: Collection[str] | None) -> list[str]:
@@ -69,40 +69,40 @@ class Part:
             report.notes.append(f"The release has no file like {paper_name(source.facts, 'region')}.")
 
     @property
-    def _has_pictures(self) -> bool:
+    def _has_images(self) -> bool:
         """A few samples do not make a copy of the source."""
-        return bool(self._files.labels) and len(self._files.pictures) * 2 >= len(self.names)
+        return bool(self._files.labels) and len(self._files.images) * 2 >= len(self.names)
 
-    def named_pictures(self) -> list[Member]:
-        """Those of its own pictures that the captions name as they are spelled; nearly always all."""
-        names = set(self.names) if self._has_pictures else set()
-        return [member for member in self._files.pictures if member.name in names]
+    def named_images(self) -> list[Member]:
+        """Those of its own images that the captions name as they are spelled; nearly always all."""
+        names = set(self.names) if self._has_images else set()
+        return [member for member in self._files.images if member.name in names]
 
-    def own_pictures(self) -> Labelled | None:
-        """The release's pictures and boxes, or None where it lacks them. `Shelf.bring` makes the pictures readable."""
+    def own_images(self) -> Labelled | None:
+        """The release's images and boxes, or None where it lacks them. `Shelf.bring` makes the images readable."""
         files = self._files
-        if not self._has_pictures:
+        if not self._has_images:
             return None
-        labelled = yolo.read_yolo([*files.pictures, *files.labels], self._report, UNIFIED_NAMES)
-        labels = [(picture.member.path, picture.boxes) for picture in labelled.pictures if picture.boxes]
+        labelled = yolo.read_yolo([*files.images, *files.labels], self._report, UNIFIED_NAMES)
+        labels = [(image.member.path, image.boxes) for image in labelled.images if image.boxes]
         self._mistake = faults.correct_labels(self._source, labels, "the release", self._report)
         faults.refuse_foreign_labels(self._source, labels, self._report)
         used = {box.class_name for _, boxes in labels for box in boxes if not box.dropped}
         # The list of 15 is everyone's; only the boxes say what this source labels.
-        return Labelled("release", labelled.pictures, sorted(used), labelled.class_numbers)
+        return Labelled("release", labelled.images, sorted(used), labelled.class_numbers)
 
     def captions(self, labelled: Labelled, *, rebuilt: bool) -> Sequence[Captions]:
-        """For these pictures. `rebuilt`: their boxes come from the source, not from the release."""
+        """For these images. `rebuilt`: their boxes come from the source, not from the release."""
         labels = self._release_labels() if rebuilt else None
         if self._region_rows:
-            pictures = labelled.pictures
-            crowds = np.array([box.dropped == CROWD for picture in pictures for box in picture.boxes or ()], bool)
-            members = [picture.member for picture in pictures]
+            images = labelled.images
+            crowds = np.array([box.dropped == CROWD for image in images for box in image.boxes or ()], bool)
+            members = [image.member for image in images]
             self._regions = RegionCaptions(
                 self._source, self._region_rows, self._settings, members, crowds, labels, self._mistake
             )
         # Regions first: their category column shows what the prompts of both were told.
-        return [*filter(None, [self._regions]), _PictureCaptions(self._captions, self._regions, self._mistake)]
+        return [*filter(None, [self._regions]), _ImageCaptions(self._captions, self._regions, self._mistake)]
 
     def verdict(self, reports: Path) -> Verdict:
         """After the join: what the user should know of it. Anything to look at is written to `reports`."""
@@ -120,20 +120,20 @@ def read_release_file(member: Member, level: Literal["image", "region"], setting
     rows = read_captions(CaptionFile(member, level, ORIGIN), settings.columns)
     if level == "image" and "picture" not in rows.keys:
         raise MircapsError(
-            f"No column of {member.path} is understood to name the picture. Name it with --columns picture=NAME."
+            f"No column of {member.path} is understood to name the image. Name it with --columns picture=NAME."
         )
     return rows
 
 
 @dataclass(frozen=True)
-class _PictureCaptions:
+class _ImageCaptions:
     rows: CaptionRows
     regions: RegionCaptions | None
     in_labels: faults.Mistake
 
     def join(self, targets: Targets, report: Report) -> Joined:
-        joined = Joined(self.rows, find_pictures(self.rows, targets))
+        joined = Joined(self.rows, find_images(self.rows, targets))
         if mistake := self.regions.mistake if self.regions else self.in_labels:
-            joined.note = faults.picture_notes(mistake, targets.rows, joined.picture)
+            joined.note = faults.image_notes(mistake, targets.rows, joined.image)
             faults.count_marked(joined.note, self.rows, report)
         return joined

@@ -52,7 +52,7 @@ class RegionCaptions:
     source: Source
     rows: CaptionRows
     settings: JoinSettings
-    # Of the pictures being taken in: their files, and which of their label rows mark a crowd.
+    # Of the images being taken in: their files, and which of their label rows mark a crowd.
     members: Sequence[Member]
     crowds: Mask
     # The release's label files where the boxes are rebuilt (perhaps none); None where they are the boxes.
@@ -66,14 +66,14 @@ class RegionCaptions:
     _placeable: int = 0
 
     def join(self, targets: Targets, report: Report) -> Joined:
-        pictures, known, keys = region_keys(self.rows, targets)
-        own = pictures[known]
+        images, known, keys = region_keys(self.rows, targets)
+        own = images[known]
         category, self.mistake = faults.stated_categories(
             self.source, keys.get("category"), own, targets.rows, self.mistake
         )
-        label_rows, by_order = np.full(len(pictures), Miss.PICTURE_DROPPED, np.int64), np.zeros(len(pictures), bool)
+        label_rows, by_order = np.full(len(images), Miss.IMAGE_DROPPED, np.int64), np.zeros(len(images), bool)
         coordinates = coordinates_in(keys, self.rows.headers)
-        # FGVC has one box a picture, and its coordinates may be fractions of the picture without its strip.
+        # FGVC has one box an image, and its coordinates may be fractions of the image without its strip.
         if coordinates and not self.source.hidden_bottom:
             values, formats = coordinates
             formats = (self.settings.bbox_format,) if self.settings.bbox_format else formats
@@ -89,7 +89,7 @@ class RegionCaptions:
                     found[held] = placed[held]
                     by_order[known] = (held & (placed >= 0))[boxes.of_record]
             label_rows[known] = found[boxes.of_record]
-        return Joined(self.rows, pictures, label_rows, self._notes(targets, label_rows, by_order, report))
+        return Joined(self.rows, images, label_rows, self._notes(targets, label_rows, by_order, report))
 
     def verdict(self, reports: Path) -> Verdict:
         name, evidence = self.source.name, self._evidence
@@ -147,12 +147,12 @@ class RegionCaptions:
         listed, usable = targets.rows, np.ones(len(boxes), bool)
         if self.release_labels is not None:
             listed, labelled = release_rows(self.release_labels, targets)
-            usable = labelled[boxes.pictures]
+            usable = labelled[boxes.images]
         own = np.flatnonzero(usable)
         stated = StatedCategories(listed, None if boxes.category is None else boxes.category.take(own), len(own))
         found = np.full(len(boxes), Miss.ORDER_UNKNOWN, np.int64)
         found[own], note = rows_by_index(
-            listed, boxes.pictures[own], boxes.index[own], stated, self._counting, plain_form=False, file=self._file
+            listed, boxes.images[own], boxes.index[own], stated, self._counting, plain_form=False, file=self._file
         )
         wrong = misfits(found)
         if np.count_nonzero(wrong) > len(own) * _MOST_MISFITS:
@@ -169,7 +169,7 @@ class RegionCaptions:
                 targets.rows, texts(listed.class_names).take(listed.class_codes[theirs]), len(hits)
             )
             found[hits] = rows_by_coordinates(
-                targets, boxes.pictures[hits], listed.given[theirs], ("xyxy",), stated, self._file
+                targets, boxes.images[hits], listed.given[theirs], ("xyxy",), stated, self._file
             )
         return found
 
@@ -187,11 +187,11 @@ class RegionCaptions:
         shown = np.flatnonzero(usable)
         legible = shown[rows.bbox[placed[shown], 2:].min(axis=1) >= _SMALLEST_LEGIBLE_SIDE]
         shown = np.random.default_rng(0).permutation(legible if len(legible) >= _SAMPLES else shown)
-        shown = np.sort(shown[first_of_each(boxes.pictures[shown])][:_SAMPLES])
-        windows = crop_windows(rows.bbox[placed[shown]], targets.frames[boxes.pictures[shown]]).tolist()
+        shown = np.sort(shown[first_of_each(boxes.images[shown])][:_SAMPLES])
+        windows = crop_windows(rows.bbox[placed[shown]], targets.frames[boxes.images[shown]]).tolist()
         self._samples = [
             Sample(
-                self.members[boxes.pictures[box]],
+                self.members[boxes.images[box]],
                 window,
                 int(boxes.index[box]),
                 str(rows.categories[rows.class_codes[placed[box]]]),

@@ -39,10 +39,10 @@ class GroundingRestorer:
         self._folder, self._version, self._source, self._report = folder, version, source, report
         self._images, self._boxes = folder.table(source, "images"), folder.table(source, "boxes")
         self._owners = positions(self._boxes["image_id"], self._images["image_id"])
-        pictures, self._box_subjects = np.split(Subjects(self._images, self._boxes).keys, [len(self._images)])
-        self._scene_subjects = scene_subjects(pictures, self._box_subjects, self._owners)
+        images, self._box_subjects = np.split(Subjects(self._images, self._boxes).keys, [len(self._images)])
+        self._scene_subjects = scene_subjects(images, self._box_subjects, self._owners)
         captions = folder.table(source, "captions", ["image_id", "box", "text"])
-        self._picture_captions = captions.filter(numbers(captions["box"]) == 0)
+        self._image_captions = captions.filter(numbers(captions["box"]) == 0)
         first = positions(self._boxes["box"], captions["box"])
         self._first_captions = take_or_null(captions["text"], first)
 
@@ -106,7 +106,7 @@ class GroundingRestorer:
         """Composed ones too, since they may rest on brief descriptions that no row holds. `ground` may redo those."""
         cuts = self._opening_lengths(rows)
         rows, cuts = rows.filter(cuts >= 0), cuts[cuts >= 0]
-        pictures, spans = positions(rows["image_id"], self._images["image_id"]), whole(rows["spans"])
+        images, spans = positions(rows["image_id"], self._images["image_id"]), whole(rows["spans"])
         scene_of_span, named = owners_of(spans.field("start")), spans.field("region_ids").flatten()
         starts, ends = (
             pa.array(numbers(spans.field(name).flatten()) - cuts[scene_of_span], pa.int32())
@@ -117,8 +117,8 @@ class GroundingRestorer:
         )
         linked = pa.StructArray.from_arrays([starts, ends, subjects], ["start", "end", "subjects"])
         return {
-            "subject": self._scene_subjects[pictures],
-            "sha256": self._images["sha256"].take(pictures),
+            "subject": self._scene_subjects[images],
+            "sha256": self._images["sha256"].take(images),
             "settled": pc.not_equal(rows["method"], "composed"),
             "caption": [caption[cut:] for caption, cut in zip(rows["caption"].to_pylist(), cuts, strict=True)],
             "spans": lists(offsets_of(scene_of_span, len(rows)), linked),
@@ -126,11 +126,11 @@ class GroundingRestorer:
         }
 
     def _opening_lengths(self, rows: pa.Table) -> Indices:
-        """A composed scene is stored without the picture's caption that opens it, which packing puts back.
+        """A composed scene is stored without the image's caption that opens it, which packing puts back.
 
         Gives how many characters to cut from each; -1 if it opens otherwise, so that it is composed anew.
         """
-        own = self._picture_captions.filter(is_in(self._picture_captions["image_id"], rows["image_id"]))
+        own = self._image_captions.filter(is_in(self._image_captions["image_id"], rows["image_id"]))
         captions = defaultdict(list)
         for image_id, text in zip(own["image_id"].to_pylist(), own["text"].to_pylist(), strict=True):
             captions[image_id].append(text)

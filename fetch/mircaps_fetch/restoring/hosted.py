@@ -1,4 +1,4 @@
-"""Restricted pictures and their boxes, from their hosts. Names only suggest a picture: its hash decides."""
+"""Restricted images and their boxes, from their hosts. Names only suggest an image: its hash decides."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from mircaps_fetch.intake.label_rows import unify_rows
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.labels.model import Labelled, Picture
-from mircaps_fetch.labels.pairing import pictures_in
+from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import JoinSettings, Release
 from mircaps_fetch.shelf import Downloads, Shelf
 from mircaps_fetch.sources import SOURCES
@@ -37,18 +37,18 @@ class Hosted:
     staging: Staging
     shelf: Shelf
     wanted: dict[str, tuple[str, str]]
-    # Hashes of pictures that need no copy, though their boxes are wanted.
+    # Hashes of images that need no copy, though their boxes are wanted.
     in_place: set[str]
     boxes: list[pa.Table] = field(default_factory=lambda: [TABLES["boxes"].empty_table()])
-    # The keys of the names under which a picture with other bytes was offered.
+    # The keys of the names under which an image with other bytes was offered.
     changed: set[str] = field(default_factory=set)
 
     def look(self, request: Request, downloads: Downloads, authors: Release) -> None:
-        """Stage the wanted pictures from the user's files; else from the source's host, then the authors' release."""
+        """Stage the wanted images from the user's files; else from the source's host, then the authors' release."""
         source = SOURCES.get(self.spec.name) if self.spec.kind == "paper" else None
         if source is None:
             files = [member for each in request.archives for member in self.shelf.on_disk(Path(each.path))]
-            self._take(Labelled("images", [Picture(member) for member in pictures_in(files)]), {})
+            self._take(Labelled("images", [Picture(member) for member in images_in(files)]), {})
             return
         failure = None
         try:
@@ -60,7 +60,7 @@ class Hosted:
         # The publisher probably had the authors' copies, which need no browser and may differ from the owner's.
         if self.wanted and source.facts.released and not (request.archives or request.upstream):
             try:
-                copies = authors.part(source, self.shelf, JoinSettings(), Report(), pictures=True).own_pictures()
+                copies = authors.part(source, self.shelf, JoinSettings(), Report(), images=True).own_images()
                 if copies:
                     self._choose(copies)
                     self._take(copies, {})
@@ -71,26 +71,26 @@ class Hosted:
             raise failure
 
     def _choose(self, labelled: Labelled) -> int:
-        """Keep, and download, only the pictures that some wanted name may mean."""
+        """Keep, and download, only the images that some wanted name may mean."""
         keys = {name_key(file_name) for _, file_name in self.wanted.values()}
-        labelled.pictures = [picture for picture in labelled.pictures if not keys.isdisjoint(self._keys_of(picture))]
-        self.shelf.bring(picture.member for picture in labelled.pictures if not picture.dropped)
+        labelled.images = [image for image in labelled.images if not keys.isdisjoint(self._keys_of(image))]
+        self.shelf.bring(image.member for image in labelled.images if not image.dropped)
         return 0
 
-    def _keys_of(self, picture: Picture) -> Sequence[str]:
+    def _keys_of(self, image: Picture) -> Sequence[str]:
         renamings = SOURCES[self.spec.name].renamings if self.spec.kind == "paper" else ()
-        names = (picture.member.name, picture.renamed, *(renaming(picture.member) for renaming in renamings))
+        names = (image.member.name, image.renamed, *(renaming(image.member) for renaming in renamings))
         return [name_key(name) for name in names if name]
 
     def _take(self, labelled: Labelled, class_map: dict[str, str]) -> None:
         """Boxes are made as any fetch makes them, so they get the keys that the region ids name."""
-        pictures, unheard = labelled.pictures, Report()
-        probes = self.staging.read(pictures, self.in_place)
+        images, unheard = labelled.images, Report()
+        probes = self.staging.read(images, self.in_place)
         ids = [self.wanted.get(probe.sha256, ("", ""))[0] for probe in probes]
         found = np.array([bool(image_id) for image_id in ids], bool)
-        self.changed.update(key for at in np.flatnonzero(~found) for key in self._keys_of(pictures[at]))
+        self.changed.update(key for at in np.flatnonzero(~found) for key in self._keys_of(images[at]))
         if class_map and found.any():
-            placements = place_boxes(pictures, probes, None, unheard)
+            placements = place_boxes(images, probes, None, unheard)
             spec = replace(self.spec, class_map=class_map, keep_unmapped=False)
             rows = unify_rows(labelled, probes, placements, ids, found, spec, unheard)
             self.boxes.append(rows.table(np.flatnonzero(rows.kept), texts(ids), "source"))

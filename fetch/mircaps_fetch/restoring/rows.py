@@ -15,12 +15,12 @@ from mircaps_core.published import PUBLISHED, restricted_name
 from mircaps_core.schemas import BBOX, SPLITS, TABLES
 from mircaps_fetch.restoring.version import Version
 
-_PICTURE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "license", "attribution", "metadata")
+_IMAGE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "license", "attribution", "metadata")
 _PLAIN_NAME = r"[^\x00-\x1f/\\:]{1,250}"
 
 
 @dataclass(frozen=True)
-class PublishedPictures:
+class PublishedImages:
     """`images` and `boxes` are sorted by `image_id`. The coordinates of a withheld box are null."""
 
     images: pa.Table
@@ -31,8 +31,8 @@ class PublishedPictures:
     leaks: Column
 
 
-def read_pictures(version: Version, source: str) -> PublishedPictures:
-    columns = [*_PICTURE_COLUMNS, "objects", "labelled_categories", "leaks"]
+def read_images(version: Version, source: str) -> PublishedImages:
+    columns = [*_IMAGE_COLUMNS, "objects", "labelled_categories", "leaks"]
     groups = [
         *version.groups(source, "image", columns),
         *version.groups(source, restricted_name("image"), [*columns, "restriction"]),
@@ -44,7 +44,7 @@ def read_pictures(version: Version, source: str) -> PublishedPictures:
     boxes = _boxes(rows)
     images = table_of(
         TABLES["images"],
-        **{name: rows[name] for name in (*_PICTURE_COLUMNS, "split")},
+        **{name: rows[name] for name in (*_IMAGE_COLUMNS, "split")},
         original_path=rows["file_name"],
         input=keys,
         deep=False,
@@ -52,11 +52,11 @@ def read_pictures(version: Version, source: str) -> PublishedPictures:
         labelled=[bool(names) for names in label_sets],
     )
     restrictions = rows["restriction"] if "restriction" in rows.column_names else pa.nulls(len(rows), pa.string())
-    return PublishedPictures(images, boxes, dict(zip(keys, label_sets, strict=True)), restrictions, rows["leaks"])
+    return PublishedImages(images, boxes, dict(zip(keys, label_sets, strict=True)), restrictions, rows["leaks"])
 
 
 def read_captions(version: Version, source: str) -> pa.Table:
-    """A `captions` table in which each picture's and each box's captions keep their published order."""
+    """A `captions` table in which each image's and each box's captions keep their published order."""
     tables = [TABLES["captions"].empty_table()]
     for config in ("image", "region", restricted_name("image"), restricted_name("region")):
         of_boxes = "region_id" in PUBLISHED[config].names

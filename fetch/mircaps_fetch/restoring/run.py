@@ -24,14 +24,14 @@ from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.intake.summary import Summary
 from mircaps_fetch.release import Release
 from mircaps_fetch.restoring.hosted import Hosted
-from mircaps_fetch.restoring.rows import read_pictures
+from mircaps_fetch.restoring.rows import read_images
 from mircaps_fetch.restoring.tables import Restorer
 from mircaps_fetch.restoring.version import Version
 from mircaps_fetch.shelf import Shelf
 from mircaps_fetch.space import NoRoom
 
-# Hosts lose or replace a picture now and then. More than this is a wrong or partial copy, which is worth another try.
-_MOST_PICTURES_LACKING = 0.1
+# Hosts lose or replace an image now and then. More than this is a wrong or partial copy, which is worth another try.
+_MOST_IMAGES_LACKING = 0.1
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Job:
     report: Report
     # Whether all that the source holds came from some version.
     was_restored: bool
-    # Why the restricted pictures could not be looked for.
+    # Why the restricted images could not be looked for.
     obstacle: MircapsError | None = None
     restricted: int = 0
 
@@ -110,10 +110,10 @@ class Restoration(Driver):
         return _Job(spec, request, Shelf(self.downloads, name, report := Report()), report, bool(former))
 
     def _prepare(self, job: _Job) -> Restorer:
-        """All that needs the network. Pictures and boxes that the folder has already are not looked for."""
+        """All that needs the network. Images and boxes that the folder has already are not looked for."""
         folder, name = self.folder, job.spec.name
         self._version.bring(name, job.shelf)
-        published = read_pictures(self._version, name)
+        published = read_images(self._version, name)
         images, boxes, held = published.images, published.boxes, folder.table(name, "images", ["sha256", "file_name"])
         on_disk = names_in(folder.images_dir(name))
         in_place = {row["sha256"] for row in held.to_pylist() if row["file_name"] in on_disk}
@@ -147,8 +147,8 @@ class Restoration(Driver):
         folder, name, report = self.folder, job.spec.name, job.report
         lacking, problem = len(restorer.hosted.wanted), str(job.obstacle or "")
         if job.spec.kind == "user" and lacking:
-            report.notes.append(f"{name} has no host. If you have its restricted pictures, give them with --archive.")
-        elif not problem and lacking > job.restricted * _MOST_PICTURES_LACKING:
+            report.notes.append(f"{name} has no host. If you have its restricted images, give them with --archive.")
+        elif not problem and lacking > job.restricted * _MOST_IMAGES_LACKING:
             problem = self._advice(name, lacking, job.restricted)
         summary = take_in_with(folder, job.spec, f"version {self._version.release.version}", restorer.store, report)
         facts = folder.source(name).facts
@@ -164,7 +164,7 @@ class Restoration(Driver):
 
     def _advice(self, name: str, lacking: int, restricted: int) -> str:
         return (
-            f"{lacking:,} of its {restricted:,} restricted pictures were not found with the published hashes, so its "
+            f"{lacking:,} of its {restricted:,} restricted images were not found with the published hashes, so its "
             f"host has changed them. If you have another copy, run this again for {name} with --archive FILE."
         )
 

@@ -1,4 +1,4 @@
-"""Storing a published source: its open pictures and crops, the restricted pictures that were found, and their rows."""
+"""Storing a published source: its open images and crops, the restricted images that were found, and their rows."""
 
 import hashlib
 from dataclasses import dataclass
@@ -28,33 +28,33 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.crops import decode_and_crop, plan_crops, plan_deep_views
 from mircaps_core.folder.exclusions import EXCLUDED_REASON
 from mircaps_core.folder.files import names_in, read_small, sha256_of, write_small
-from mircaps_core.folder.restrictions import remember_twins
+from mircaps_core.folder.restrictions import remember_duplicates
 from mircaps_core.folder.store import Folder
-from mircaps_core.pictures.reading import read_header
+from mircaps_core.images.reading import read_header
 from mircaps_core.progress import progress
 from mircaps_core.report import Report
 from mircaps_core.schemas import BBOX, TABLES
 from mircaps_fetch.intake.caption_tables import set_aside
-from mircaps_fetch.intake.twin_tables import add_fingerprints, update_twins
+from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
 from mircaps_fetch.restoring.grounding import GroundingRestorer
 from mircaps_fetch.restoring.hosted import Hosted, name_key
-from mircaps_fetch.restoring.rows import PublishedPictures, read_captions
+from mircaps_fetch.restoring.rows import PublishedImages, read_captions
 from mircaps_fetch.restoring.version import Version
 
-NOT_FOUND = "picture not restored: it was not found"
-CHANGED = "picture not restored: the copy that was found has another hash"
-DISPLACED = "picture taken out: it was here, but the version lacks it"
+NOT_FOUND = "image not restored: it was not found"
+CHANGED = "image not restored: the copy that was found has another hash"
+DISPLACED = "image taken out: it was here, but the version lacks it"
 BOX_LOST = "box not restored: it is not among its source's labels"
-_NO_PICTURE, _NO_BOX = "its picture was not restored", "its box was not restored"
+_NO_IMAGE, _NO_BOX = "its image was not restored", "its box was not restored"
 
 
 @dataclass
 class Restorer:
     folder: Folder
     version: Version
-    published: PublishedPictures
+    published: PublishedImages
     hosted: Hosted
-    # Which of the published pictures are on the takedown list.
+    # Which of the published images are on the takedown list.
     excluded: Mask
     # If not, the source may hold captions that no version has.
     was_restored: bool
@@ -65,11 +65,11 @@ class Restorer:
         self._directory = self.folder.images_dir(self._source)
 
     def store(self) -> int:
-        """Make the source exactly what can be restored of it. Returns how many pictures are new."""
+        """Make the source exactly what can be restored of it. Returns how many images are new."""
         folder, source, published = self.folder, self._source, self.published
         held = folder.table(source, "images")
         self.report.add_all(DISPLACED, held["image_id"].filter(~is_in(held["sha256"], published.images["sha256"])))
-        self._stage_open_pictures()
+        self._stage_open_images()
         images, paths = self._placed(published.images.filter(self._arrived()), held)
         boxes = self._boxes(images)
         release_memory()
@@ -77,25 +77,25 @@ class Restorer:
         self._store_crops(images)
         release_memory()
         new = np.flatnonzero(~is_in(images["sha256"], held["sha256"]))
-        self._find_twins(images, paths, boxes, new)
+        self._find_duplicates(images, paths, boxes, new)
         folder.set_table(source, "images", images)
         folder.set_table(source, "boxes", boxes)
         if self.version.release.sources[source].grounded:
             GroundingRestorer(folder, self.version, source, self.report).store()
         hashes = published.images["sha256"]
         folder.set_table(source, "leaks", table_of(TABLES["leaks"], sha256=hashes.filter(published.leaks)))
-        remember_twins(folder, self.version.release.twins)
+        remember_duplicates(folder, self.version.release.twins)
         folder.source(source).inputs = {key: published.inputs[key] for key in sorted(set(images["input"].to_pylist()))}
         # In the same commit as the rows, so that after a kill they do not pass for the user's own.
         folder.source(source).facts["restored"] = {"state": "", "lacking": len(self.hosted.wanted)}
         self.hosted.staging.move_in(zip(paths, images["file_name"].to_pylist(), strict=True))
         return len(new)
 
-    def _stage_open_pictures(self) -> None:
+    def _stage_open_images(self) -> None:
         hashes, staging = self.published.images["sha256"], self.hosted.staging
         wanted = set(hashes.filter(numbers(self.published.restrictions.is_null()) & ~self.excluded).to_pylist())
         wanted -= self.hosted.in_place
-        with progress(f"{self._source}: unpacking pictures", len(wanted)) as advance:
+        with progress(f"{self._source}: unpacking images", len(wanted)) as advance:
             for rows in (
                 self.version.groups(self._source, "image", ["image.bytes", "original", "sha256"]) if wanted else ()
             ):
@@ -104,7 +104,7 @@ class Restorer:
                     if sha256 in wanted:
                         if hashlib.sha256(data := file.as_py() or b"").hexdigest() != sha256:
                             raise MircapsError(
-                                f"A picture in {self.version.location} does not have the hash {sha256} that its row "
+                                f"An image in {self.version.location} does not have the hash {sha256} that its row "
                                 "states, so it was changed after publishing. Ask the repository's owner about it."
                             )
                         write_small(staging.path(sha256), data)
@@ -156,19 +156,19 @@ class Restorer:
 
     def _store_captions(self, images: pa.Table, boxes: pa.Table) -> None:
         captions, earlier = read_captions(self.version, self._source), self.folder.table(self._source, "unmatched")
-        aside = [earlier.filter(~is_in(earlier["reason"], texts([_NO_PICTURE, _NO_BOX])))]
+        aside = [earlier.filter(~is_in(earlier["reason"], texts([_NO_IMAGE, _NO_BOX])))]
         if not self.was_restored and len(held := self.folder.table(self._source, "captions")):
             ours, theirs = (joined(region_ids(table), table["text"]) for table in (held, captions))
             aside.append(self._set_aside(held.filter(~is_in(ours, theirs)), "the version lacks it"))
         captions = captions.filter(
             ~is_in(captions["image_id"], self.published.images["image_id"].filter(self.excluded))
         )
-        has_picture = is_in(captions["image_id"], images["image_id"])
+        has_image = is_in(captions["image_id"], images["image_id"])
         has_box = (numbers(captions["box"]) == 0) | is_in(captions["box"], boxes["box"])
-        aside.append(self._set_aside(captions.filter(~has_picture), _NO_PICTURE))
-        aside.append(self._set_aside(captions.filter(has_picture & ~has_box), _NO_BOX))
+        aside.append(self._set_aside(captions.filter(~has_image), _NO_IMAGE))
+        aside.append(self._set_aside(captions.filter(has_image & ~has_box), _NO_BOX))
         self.folder.set_table(self._source, "unmatched", pa.concat_tables(aside))
-        self.folder.set_table(self._source, "captions", captions.filter(has_picture & has_box))
+        self.folder.set_table(self._source, "captions", captions.filter(has_image & has_box))
 
     def _set_aside(self, captions: pa.Table, reason: str) -> pa.Table:
         keys = pc.if_else(pc.equal(captions["box"], pa.scalar(0, pa.uint64())), "", region_ids(captions))
@@ -193,7 +193,7 @@ class Restorer:
             plan = plan_crops(images, positions(rows["image_id"], images["image_id"]), bbox)
             write(plan["name"].to_pylist(), whole(rows["image"]))
         if len(views := plan_deep_views(images)):
-            deep_ids = images["image_id"].take(views["picture"])
+            deep_ids = images["image_id"].take(views["image"])
             for rows in self.version.groups(self._source, "image", ["image.bytes", "image_id"]):
                 rows = rows.filter(is_in(rows["image_id"], deep_ids))
                 write(views["name"].take(positions(rows["image_id"], deep_ids)).to_pylist(), whole(rows["image"]))
@@ -202,8 +202,8 @@ class Restorer:
             self._source, "crops", crops.filter(first_of_each(positions(crops["name"], crops["name"])))
         )
 
-    def _find_twins(self, images: pa.Table, paths: list[str], boxes: pa.Table, new: Indices) -> None:
-        """Decodes each new picture once, for its fingerprint and for the crops that were not published."""
+    def _find_duplicates(self, images: pa.Table, paths: list[str], boxes: pa.Table, new: Indices) -> None:
+        """Decodes each new image once, for its fingerprint and for the crops that were not published."""
         folder, source = self.folder, self._source
         captioned = boxes.filter(is_in(boxes["box"], folder.table(source, "captions", ["box"])["box"]))
         plan = plan_crops(images, positions(captioned["image_id"], images["image_id"]), bbox_of(captioned))
@@ -215,4 +215,4 @@ class Restorer:
         prints = [decoded[row].fingerprint for row in new.tolist()]
         added = dict(zip(images["sha256"].take(new).to_pylist(), prints, strict=True))
         add_fingerprints(folder, source, images["sha256"], added)
-        update_twins(folder, source, images["sha256"], len(new))
+        update_duplicates(folder, source, images["sha256"], len(new))

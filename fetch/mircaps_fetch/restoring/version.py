@@ -42,7 +42,7 @@ class Version:
         )
 
     def shards(self, source: str) -> list[str]:
-        """Grounded rows that no model had a hand in are composed again, which saves a second copy of every picture."""
+        """Grounded rows that no model had a hand in are composed again, which saves a second copy of every image."""
         skipped = None if self.release.sources[source].grounded else "grounded"
         files = self.release.files.items()
         return [path for path, file in files if file.source == source and local_config(file.config) != skipped]

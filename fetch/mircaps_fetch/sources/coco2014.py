@@ -1,4 +1,4 @@
-"""COCO 2014: the four classes of the paper's Table 9, and a licence for each picture."""
+"""COCO 2014: the four classes of the paper's Table 9, and a licence for each image."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
 
 
 def _files_with_credits(members: Sequence[Member]) -> list[Member]:
-    """The caption files list the same pictures as the instance files, in a fifth of the bytes."""
+    """The caption files list the same images as the instance files, in a fifth of the bytes."""
     return files_like(members, "captions_*.json") or files_like(members, _INSTANCES)
 
 

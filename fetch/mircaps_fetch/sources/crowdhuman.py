@@ -8,7 +8,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.hosts import DriveFile, Hub
 from mircaps_fetch.labels.model import CROWD, Box, Labelled, Picture
-from mircaps_fetch.labels.pairing import MISSING_PICTURE, pictures_in
+from mircaps_fetch.labels.pairing import MISSING_IMAGE, images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import NOT_LISTED, files_like, unexpected_layout
 from mircaps_fetch.tree import Member
@@ -38,13 +38,13 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     if not files:
         raise unexpected_layout("annotation_train.odgt and annotation_val.odgt", members)
     boxes = {record.ID: list(_boxes(record)) for file in files for record in _records(file)}
-    pictures = [
+    images = [
         Picture(member, boxes[member.stem]) if member.stem in boxes else Picture(member, dropped=NOT_LISTED)
-        for member in pictures_in(members)
+        for member in images_in(members)
     ]
-    for stem in sorted(boxes.keys() - {picture.member.stem for picture in pictures}):
-        report.add(MISSING_PICTURE, stem)
-    return Labelled("odgt", pictures, ["person", "head"])
+    for stem in sorted(boxes.keys() - {image.member.stem for image in images}):
+        report.add(MISSING_IMAGE, stem)
+    return Labelled("odgt", images, ["person", "head"])
 
 
 def _records(file: Member) -> Iterator[_Record]:

@@ -26,7 +26,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Credits:
-    """Where the licence of each picture is written, for pictures that come from the release without it."""
+    """Where the licence of each image is written, for images that come from the release without it."""
 
     host: Host
     # Takes the files of the archive, and gives those worth reading.
@@ -51,7 +51,7 @@ class Source:
     other_classes_dropped: bool = False
     # Globs of the files that `read` opens.
     label_files: tuple[str, ...] = ("*.txt", "*.yaml", "*.yml", "*.names")
-    # The paper's file name for a picture. Of several, the one that explains the release's names best is used.
+    # The paper's file name for an image. Of several, the one that explains the release's names best is used.
     renamings: tuple[Callable[[Member], str], ...] = ()
     # File names are running numbers, which the authors may have dealt out anew. The last renaming never collides.
     numbered: bool = False

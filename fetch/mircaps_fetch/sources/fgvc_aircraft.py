@@ -1,11 +1,11 @@
-"""FGVC-Aircraft: one box a picture, as corners that count from 1."""
+"""FGVC-Aircraft: one box an image, as corners that count from 1."""
 
 from collections.abc import Sequence
 
 from mircaps_core.report import Report
 from mircaps_fetch.hosts import Http
 from mircaps_fetch.labels.model import Labelled, Picture
-from mircaps_fetch.labels.pairing import MISSING_PICTURE, pictures_in
+from mircaps_fetch.labels.pairing import MISSING_IMAGE, images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import NOT_LISTED, four_numbers, table
 from mircaps_fetch.tree import Member
@@ -16,10 +16,10 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     labels = {
         kind: table(members, f"images_{kind}_*.txt", required=False) for kind in ("manufacturer", "family", "variant")
     }
-    pictures = []
-    for member in pictures_in(members):
+    images = []
+    for member in images_in(members):
         if member.stem not in boxes:
-            pictures.append(Picture(member, dropped=NOT_LISTED))
+            images.append(Picture(member, dropped=NOT_LISTED))
             continue
         box = four_numbers("aircraft", boxes.pop(member.stem))
         # The maximum is inclusive, so it stays. A few minimums are 0 all the same, and get clipped.
@@ -27,10 +27,10 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
         facts = {kind: names[member.stem] for kind, names in labels.items() if member.stem in names}
         if "manufacturer" in facts and "variant" in facts:
             facts["model"] = f"{facts['manufacturer']} {facts['variant'].removeprefix(facts['manufacturer']).strip()}"
-        pictures.append(Picture(member, [box], metadata=facts))
+        images.append(Picture(member, [box], metadata=facts))
     for stem in boxes:
-        report.add(MISSING_PICTURE, stem)
-    return Labelled("fgvc", pictures, ["aircraft"])
+        report.add(MISSING_IMAGE, stem)
+    return Labelled("fgvc", images, ["aircraft"])
 
 
 _ARCHIVE = Http(

@@ -19,11 +19,11 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     if not voc.label_files(members):
         raise unexpected_layout("Pascal VOC files (Annotations/*.xml)", members)
     labelled = voc.read_voc(members, report)
-    for picture in labelled.pictures:
-        # Its other users take the size from the picture, not from the XML.
-        picture.declared_size = None
-        if types := {_SHIP_TYPES.get(box.class_name.lower(), "") for box in picture.boxes or ()} - {""}:
-            picture.metadata = {"ship_type": " and ".join(sorted(types))}
+    for image in labelled.images:
+        # Its other users take the size from the image, not from the XML.
+        image.declared_size = None
+        if types := {_SHIP_TYPES.get(box.class_name.lower(), "") for box in image.boxes or ()} - {""}:
+            image.metadata = {"ship_type": " and ".join(sorted(types))}
     return labelled
 
 

@@ -7,7 +7,7 @@ from mircaps_core.report import Report
 from mircaps_fetch.hosts import DriveFolder
 from mircaps_fetch.labels.coco import read_coco
 from mircaps_fetch.labels.model import Labelled
-from mircaps_fetch.labels.pairing import pictures_in
+from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import unexpected_layout
 from mircaps_fetch.tree import Member
@@ -21,13 +21,13 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     result = Labelled("coco", [])
     for split in _SPLITS:
         own = [member for member in members if _SPLIT_WORD.findall(member.path.lower())[-1:] == [split]]
-        labelled = read_coco(own, report) if pictures_in(own) else None
+        labelled = read_coco(own, report) if images_in(own) else None
         if not labelled or not labelled.classes:
             raise unexpected_layout(f"the frames and the annotation file of the {split} split", members)
-        for picture in labelled.pictures:
+        for image in labelled.images:
             # The same path however the archives wrap it, because ids of namesakes are made from it.
-            picture.member = picture.member._replace(path=f"{split}/{picture.member.name}")
-        result.pictures += labelled.pictures
+            image.member = image.member._replace(path=f"{split}/{image.member.name}")
+        result.images += labelled.images
         result.classes += [name for name in labelled.classes if name not in result.classes]
     return result
 

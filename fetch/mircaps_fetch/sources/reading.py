@@ -10,7 +10,7 @@ from mircaps_fetch.labels.model import MALFORMED, Box, Labelled
 from mircaps_fetch.sources.declaration import Reader, fits
 from mircaps_fetch.tree import Member
 
-NOT_LISTED = "picture dropped: not in the source's annotations"
+NOT_LISTED = "image dropped: not in the source's annotations"
 
 _FOLDERS_SHOWN = 8
 _HIGHEST_CLASS_ID = 999
@@ -66,7 +66,7 @@ def read_numbered(members: Sequence[Member], report: Report, names: Sequence[str
     notes = len(report.notes)
     labelled = yolo.read_yolo(members, report, by_number)
     del report.notes[notes:]  # about the uploader's licence, which the catalogue has weighed already
-    used = {box.class_name for picture in labelled.pictures for box in picture.boxes or ()}
+    used = {box.class_name for image in labelled.images for box in image.boxes or ()}
     labelled.classes = [name for name in labelled.classes if name in used or not name.startswith("id ")]
     return labelled
 

@@ -29,8 +29,8 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
             "That order comes from an entrant of the challenge, not from its owner; look at a few crops."
         )
     labelled = read_numbered(members, report, _PHOTOS if photos else _CHALLENGE)
-    for picture in labelled.pictures:
-        picture.metadata = {"synthetic": not photos}
+    for image in labelled.images:
+        image.metadata = {"synthetic": not photos}
     return labelled
 
 

@@ -11,7 +11,7 @@ from mircaps_assess.clip import PictureFile, find_model, open_scorer
 from mircaps_assess.clip.framing import Framing
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
-from tests.builders import add_street, jpeg, picture, rows, write
+from tests.builders import add_street, jpeg, make_image, rows, write
 from tests.standins.clip import write_clip
 
 torch = pytest.importorskip("torch")
@@ -26,11 +26,11 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def encoded_pictures(monkeypatch):
-    from mircaps_assess.clip.towers import PictureTower
+def encoded_images(monkeypatch):
+    from mircaps_assess.clip.towers import ImageTower
 
-    counts, encode = [], PictureTower.__call__
-    monkeypatch.setattr(PictureTower, "__call__", lambda own, pixels: counts.append(len(pixels)) or encode(own, pixels))
+    counts, encode = [], ImageTower.__call__
+    monkeypatch.setattr(ImageTower, "__call__", lambda own, pixels: counts.append(len(pixels)) or encode(own, pixels))
     return counts
 
 
@@ -50,7 +50,7 @@ def stock_scores(model, images, captions):
 @pytest.mark.parametrize("activation", ["quick_gelu", "gelu"])
 def test_scores_equal_those_of_transformers_for_every_shape_and_length(tmp_path, activation):
     model = str(write_clip(tmp_path, CAPTIONS, activation=activation))
-    images = [picture(at, size) for at, size in enumerate([(640, 427), (97, 333), (224, 224), (5, 4)])]
+    images = [make_image(at, size) for at, size in enumerate([(640, 427), (97, 333), (224, 224), (5, 4)])]
     captions = [*CAPTIONS, "The red car stands. " * 40]
 
     ours = list(open_scorer(find_model(model), "cpu").scores((image, captions) for image in images))
@@ -62,30 +62,28 @@ def test_scores_equal_those_of_transformers_for_every_shape_and_length(tmp_path,
 def test_a_long_caption_is_scored_by_its_first_75_tokens_and_a_spelled_end_token_ends_nothing(model):
     start = "red car " * 37
     captions = [start + "dog " + "street " * 50, start + "dog", start + "home", "A car <|endoftext|> dog", "A car"]
-    ((long, cut, other, spelled, short),) = open_scorer(find_model(model)).scores([(picture(0), captions)])
+    ((long, cut, other, spelled, short),) = open_scorer(find_model(model)).scores([(make_image(0), captions)])
     assert long == pytest.approx(cut, abs=1e-4)
     assert min(abs(long - other), abs(spelled - short)) > 0.01
 
 
-def test_hidden_rows_are_not_seen_and_an_unreadable_picture_gives_nan(model, tmp_path):
-    picture(0).save(path := str(tmp_path / "a.png"))
-    subjects = [PictureFile(path, 20), PictureFile(path + "x"), picture(0).crop((0, 0, 96, 44))]
+def test_hidden_rows_are_not_seen_and_an_unreadable_image_gives_nan(model, tmp_path):
+    make_image(0).save(path := str(tmp_path / "a.png"))
+    subjects = [PictureFile(path, 20), PictureFile(path + "x"), make_image(0).crop((0, 0, 96, 44))]
     hidden, missing, cut = open_scorer(find_model(model)).scores((each, ["A red car."]) for each in subjects)
     assert hidden == pytest.approx(cut, abs=1e-4)
     assert np.isnan(missing).all()
 
 
 @pytest.mark.parametrize("size", [(2500, 1900), (1700, 2600), (2, 400), (400, 3)])
-def test_large_and_thin_pictures_are_framed_as_the_processor_frames_them(size):
+def test_large_and_thin_images_are_framed_as_the_processor_frames_them(size):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     expected = transformers.CLIPImageProcessorPil(do_rescale=False, do_normalize=False)(image)["pixel_values"][0]
     square = Framing(224, 224, Image.Resampling.BICUBIC)(np.asarray(image))
     assert abs(square.transpose(2, 0, 1) - np.asarray(expected, float)).max() <= (0 if min(size) > 3 else 2)
 
 
-def test_a_folder_is_scored_as_its_rows_would_be_with_each_picture_encoded_once(
-    root, tmp_path, model, encoded_pictures
-):
+def test_a_folder_is_scored_as_its_rows_would_be_with_each_image_encoded_once(root, tmp_path, model, encoded_images):
     add_street(tmp_path / "street", count=25)
     lines = ["file_name,caption", *(f"a.jpg,{caption}" for caption in CAPTIONS[:4])]
     path = write(tmp_path / "one", {"a.jpg": jpeg(70), "captions.csv": "\n".join(lines)})
@@ -94,7 +92,7 @@ def test_a_folder_is_scored_as_its_rows_would_be_with_each_picture_encoded_once(
     result = assess(clip_model=model, quality=False).assessment
     assert result.clip_model == Path(model).name
 
-    assert sum(encoded_pictures) == 26 + 50
+    assert sum(encoded_images) == 26 + 50
     stored = pq.read_table(root / "assessment" / "clip_scores.parquet").to_pylist()
     stored = {(row["region_id"] or row["image_id"], row["caption"]): row["score"] for row in stored}
     for level in ("image", "region"):
@@ -114,7 +112,7 @@ def test_a_folder_is_scored_as_its_rows_would_be_with_each_picture_encoded_once(
 
     assert assess(clip_model=model, quality=False).assessment == result
     assert assess(clip_model=model, quality=False, sample=9).assessment.overall.clip_score["region"].interval
-    assert sum(encoded_pictures) == 76
+    assert sum(encoded_images) == 76
 
 
 def test_scores_equal_torchmetrics(model):
@@ -123,7 +121,7 @@ def test_scores_equal_torchmetrics(model):
     # torchmetrics expects these to return tensors, as they did before transformers 5.
     for name in ("get_image_features", "get_text_features"):
         setattr(network, name, lambda *inputs, features=getattr(network, name): features(*inputs).pooler_output)  # noqa: B008
-    images, captions = [np.array(picture(seed, (300, 200))) for seed in range(4)], CAPTIONS[:4]
+    images, captions = [np.array(make_image(seed, (300, 200))) for seed in range(4)], CAPTIONS[:4]
     metric = metrics.CLIPScore(lambda: (network, processor))
     metric.update([torch.from_numpy(image).permute(2, 0, 1) for image in images], captions)
 

@@ -47,7 +47,7 @@ def test_the_command_gives_pycocoevalcaps_scores(coco, saved):
     assert high - low == pytest.approx(2 * 1.96 * each.std() / len(each) ** 0.5, rel=0.1)
 
 
-def test_each_pictures_scores_follow_cocos(coco):
+def test_each_images_scores_follow_cocos(coco):
     expected = coco["expected_per_image"]
     candidates = [coco["candidates_tokenized"][key][0].split() for key in expected]
     truth = [[text.split() for text in coco["references_tokenized"][key]] for key in expected]
@@ -123,7 +123,7 @@ def test_chair_counts_only_what_the_source_would_have_labelled(root, tmp_path, s
     assert (scores["CHAIRi"], scores["CHAIRs"]) == (1 / 4, 1 / 2)
 
 
-def test_regions_of_one_picture_are_resampled_together(streets, saved):
+def test_regions_of_one_image_are_resampled_together(streets, saved):
     rows = [row for row in stored_rows(streets, "region") if row["split"] == "train"]
     said = [{"region_id": r["region_id"], "caption": r["captions"][0] if r["category"] == "car" else ""} for r in rows]
 
@@ -239,12 +239,12 @@ def test_a_trained_models_predictions_are_made_once(root, tmp_path, monkeypatch)
     assert len(runs) == 3
 
 
-def test_restricted_pictures_are_not_sent_to_another_machine(root, tmp_path, monkeypatch):
+def test_restricted_images_are_not_sent_to_another_machine(root, tmp_path, monkeypatch):
     from tests.builders import add_street
 
     add_street(tmp_path / "in", count=2, license="CC-BY-NC-4.0")
     monkeypatch.setattr("mircaps_build.engines.is_this_machine", lambda _: False)
-    monkeypatch.setattr("mircaps_build.training.describing.describe", lambda *_: pytest.fail("pictures were sent"))
+    monkeypatch.setattr("mircaps_build.training.describing.describe", lambda *_: pytest.fail("images were sent"))
 
     with pytest.raises(MircapsError, match="--send-restricted"):
         evaluate_captions(ModelRun(endpoint="a server"), Scoring(splits=("train", *HELD_OUT)))

@@ -28,7 +28,7 @@ def test_cocos_example_scores_as_in_pycocotools(shared_data, kind):
 
 
 def test_the_dataset_scores_as_its_export_does_in_pycocotools(streets, saved, tmp_path):
-    """With tied scores, and over 100 predictions of one category in a picture."""
+    """With tied scores, and over 100 predictions of one category in an image."""
     coco, cocoeval = pytest.importorskip("pycocotools.coco"), pytest.importorskip("pycocotools.cocoeval")
     export("coco", tmp_path / "out", Filters(streets))
     truth, chance = coco.COCO(tmp_path / "out/annotations/instances_train.json"), np.random.default_rng(0)
@@ -81,23 +81,21 @@ def test_a_folder_of_text_predictions_is_refused_and_not_scored_as_none(streets,
         evaluate_detection(tmp_path, Scoring(filters=Filters(streets), splits=("train",)))
 
 
-def test_a_resample_scores_as_the_pictures_repeated_would():
+def test_a_resample_scores_as_the_images_repeated_would():
     chance = np.random.default_rng(1)
     bbox = chance.uniform(20, 60, (90, 4))
     truth = Objects(np.arange(90) % 9, chance.integers(0, 2, 90), bbox, np.ones(90), chance.random(90) < 0.1)
     near = truth.take(chance.integers(0, 90, 300))
-    said = Objects(
-        near.picture, near.category, near.bbox + chance.normal(0, 3, (300, 4)), chance.random(300), near.crowd
-    )
+    said = Objects(near.image, near.category, near.bbox + chance.normal(0, 3, (300, 4)), chance.random(300), near.crowd)
     drawn = chance.integers(0, 9, 9)
 
     def scores(truth, said, weights):
         return detection_measure(truth, match(truth, said, 9), 9, 0.5)(np.arange(9))(np.array(weights, np.uint8))
 
     def repeated(objects):
-        places, pictures = np.nonzero(objects.picture[:, None] == drawn)
+        places, images = np.nonzero(objects.image[:, None] == drawn)
         own = objects.take(places)
-        return Objects(pictures, own.category, own.bbox, own.score, own.crowd)
+        return Objects(images, own.category, own.bbox, own.score, own.crowd)
 
     resampled = scores(truth, said, [np.bincount(drawn, minlength=9)] * 2)
     for name, value in scores(repeated(truth), repeated(said), [[1] * 9]).items():

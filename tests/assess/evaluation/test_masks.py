@@ -77,7 +77,7 @@ def test_a_mask_of_another_size_is_refused(saved):
     truth = saved([{"region_id": 1, "segmentation": bar(0, 10)}])
     said = saved([{"region_id": 1, "segmentation": box_mask((0, 0, 5, 5), (48, 32))}])
 
-    with pytest.raises(MircapsError, match="48 by 32 pixels, and its picture 96 by 64"):
+    with pytest.raises(MircapsError, match="48 by 32 pixels, and its image 96 by 64"):
         evaluate_referring(said, Scoring(references=truth))
 
 

@@ -6,18 +6,18 @@ import pytest
 
 from mircaps_assess.iqa import coefficients, quality_scores
 from mircaps_assess.pixels.plain import grey_of
-from mircaps_core.pictures.reading import decode
-from tests.builders import picture
+from mircaps_core.images.reading import decode
+from tests.builders import make_image
 
 
 def textured(seed, size):
     noise = np.random.default_rng(seed).normal(0, 6, size[::-1])
-    return (grey_of(np.asarray(picture(seed, size))) + noise).clip(0, 255).astype(np.uint8)
+    return (grey_of(np.asarray(make_image(seed, size))) + noise).clip(0, 255).astype(np.uint8)
 
 
 @pytest.fixture(scope="module")
 def errors(shared_data):
-    """For each score, how far we and pyiqa are from MATLAB on each of the five pictures."""
+    """For each score, how far we and pyiqa are from MATLAB on each of the five images."""
     folder = shared_data / "metrics" / "iqa"
     (_, *names), *rows = csv.reader((folder / "expected.csv").read_text().splitlines())
     expected = {row[0]: np.array(row[1:], float) for row in rows}
@@ -60,14 +60,14 @@ def test_coefficients_shared_between_scores_equal_those_computed_afresh(seed):
         np.testing.assert_allclose(found, slow_coefficients(plane, border), atol=1e-5)
 
 
-def test_scores_do_not_depend_on_how_the_picture_is_cut_into_bands(monkeypatch):
+def test_scores_do_not_depend_on_how_the_image_is_cut_into_bands(monkeypatch):
     grey = textured(0, (333, 301))
     whole = quality_scores(grey)
     monkeypatch.setattr(coefficients, "_BAND_PIXELS", 1)
     assert quality_scores(grey) == pytest.approx(whole, abs=1e-3)
 
 
-def test_piqe_judges_a_dim_picture_as_if_it_were_stretched_to_white():
+def test_piqe_judges_a_dim_image_as_if_it_were_stretched_to_white():
     dim = textured(1, (200, 120)) // 3
     dim[0, 0] = 85
     assert quality_scores(dim).piqe == quality_scores(dim * 3).piqe
@@ -75,7 +75,7 @@ def test_piqe_judges_a_dim_picture_as_if_it_were_stretched_to_white():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("size", [(1, 1), (3, 500), (60, 60), (191, 96)])
-def test_a_picture_with_fewer_than_two_blocks_has_no_niqe(size):
+def test_an_image_with_fewer_than_two_blocks_has_no_niqe(size):
     scores = quality_scores(textured(2, size))
     assert math.isnan(scores.niqe)
     assert scores.piqe > 0
@@ -83,7 +83,7 @@ def test_a_picture_with_fewer_than_two_blocks_has_no_niqe(size):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("level", [0, 90, 255])
-def test_a_flat_picture_has_no_niqe_and_the_worst_piqe(level):
+def test_a_flat_image_has_no_niqe_and_the_worst_piqe(level):
     scores = quality_scores(np.full((200, 200), level, np.uint8))
     assert math.isnan(scores.niqe)
     assert scores.piqe == 100

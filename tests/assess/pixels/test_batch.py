@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mircaps_assess.pixels.batch import PictureTask, measure_pictures
+from mircaps_assess.pixels.batch import ImageTask, measure_pictures
 from mircaps_assess.pixels.memory import room_for
 from tests.builders import encoded
 
 
 def task_for(path, data):
     path.write_bytes(data)
-    return PictureTask(str(path), hashlib.sha256(data).hexdigest(), 1)
+    return ImageTask(str(path), hashlib.sha256(data).hexdigest(), 1)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 700), (700, 3), (431, 517)])
@@ -30,7 +30,7 @@ def test_plain_measures_follow_their_definitions(tmp_path, shape):
     assert result.plain == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_flat_picture_has_no_contrast_at_all(tmp_path):
+def test_a_flat_image_has_no_contrast_at_all(tmp_path):
     (result,) = measure_pictures([task_for(tmp_path / "a.png", encoded(Image.new("L", (3001, 90), 251), "PNG"))])
     assert result.plain == [251, 251, 251, 0, 0, 0, 251, 0, 0]
 
@@ -46,7 +46,7 @@ def test_tasks_and_results_can_cross_to_another_process_and_damage_spoils_no_nei
     assert np.isfinite(whole.quality).tolist() == [True] * 3
 
 
-def test_the_largest_pictures_are_held_one_at_a_time():
+def test_the_largest_images_are_held_one_at_a_time():
     inside, most = [], []
 
     def hold():

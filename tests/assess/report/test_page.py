@@ -40,7 +40,7 @@ def in_chromium(path, profile):
 def test_the_report_is_one_file_in_which_users_names_stay_text(root, tmp_path, reader):
     files = {"a.jpg": jpeg(0), "instances.json": coco_json({"a.jpg": [(MARKUP, [1, 1, 20, 20])]})}
     add(write(tmp_path / "in", files), "odd")
-    own = write(tmp_path / "own", {f"{MARKUP}.jpg": jpeg(0), "<script>.png": "no picture"})
+    own = write(tmp_path / "own", {f"{MARKUP}.jpg": jpeg(0), "<script>.png": "no image"})
 
     report = assess(clip=False, against=own).report
 
@@ -72,14 +72,14 @@ def test_a_papers_source_stands_beside_its_counts_and_its_restricted_pixels_stay
     assert "img" not in page.tags
 
 
-def test_pictures_with_no_labels_and_no_captions_make_a_report(root, tmp_path):
+def test_images_with_no_labels_and_no_captions_make_a_report(root, tmp_path):
     add(write(tmp_path / "in", {"a.jpg": jpeg(0, (1, 1))}), "bare")
     text = Page(assess(clip=False).report.read_text()).text
     assert "There are no boxes." in text
-    assert "NIQE is not defined for 1 picture" in text
+    assert "NIQE is not defined for 1 image" in text
 
 
-def test_a_non_commercial_picture_and_its_open_twin_stay_out_whatever_their_source(root, tmp_path):
+def test_a_non_commercial_image_and_its_open_duplicate_stay_out_whatever_their_source(root, tmp_path):
     add(write(tmp_path / "closed", {"a.jpg": jpeg(0)}), "closed", license="CC-BY-NC-4.0")
     add(write(tmp_path / "open", {"b.jpg": jpeg(0)}), "open", license="CC-BY-4.0")
 

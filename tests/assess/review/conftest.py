@@ -16,5 +16,5 @@ def two_streets(tmp_path_factory):
 
 @pytest.fixture
 def streets(two_streets, root):
-    """The default folder: `high` has 12 pictures under CC BY, `low` 5 with no licence, each with two crops."""
+    """The default folder: `high` has 12 images under CC BY, `low` 5 with no licence, each with two crops."""
     return shutil.copytree(two_streets, root)

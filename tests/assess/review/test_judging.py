@@ -13,7 +13,7 @@ from tests.standins.chat_server import ChatServer
 
 def test_a_model_sees_each_crop_with_its_captions_and_is_reported_apart(streets):
     def respond(call):
-        return "Yes." if is_red(call.picture) == ("red car" in call.prompt) and "color" in call.prompt else "No"
+        return "Yes." if is_red(call.image) == ("red car" in call.prompt) and "color" in call.prompt else "No"
 
     with ChatServer(respond) as server:
         done = mircaps("review", "--judge", "stand-in", "--endpoint", server.url, "--per-source", 2, "--json")
@@ -40,7 +40,7 @@ def test_a_rerun_asks_only_what_got_no_yes_or_no(streets):
     assert review_report(study).results.model_labelled["model:stand-in"]["image"].scores.percent_yes[1:3] == [100, 0]
 
 
-def test_restricted_pictures_go_to_another_machine_only_on_request(streets, monkeypatch):
+def test_restricted_images_go_to_another_machine_only_on_request(streets, monkeypatch):
     monkeypatch.setattr("mircaps_build.runs.restricted.is_this_machine", lambda endpoint: False)
     with ChatServer(lambda call: "Yes") as server:
         with pytest.raises(MircapsError, match="--send-restricted"):

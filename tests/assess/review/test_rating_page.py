@@ -21,7 +21,7 @@ def study(streets):
 
 def press(page, *keys):
     for key in keys:
-        page.locator("#stage img").evaluate("(picture) => picture.decode()")
+        page.locator("#stage img").evaluate("(image) => image.decode()")
         page.keyboard.press(key)
 
 

@@ -28,7 +28,7 @@ def test_every_source_gives_as_many_and_they_take_turns(streets):
     }  # fmt: skip
     assert len({(item.level, item.source) for item in study.items[:4]}) == 4
     assert len(set(drawn(study))) == 26
-    assert "Pictures: 5 from each of 2 sources (the smallest has no more; 8 were asked for)" in study.summary()[0]
+    assert "Images: 5 from each of 2 sources (the smallest has no more; 8 were asked for)" in study.summary()[0]
     for item in study.items:
         assert f" {item.id.split('/')[1].split('#')[0]}." in item.captions[0]
 
@@ -42,7 +42,7 @@ def test_the_seed_alone_chooses_the_sample_and_a_larger_one_holds_the_smaller(st
     assert drawn(open_study(seed=2, per_source=3)) != small
 
 
-def test_the_sample_stays_when_pictures_and_sources_are_added(streets, tmp_path):
+def test_the_sample_stays_when_images_and_sources_are_added(streets, tmp_path):
     before = drawn(open_study(per_source=3))
     add_street(tmp_path / "more", "high", count=12, first_seed=100, prefix="r")
     add_street(tmp_path / "new", "new", count=1, first_seed=200)
@@ -71,7 +71,7 @@ def test_ratings_survive_remove_clean_and_a_second_add_under_another_name(street
     assert counted() == 64
 
 
-def test_a_rated_sample_is_kept_while_none_of_its_pictures_is_here(streets, tmp_path):
+def test_a_rated_sample_is_kept_while_none_of_its_images_is_here(streets, tmp_path):
     rate(open_study(per_source=2, sources="low"), "A", [[1] * 8] * 4)
 
     remove("low")

@@ -40,7 +40,7 @@ def csv_text(rows):
 
 
 def build_town(directory):
-    """`street`: 12 pictures with scores, CC BY. `harbour`: 3 from CCTV with no licence, one with a mask."""
+    """`street`: 12 images with scores, CC BY. `harbour`: 3 from CCTV with no licence, one with a mask."""
     root = directory / "mircaps"
     add_street(directory / "street", root=root, license="CC-BY-4.0")
     boxes = {"boat.jpg": [("boat", [10, 10, 40, 40]), ("person", [70, 20, 16, 30])], "empty.jpg": []}

@@ -18,7 +18,7 @@ def test_filters_and_search_narrow_the_grid_and_back_undoes_them(page, viewer):
     expect(page.locator(".card")).to_have_count(15)
 
     page.locator("input[value=harbour]").check()
-    expect(page.locator("#total")).to_have_text("3 of 15 pictures")
+    expect(page.locator("#total")).to_have_text("3 of 15 images")
     page.fill("#search", "RUNN")
     expect(page.locator(".card mark")).to_have_text(["running"])
     page.go_back()

@@ -25,18 +25,18 @@ def test_the_seed_chooses_the_sample_and_no_path_is_in_it(town, tmp_path):
 def test_the_command_saves_what_passes_its_filters(town, tmp_path):
     done = mircaps("view", "--html", tmp_path / "a.html", "--category", "Boat", "--search", "hull", "--root", town)
 
-    assert "Saved 1 of 1 pictures" in done.stdout
+    assert "Saved 1 of 1 images" in done.stdout
     assert saved_ids(tmp_path / "a.html") == ["harbour/boat"]
 
 
-def test_restricted_pictures_and_their_copies_stay_out_unless_asked_for(tmp_path, root):
+def test_restricted_images_and_their_copies_stay_out_unless_asked_for(tmp_path, root):
     add_street(tmp_path / "a", "closed", count=2, license="CC-BY-NC-4.0")
     add_street(tmp_path / "b", "own", count=3)
 
     saved = save_html("a.html")
 
     assert (saved_ids(saved.path), saved.withheld) == (["own/p2"], 4)
-    assert save_html("a.html", include_restricted=True).pictures == 5
+    assert save_html("a.html", include_restricted=True).images == 5
     with pytest.raises(MircapsError, match="--include-restricted"):
         save_html("a.html", sources="closed")
 
@@ -45,7 +45,7 @@ def test_restricted_pictures_and_their_copies_stay_out_unless_asked_for(tmp_path
     ("options", "message"),
     [
         ({"sources": "stret"}, "Choose from: harbour, street"),
-        ({"search": "zebra"}, "No picture passes"),
+        ({"search": "zebra"}, "No image passes"),
         ({"sample": 1001}, "at most 1,000"),
     ],
 )

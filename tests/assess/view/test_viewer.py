@@ -20,7 +20,7 @@ from mircaps_core.folder.clean import clean, remove
 from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add
 from tests.assess.view.folders import ODD_ID, ask, found, get
-from tests.builders import add_street, encoded, is_red, picture, write
+from tests.builders import add_street, encoded, is_red, make_image, write
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ from tests.builders import add_street, encoded, is_red, picture, write
         ({"q": "???"}, 0),
     ],
 )
-def test_filters_leave_the_pictures_that_pass_them_all(viewer, query, total):
+def test_filters_leave_the_images_that_pass_them_all(viewer, query, total):
     assert len(set(found(viewer, **query))) == get(viewer, "grid", **query)["total"] == total
 
 
@@ -73,7 +73,7 @@ def test_any_row_is_found_by_its_id_or_file_name(viewer):
     assert found(viewer, q=region_id) == found(viewer, q="street/p3") == found(viewer, q="p3.jpg") == ["street/p3"]
 
 
-def test_orders_put_pictures_without_a_score_last(viewer):
+def test_orders_put_images_without_a_score_last(viewer):
     assert found(viewer, order="lowest")[:12] == [f"street/p{number}" for number in range(12)]
     assert found(viewer, order="highest")[:2] == ["street/p11", "street/p10"]
     assert found(viewer, order="objects")[-1] == "harbour/empty"
@@ -109,17 +109,17 @@ def test_it_follows_other_commands_and_stops_serving_what_was_removed(tmp_path, 
     with view(browser=False) as viewer:
         add_street(tmp_path / "b", "lane", count=1, first_seed=50)
         remove("street")
-        assert ask(viewer, "picture", id="street/p0")[0] == 404
+        assert ask(viewer, "image", id="street/p0")[0] == 404
         clean()
         assert found(viewer, q="car") == ["lane/p0"]
 
 
-def test_a_picture_is_served_upright_and_without_its_exif(tmp_path, root):
+def test_an_image_is_served_upright_and_without_its_exif(tmp_path, root):
     exif = Image.Exif()
     exif[274], exif[315] = 6, "Somebody's name"
-    add(write(tmp_path / "in", {"a.jpg": encoded(picture(0, (1200, 600), red=(0, 0, 300, 300)), exif=exif)}), "own")
+    add(write(tmp_path / "in", {"a.jpg": encoded(make_image(0, (1200, 600), red=(0, 0, 300, 300)), exif=exif)}), "own")
     with view(browser=False) as viewer:
-        data, small = (ask(viewer, "picture", id="own/a", **size)[1] for size in ({}, {"small": 1}))
+        data, small = (ask(viewer, "image", id="own/a", **size)[1] for size in ({}, {"small": 1}))
 
     served = Image.open(io.BytesIO(data))
     assert (served.size, Image.open(io.BytesIO(small)).size) == ((600, 1200), (240, 480))
@@ -127,19 +127,19 @@ def test_a_picture_is_served_upright_and_without_its_exif(tmp_path, root):
     assert b"Somebody" not in data
 
 
-def test_it_serves_nothing_but_the_datasets_pictures(town, tmp_path):
+def test_it_serves_nothing_but_the_datasets_images(town, tmp_path):
     root = shutil.copytree(town, tmp_path / "copy")
-    secret = write(tmp_path, {"secret.jpg": encoded(picture(1))}) / "secret.jpg"
+    secret = write(tmp_path, {"secret.jpg": encoded(make_image(1))}) / "secret.jpg"
     link = read_folder(root).images_dir("street") / "p0.jpg"
     link.unlink()
     link.symlink_to(secret)
     link.with_name("p1.jpg").write_bytes(b"damaged")
     with view(root, browser=False) as viewer:
-        assert ask(viewer, "picture", id=ODD_ID)[0] == 200
-        assert ask(viewer, "picture", id="street/p0")[0] == 403
-        assert ask(viewer, "picture", id="street/p1") == (404, b"p1.jpg is missing or damaged. Run: mircaps verify")
+        assert ask(viewer, "image", id=ODD_ID)[0] == 200
+        assert ask(viewer, "image", id="street/p0")[0] == 403
+        assert ask(viewer, "image", id="street/p1") == (404, b"p1.jpg is missing or damaged. Run: mircaps verify")
         for name in (str(secret), "../secret.jpg", "street/../../../secret", "manifest.json", "%2e%2e/secret.jpg"):
-            assert ask(viewer, "picture", id=name)[0] == ask(viewer, name)[0] == 404
+            assert ask(viewer, "image", id=name)[0] == ask(viewer, name)[0] == 404
 
 
 def test_it_answers_only_at_its_own_address(viewer):

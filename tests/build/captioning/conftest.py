@@ -28,7 +28,7 @@ def run(root, server):
 
 @pytest.fixture
 def add_cars(root):
-    """Adds pictures without captions, each with a red car unless it is given other boxes."""
+    """Adds images without captions, each with a red car unless it is given other boxes."""
 
     def add_cars(name="cars", count=1, boxes=(("car", [8, 8, 40, 24]),), seed=0, size=(96, 64), **options):
         names = [f"p{number}.jpg" for number in range(count)]
@@ -41,7 +41,7 @@ def add_cars(root):
 
 @pytest.fixture
 def shown(root):
-    """The captions that a source's rows are packed from, of pictures or of boxes."""
+    """The captions that a source's rows are packed from, of images or of boxes."""
 
     def shown(source="cars", level="image"):
         captions = next(chunks_in_use(open_folder(root), source)).captions.to_pylist()

@@ -1,7 +1,7 @@
 import pytest
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
-from mircaps_build.captioning.facts import Box, picture_facts, region_facts
+from mircaps_build.captioning.facts import Box, image_facts, region_facts
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Reply
 
@@ -39,10 +39,10 @@ def test_wrapping_is_taken_off(text):
         ("The image does not contain a car.", Reason.NOT_APPLICABLE),
         ("The image is too blurry to make out the car.", Reason.NOT_APPLICABLE),
         ("The car cannot be identified from this image.", Reason.NOT_APPLICABLE),
-        ("Please provide a clearer picture of the car.", Reason.REFUSAL),
+        ("Please provide a clearer image of the car.", Reason.REFUSAL),
         ("Certainly, I can describe the car.", Reason.EMPTY),
         ("Got it, let's look at the car.", Reason.EMPTY),
-        ("Write a short caption for this picture of a car.", Reason.EMPTY),
+        ("Write a short caption for this image of a car.", Reason.EMPTY),
         ("There is no damage to the car.", None),
         ("A World War I ship is too small to carry aircraft.", None),
     ],
@@ -59,11 +59,11 @@ def test_a_repeat_is_found_whatever_its_word_forms(sentence, repeated):
     assert repeats(sentence, ["A man riding a bike."], {"man"}) == repeated
 
 
-def test_a_picture_is_about_its_largest_box_or_about_a_crowd():
+def test_an_image_is_about_its_largest_box_or_about_a_crowd():
     recipe, crowd = load_recipe(), [Box("person", "person", 0.1)] * 9
 
-    assert picture_facts(recipe, [*crowd, Box("bus", "bus", 0.5)], None).objects == "a bus and many people"
-    facts = picture_facts(recipe, crowd, None).placeholders()
+    assert image_facts(recipe, [*crowd, Box("bus", "bus", 0.5)], None).objects == "a bus and many people"
+    facts = image_facts(recipe, crowd, None).placeholders()
     assert [facts[key] for key in ("name", "is", "largest", "share")] == [
         "people", "are", "largest person", "about a tenth",
     ]  # fmt: skip

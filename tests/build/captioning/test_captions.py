@@ -10,7 +10,7 @@ from mircaps_build.captioning.recipe import default_recipe_text
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from tests.build.captioning.scripted import ASPECTS, aspect_of, but, good, is_question, odds
-from tests.builders import coco_json, encoded, is_red, picture, rows, write
+from tests.builders import coco_json, encoded, is_red, make_image, rows, write
 from tests.grounded_streets import hide_bottom
 from tests.standins.chat_server import Answer, ChatServer
 
@@ -19,12 +19,12 @@ def by_aspect(captions):
     return {row["aspect"]: row["text"] for row in captions}
 
 
-def test_pictures_and_boxes_get_seven_traceable_captions_in_their_rows(root, add_cars, run):
+def test_images_and_boxes_get_seven_traceable_captions_in_their_rows(root, add_cars, run):
     add_cars()
 
     summary = run()
 
-    assert (summary.pictures, summary.boxes, summary.new_captions) == (1, 1, 14)
+    assert (summary.images, summary.boxes, summary.new_captions) == (1, 1, 14)
     for config in ("image", "region"):
         (row,) = rows(root, config)
         assert row["captions"][2] == "The car is red."
@@ -87,7 +87,7 @@ def test_an_aspect_that_does_not_apply_is_skipped(add_cars, run, server, shown):
     assert (len(shown(level="region")), summary.missing) == (12, {"caption skipped: the aspect does not apply": 2})
 
 
-def test_a_picture_without_labels_takes_its_subject_from_the_first_caption(add_cars, run, server):
+def test_an_image_without_labels_takes_its_subject_from_the_first_caption(add_cars, run, server):
     add_cars(boxes=())
 
     run(but("object", "A red fire truck waits by a kerb."))
@@ -106,7 +106,7 @@ def test_metadata_and_source_classes_reach_the_prompts_of_their_own_boxes(add_ca
     prompts = [call.prompt for call in server.calls if aspect_of(call) == "colour"]
     assert sum("The bird is an Indigo Bunting {name}." in prompt for prompt in prompts) == 2
     assert sum("The ship is a warship." in prompt for prompt in prompts) == 1
-    assert sum("The picture shows a bird, a ship and a car." in prompt for prompt in prompts) == 1
+    assert sum("The image shows a bird, a ship and a car." in prompt for prompt in prompts) == 1
 
 
 def test_tiny_and_thin_boxes_are_skipped_and_counted(add_cars, run, server):
@@ -117,34 +117,34 @@ def test_tiny_and_thin_boxes_are_skipped_and_counted(add_cars, run, server):
 
     assert (summary.boxes, summary.left_out) == (1, {"box skipped: too small to describe": 2})
     assert summary.report.read_text().count('too small to describe","cars/p0#') == 2
-    assert min(server.calls[0].picture.size) > 150
+    assert min(server.calls[0].image.size) > 150
 
 
 def test_a_box_is_shown_upright_enlarged_and_with_context(root, run, server):
-    upright, exif = picture(1, (96, 64), red=(40, 20, 24, 24)), Image.Exif()
+    upright, exif = make_image(1, (96, 64), red=(40, 20, 24, 24)), Image.Exif()
     exif[0x0112] = 6
     files = {"p.jpg": encoded(upright.rotate(90, expand=True), exif=exif)}
     add(write("in", files | {"l.json": coco_json({"p.jpg": [("car", [40, 20, 24, 24])]})}), "cars")
 
     run(level="region")
 
-    view = server.calls[0].picture
+    view = server.calls[0].image
     assert view.size == (336, 336)
     assert is_red(view.crop((70, 70, 266, 266)))
     assert not is_red(view.crop((0, 0, 40, 336)))
 
 
-def test_a_deep_picture_is_not_shown_white(root, run, server):
+def test_a_deep_image_is_not_shown_white(root, run, server):
     buffer = io.BytesIO()
-    Image.fromarray(np.asarray(picture(1).convert("L"), np.uint16) * 257).save(buffer, "PNG")
+    Image.fromarray(np.asarray(make_image(1).convert("L"), np.uint16) * 257).save(buffer, "PNG")
     add(write("in", {"p.png": buffer.getvalue()}), "cars")
 
     run()
 
-    assert np.asarray(server.calls[0].picture).mean() < 200
+    assert np.asarray(server.calls[0].image).mean() < 200
 
 
-def test_hidden_rows_are_never_shown_and_each_picture_is_decoded_once(root, add_cars, run, server, monkeypatch):
+def test_hidden_rows_are_never_shown_and_each_image_is_decoded_once(root, add_cars, run, server, monkeypatch):
     from mircaps_build.runs import views
 
     add_cars(boxes=[("car", [8, 8, 40, 24]), ("bus", [50, 8, 40, 24]), ("truck", [8, 40, 40, 24])])
@@ -154,7 +154,7 @@ def test_hidden_rows_are_never_shown_and_each_picture_is_decoded_once(root, add_
 
     summary = run(verify=False)
 
-    assert server.calls[0].picture.size == (96, 44)
+    assert server.calls[0].image.size == (96, 44)
     assert (len(decoded), summary.boxes, sum(summary.left_out.values())) == (1, 2, 1)
 
 

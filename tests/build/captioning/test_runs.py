@@ -1,4 +1,4 @@
-"""Sets, resuming, estimates, and where pictures may go."""
+"""Sets, resuming, estimates, and where images may go."""
 
 import dataclasses
 import subprocess
@@ -25,10 +25,10 @@ def files_in(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-def dies_after(pictures):
-    """A server that refuses access once it has seen this many pictures, which ends a run at once."""
+def dies_after(images):
+    """A server that refuses access once it has seen this many images, which ends a run at once."""
     seen = set()
-    return lambda call: Fault(401) if seen.add(call.picture_url) or len(seen) > pictures else good(call)
+    return lambda call: Fault(401) if seen.add(call.image_url) or len(seen) > images else good(call)
 
 
 def test_a_finished_run_asks_nothing_and_changes_nothing(root, add_cars, run, server):
@@ -66,7 +66,7 @@ def test_a_kill_loses_only_what_was_in_flight_even_if_clean_follows(root, add_ca
     seen, stalled, over = set(), threading.Event(), threading.Event()
 
     def stall(call):
-        seen.add(call.picture_url)
+        seen.add(call.image_url)
         if len(seen) > 6:
             stalled.set()
             over.wait(20)
@@ -84,7 +84,7 @@ def test_a_kill_loses_only_what_was_in_flight_even_if_clean_follows(root, add_ca
     clean()
 
     assert caption_sets()[0].captions == 6 * 7
-    assert run(level="image").pictures == 6
+    assert run(level="image").images == 6
     assert (len(shown()), verify().problems, list(root.rglob("*.results"))) == (12 * 7, [], [])
 
 
@@ -147,7 +147,7 @@ def test_a_purge_after_clean_says_what_to_do(add_cars, run):
     assert caption_sets()[0].captions == 7
 
 
-def test_a_picture_in_two_sources_is_described_once(add_cars, run, shown):
+def test_an_image_in_two_sources_is_described_once(add_cars, run, shown):
     add_cars()
     add_cars("copy")
 
@@ -187,7 +187,7 @@ def test_fill_describes_only_the_gaps(root, add_cars, run, shown):
 
     summary = run(level="image", use="fill")
 
-    assert (summary.pictures, len(shown())) == (1, 2 + 7)
+    assert (summary.images, len(shown())) == (1, 2 + 7)
 
 
 def test_a_second_set_destroys_none_and_the_latest_choice_wins(add_cars, run, shown):
@@ -223,10 +223,10 @@ def test_limit_takes_from_each_source_and_a_higher_one_goes_on(add_cars, run, sh
     add_cars(count=3)
     add_cars("more", count=3, seed=10)
 
-    assert run(limit=3, level="image").pictures == 3
+    assert run(limit=3, level="image").images == 3
     assert (len(shown()), len(shown("more"))) == (14, 7)
-    assert run(limit=4, level="image").pictures == 1
-    assert run(level="image", sources="more").pictures == 1
+    assert run(limit=4, level="image").images == 1
+    assert run(level="image", sources="more").images == 1
 
 
 def test_a_dry_run_counts_and_estimates_but_stores_nothing(root, add_cars, run, server, monkeypatch):
@@ -236,9 +236,9 @@ def test_a_dry_run_counts_and_estimates_but_stores_nothing(root, add_cars, run, 
 
     summary = run(dry_run=True)
 
-    assert (summary.pictures, summary.boxes, summary.most_captions, files_in(root)) == (6, 6, 84, before)
+    assert (summary.images, summary.boxes, summary.most_captions, files_in(root)) == (6, 6, 84, before)
     assert summary.estimated_seconds > 0
-    assert len({call.picture_url for call in server.calls}) <= 5
+    assert len({call.image_url for call in server.calls}) <= 5
 
 
 def test_a_long_run_asks_first_and_keeps_its_trial(add_cars, run, monkeypatch):
@@ -252,7 +252,7 @@ def test_a_long_run_asks_first_and_keeps_its_trial(add_cars, run, monkeypatch):
             run(level="image", verify=False, confirm=confirm)
 
     assert "will take about" in questions[0]
-    assert run(level="image", verify=False, yes=True).pictures == 2
+    assert run(level="image", verify=False, yes=True).images == 2
 
 
 @pytest.fixture
@@ -261,7 +261,7 @@ def far(monkeypatch):
     monkeypatch.setattr(restricted, "is_this_machine", lambda _: False)
 
 
-def test_restricted_pictures_and_their_copies_go_to_another_machine_only_if_asked(add_cars, run, server, far):
+def test_restricted_images_and_their_copies_go_to_another_machine_only_if_asked(add_cars, run, server, far):
     add_cars("closed", license="CC-BY-NC-4.0")
     add_cars("unknown", seed=5)
     with pytest.raises(MircapsError, match="--send-restricted"):
@@ -271,9 +271,9 @@ def test_restricted_pictures_and_their_copies_go_to_another_machine_only_if_aske
 
     summary = run(level="image")
 
-    assert len({call.picture_url for call in server.calls}) == 1
-    assert summary.left_out == {f"picture skipped: {restricted.WITHHELD}": 3}
-    assert run(level="image", send_restricted=True).pictures == 2
+    assert len({call.image_url for call in server.calls}) == 1
+    assert summary.left_out == {f"image skipped: {restricted.WITHHELD}": 3}
+    assert run(level="image", send_restricted=True).images == 2
 
 
 def test_a_verifier_on_another_machine_counts_too(root, add_cars):
@@ -299,7 +299,7 @@ def test_each_server_gets_only_its_own_key(add_cars, run, server, monkeypatch):
     assert keys == [{"Bearer writer"}, {"Bearer judge"}]
 
 
-def test_a_missing_picture_is_reported_without_its_path(root, add_cars, run):
+def test_a_missing_image_is_reported_without_its_path(root, add_cars, run):
     add_cars()
     next(root.glob("datasets/*/images/*")).unlink()
 
@@ -325,6 +325,6 @@ def test_the_commands_as_a_user_runs_them(root, server):
     used = mircaps("sets", "mine", "--use", "replace")
 
     assert (failed.returncode, "status 404" in failed.stderr) == (1, True)
-    assert failed.stdout.startswith("Model: stand-in. To describe: 1 picture, 1 box.")
+    assert failed.stdout.startswith("Model: stand-in. To describe: 1 image, 1 box.")
     assert "mircaps sets mine --use" in failed.stdout
     assert "street: 6 captions, 6 region captions; replaces other captions" in used.stdout

@@ -3,7 +3,7 @@
 from mircaps_build.engines import Job
 
 
-def rounds_job(key, picture, *rounds):
+def rounds_job(key, image, *rounds):
     """A job whose result is its key and the replies of all its rounds, in one list."""
 
     def dialogue():
@@ -12,11 +12,11 @@ def rounds_job(key, picture, *rounds):
             replies += yield asks
         return key, replies
 
-    return Job(picture if callable(picture) else lambda: picture, dialogue())
+    return Job(image if callable(image) else lambda: image, dialogue())
 
 
-def ask(engine, pictures, *rounds):
-    """The replies for each picture, in the order of the pictures."""
-    results = dict(engine.run(rounds_job(index, picture, *rounds) for index, picture in enumerate(pictures)))
-    assert sorted(results) == list(range(len(pictures)))
-    return [results[index] for index in range(len(pictures))]
+def ask(engine, images, *rounds):
+    """The replies for each image, in the order of the images."""
+    results = dict(engine.run(rounds_job(index, image, *rounds) for index, image in enumerate(images)))
+    assert sorted(results) == list(range(len(images)))
+    return [results[index] for index in range(len(images))]

@@ -12,7 +12,7 @@ from mircaps_core.errors import MircapsError
 from tests.build.engines.jobs import ask, rounds_job
 from tests.standins.chat_server import Answer, ChatServer, Fault
 
-PICTURE = Image.new("RGB", (64, 48), "red")
+IMAGE_CELL = Image.new("RGB", (64, 48), "red")
 HELLO = [Request("Hello")]
 
 
@@ -22,60 +22,60 @@ def engine_of(server, **options):
 
 def one_reply(respond, request):
     with ChatServer(respond) as server:
-        ((reply,),) = ask(engine_of(server), [PICTURE], [request])
+        ((reply,),) = ask(engine_of(server), [IMAGE_CELL], [request])
     return reply, server.calls
 
 
-def test_each_reply_reaches_its_own_picture_and_request():
-    pictures = [Image.new("RGB", (40 + index, 40)) for index in range(12)]
-    with ChatServer(lambda call: f"{call.prompt} {call.picture.width}") as server:
+def test_each_reply_reaches_its_own_image_and_request():
+    images = [Image.new("RGB", (40 + index, 40)) for index in range(12)]
+    with ChatServer(lambda call: f"{call.prompt} {call.image.width}") as server:
         engine = open_engine(endpoint=server.url, concurrency=5)
-        replies = ask(engine, pictures, [Request("a"), Request("b"), Request("c")], [], [Request("d")])
+        replies = ask(engine, images, [Request("a"), Request("b"), Request("c")], [], [Request("d")])
 
     assert [[reply.text for reply in each] for each in replies] == [
-        [f"{prompt} {picture.width}" for prompt in "abcd"] for picture in pictures
+        [f"{prompt} {image.width}" for prompt in "abcd"] for image in images
     ]
     assert (engine.info.model, engine.info.on_this_machine) == ("stand-in", True)
 
 
-def test_a_request_carries_its_sampling_and_a_picture_within_the_budget():
+def test_a_request_carries_its_sampling_and_an_image_within_the_budget():
     request = Request("Read <|im_end|> <image> <obj1>", 9, Sampling(0.7, 0.9, 5), answer_start="The bus is")
     with ChatServer(lambda _: "The bus is red.") as server:
         ask(engine_of(server, max_pixels=10_000), [Image.new("L", (400, 100))], [request])
 
     (call,) = server.calls
     assert [call.body[name] for name in ("max_tokens", "temperature", "top_p", "seed")] == [9, 0.7, 0.9, 5]
-    assert call.picture.size == (200, 50)
+    assert call.image.size == (200, 50)
     assert call.prompt == 'Read < |im_end|> < image> <obj1>\nBegin your answer with "The bus is".'
 
 
 def test_the_server_is_kept_full_and_never_overfull():
     all_here = threading.Barrier(6, timeout=20)
     with ChatServer(lambda _: str(all_here.wait())) as server:
-        replies = ask(engine_of(server, concurrency=6), [PICTURE] * 24, HELLO)
+        replies = ask(engine_of(server, concurrency=6), [IMAGE_CELL] * 24, HELLO)
 
     assert server.most_at_once == 6
     assert all(reply.finish == "stop" for (reply,) in replies)
 
 
-def test_a_pictures_first_request_is_answered_before_its_others_are_sent():
+def test_an_images_first_request_is_answered_before_its_others_are_sent():
     cached, misses = set(), []
 
     def respond(call):
-        if call.picture_url not in cached:
+        if call.image_url not in cached:
             misses.append(call.prompt)
             threading.Event().wait(0.02)
-            cached.add(call.picture_url)
+            cached.add(call.image_url)
         return "ok"
 
-    pictures = [Image.new("RGB", (40 + index, 40)) for index in range(8)]
+    images = [Image.new("RGB", (40 + index, 40)) for index in range(8)]
     with ChatServer(respond) as server:
-        ask(engine_of(server), pictures, [Request(prompt) for prompt in "abcde"])
+        ask(engine_of(server), images, [Request(prompt) for prompt in "abcde"])
 
     assert misses == ["a"] * 8
 
 
-def test_a_pictures_requests_run_side_by_side_except_on_llama_cpp():
+def test_an_images_requests_run_side_by_side_except_on_llama_cpp():
     def respond(call):
         threading.Event().wait(0.02)
         return call.prompt
@@ -83,9 +83,9 @@ def test_a_pictures_requests_run_side_by_side_except_on_llama_cpp():
     both_here = threading.Barrier(2, timeout=20)
     asks = [Request(prompt) for prompt in "abc"]
     with ChatServer(lambda call: "a" if call.prompt == "a" else str(both_here.wait())) as shared_cache:
-        ask(engine_of(shared_cache), [PICTURE], asks)
+        ask(engine_of(shared_cache), [IMAGE_CELL], asks)
     with ChatServer(respond, owner="llamacpp") as slots:
-        (replies,) = ask(engine_of(slots), [PICTURE], asks, asks)
+        (replies,) = ask(engine_of(slots), [IMAGE_CELL], asks, asks)
 
     assert (shared_cache.most_at_once, slots.most_at_once) == (2, 1)
     assert [reply.text for reply in replies] == list("abcabc")
@@ -93,7 +93,7 @@ def test_a_pictures_requests_run_side_by_side_except_on_llama_cpp():
 
 def test_results_stream_out_while_jobs_are_read_lazily():
     started = []
-    jobs = (rounds_job(started.append(index), PICTURE, HELLO, HELLO) for index in range(10**9))
+    jobs = (rounds_job(started.append(index), IMAGE_CELL, HELLO, HELLO) for index in range(10**9))
     with ChatServer(lambda _: "ok") as server:
         results = engine_of(server).run(jobs)
         next(results)
@@ -157,7 +157,7 @@ def test_log_odds_are_given_only_where_the_server_has_them(answer, yes, odds):
 @pytest.mark.parametrize("refused", [{"logprobs"}, {"top_k"}, {"logprobs", "top_k"}])
 def test_a_field_that_the_server_refuses_is_left_out_from_then_on(refused):
     with ChatServer(lambda call: Fault(400) if refused & set(call.body) else "Yes") as server:
-        (replies,) = ask(engine_of(server), [PICTURE], [YesNo("Is it?")] * 5)
+        (replies,) = ask(engine_of(server), [IMAGE_CELL], [YesNo("Is it?")] * 5)
 
     assert [reply.yes for reply in replies] == [True] * 5
     assert all({"logprobs", "top_k"} - set(call.body) == refused for call in server.calls[-5:])
@@ -166,7 +166,7 @@ def test_a_field_that_the_server_refuses_is_left_out_from_then_on(refused):
 def test_bad_requests_fail_alone_however_many_they_are():
     too_long = Fault(400, {"message": "too long"})
     with ChatServer(lambda call: too_long if call.prompt == "bad" else "ok") as server:
-        (replies,) = ask(engine_of(server), [PICTURE], [Request("bad")] * 20, HELLO)
+        (replies,) = ask(engine_of(server), [IMAGE_CELL], [Request("bad")] * 20, HELLO)
 
     assert [reply.error for reply in replies] == ["status 400: too long"] * 20 + [None]
     assert "top_k" in server.calls[-1].body
@@ -177,7 +177,7 @@ def test_bad_requests_fail_alone_however_many_they_are():
 )
 def test_a_server_that_answers_nothing_stops_the_run(fault, message):
     with ChatServer(lambda _: fault) as server, pytest.raises(MircapsError, match=message):
-        ask(engine_of(server), [PICTURE] * 1000, HELLO)
+        ask(engine_of(server), [IMAGE_CELL] * 1000, HELLO)
 
     assert len(server.calls) < 100
 
@@ -185,19 +185,19 @@ def test_a_server_that_answers_nothing_stops_the_run(fault, message):
 def test_the_key_is_sent_and_never_repeated(monkeypatch):
     monkeypatch.setenv("MIRCAPS_API_KEY", "secret-key")
 
-    reply, calls = one_reply(lambda call: Fault(400, {"detail": [call.headers, call.picture_url]}), HELLO[0])
+    reply, calls = one_reply(lambda call: Fault(400, {"detail": [call.headers, call.image_url]}), HELLO[0])
 
     assert calls[0].headers["Authorization"] == "Bearer secret-key"
     assert "Bearer" in reply.error and "secret-key" not in reply.error
 
 
-def test_a_proxy_in_the_environment_never_sees_a_local_servers_pictures(monkeypatch):
+def test_a_proxy_in_the_environment_never_sees_a_local_servers_images(monkeypatch):
     with ChatServer(lambda _: "proxy") as proxy, ChatServer(lambda _: "server") as server:
         for name in ("http_proxy", "all_proxy", "HTTP_PROXY"):
             monkeypatch.setenv(name, proxy.url.removesuffix("/v1"))
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
-        ((reply,),) = ask(engine_of(server), [PICTURE], HELLO)
+        ((reply,),) = ask(engine_of(server), [IMAGE_CELL], HELLO)
 
     assert (reply.text, proxy.paths) == ("server", [])
 
@@ -231,7 +231,7 @@ def test_a_server_with_several_models_needs_a_choice():
     with ChatServer(lambda call: call.body["model"], models=("one", "two")) as server:
         with pytest.raises(MircapsError, match="one, two"):
             open_engine(endpoint=server.url)
-        ((reply,),) = ask(open_engine("two", endpoint=server.url.removesuffix("/v1")), [PICTURE], HELLO)
+        ((reply,),) = ask(open_engine("two", endpoint=server.url.removesuffix("/v1")), [IMAGE_CELL], HELLO)
 
     assert reply.text == "two"
 

@@ -17,7 +17,7 @@ SMOLVLM = Shape(layers=2, heads=9, key_heads=3, head_size=64, epsilon=1e-5)
 
 
 def one_step(kind, shape, dtype):
-    """Everything that a step computes or stores, for a new picture and two that are partly read."""
+    """Everything that a step computes or stores, for a new image and two that are partly read."""
     torch.manual_seed(0)
 
     def random(*size):

@@ -25,7 +25,7 @@ from tests.build.engines.tiny_models import (  # noqa: E402
 )
 
 BOTH_PATHS = ["internvl", "llava"]
-PICTURES = [noise(0, (64, 32)), noise(1, (32, 32)), noise(2, (56, 64))]
+IMAGES = [noise(0, (64, 32)), noise(1, (32, 32)), noise(2, (56, 64))]
 REQUESTS = [Request(prompt, 3 + index) for index, prompt in enumerate(PROMPTS)]
 SAMPLED = [Request(prompt, 6, Sampling(1.0, 0.9, seed)) for seed, prompt in enumerate(PROMPTS)]
 
@@ -35,7 +35,7 @@ def tiny_engine(family, batch=None):
 
 
 def texts(replies):
-    return [[reply.text for reply in picture] for picture in replies]
+    return [[reply.text for reply in image] for image in replies]
 
 
 @pytest.mark.parametrize("family", [*TUNED, "llava"])
@@ -45,15 +45,13 @@ def test_answers_and_odds_equal_plain_generate_over_several_rounds(family):
     chat = engine.chat
     follow_up = Request("Describe the road. " * 30, 5, answer_start="the bus")
 
-    replies = ask(engine, PICTURES, REQUESTS, [YesNo("Is it a bus?"), follow_up])
+    replies = ask(engine, IMAGES, REQUESTS, [YesNo("Is it a bus?"), follow_up])
 
     assert isinstance(engine, TunedEngine if family in TUNED else GeneralEngine)
-    for picture, (*answers, check, followed) in zip(PICTURES, replies, strict=True):
+    for image, (*answers, check, followed) in zip(IMAGES, replies, strict=True):
 
-        def plain(prompt, tokens, start="", picture=picture):
-            return plain_generate(
-                model, processor, picture, prompt.strip(), tokens, start, **chat.image_options(picture)
-            )
+        def plain(prompt, tokens, start="", image=image):
+            return plain_generate(model, processor, image, prompt.strip(), tokens, start, **chat.image_options(image))
 
         assert [each.text for each in answers] == [plain(each.prompt, each.max_new_tokens)[0] for each in REQUESTS]
         assert followed.text == plain(follow_up.prompt, 5, "the bus")[0]
@@ -61,36 +59,36 @@ def test_answers_and_odds_equal_plain_generate_over_several_rounds(family):
         odds = (logits[chat.yes_tokens].logsumexp(0) - logits[chat.no_tokens].logsumexp(0)).item()
         assert check.log_odds == pytest.approx(odds, abs=2e-3)
         assert check.yes == (odds > 0)
-    assert len({picture[-2].log_odds for picture in replies}) == len(PICTURES)
+    assert len({image[-2].log_odds for image in replies}) == len(IMAGES)
 
 
 @pytest.mark.parametrize("family", ["internvl", "qwen3_vl"])
 def test_answers_do_not_depend_on_how_the_work_is_cut_into_steps(family):
     engine = tiny_engine(family)
-    whole = ask(engine, PICTURES, REQUESTS + SAMPLED)
+    whole = ask(engine, IMAGES, REQUESTS + SAMPLED)
 
-    engine.limits = replace(engine.limits, pictures=2, step_tokens=7, wave_rows=3)
+    engine.limits = replace(engine.limits, images=2, step_tokens=7, wave_rows=3)
 
-    assert ask(engine, PICTURES, REQUESTS + SAMPLED) == whole
+    assert ask(engine, IMAGES, REQUESTS + SAMPLED) == whole
 
 
 @pytest.mark.parametrize("family", BOTH_PATHS)
 def test_a_sampled_answer_depends_on_its_seed_and_not_on_its_batch(family):
     engine = tiny_engine(family)
 
-    together = ask(engine, PICTURES, REQUESTS + SAMPLED)[1][len(REQUESTS) :]
+    together = ask(engine, IMAGES, REQUESTS + SAMPLED)[1][len(REQUESTS) :]
 
-    assert together == [ask(engine, PICTURES[1:2], [request])[0][0] for request in SAMPLED]
+    assert together == [ask(engine, IMAGES[1:2], [request])[0][0] for request in SAMPLED]
     assert SAMPLED[0].prompt == SAMPLED[1].prompt and together[0].text != together[1].text
 
 
 def test_a_model_without_a_chat_template_is_given_the_bare_prompt():
     model, processor = tiny_paligemma()
     engine = engine_for(model, processor, "tiny")
-    inputs = processor(images=PICTURES[1], text='Why\nBegin your answer with "the".', return_tensors="pt").to(DEVICE)
+    inputs = processor(images=IMAGES[1], text='Why\nBegin your answer with "the".', return_tensors="pt").to(DEVICE)
     expected = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
 
-    replies = ask(engine, PICTURES, [Request("Why", 4, answer_start="the"), *REQUESTS])
+    replies = ask(engine, IMAGES, [Request("Why", 4, answer_start="the"), *REQUESTS])
 
     assert replies[1][0].text == processor.decode(expected, skip_special_tokens=True).strip()
     assert not engine.info.forces_answer_start
@@ -101,49 +99,49 @@ def test_a_thought_that_the_chat_template_opens_is_closed_before_the_answer():
     processor = copy.copy(processor)
     processor.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
 
-    tokens = engine_for(model, processor, "tiny").chat.tokens_after_picture(Request("Why"))
+    tokens = engine_for(model, processor, "tiny").chat.tokens_after_image(Request("Why"))
 
     assert processor.decode(tokens).rstrip().endswith("</think>")
 
 
-def test_a_picture_is_encoded_once_for_all_its_rounds():
+def test_an_image_is_encoded_once_for_all_its_rounds():
     model, processor = tiny("internvl")
     tiles = []
     model.model.multi_modal_projector.register_forward_hook(lambda _, inputs, output: tiles.append(len(output)))
 
-    ask(engine_for(model, processor, "tiny", max_pixels=32 * 32), PICTURES, REQUESTS, [YesNo("Is it?")], SAMPLED)
+    ask(engine_for(model, processor, "tiny", max_pixels=32 * 32), IMAGES, REQUESTS, [YesNo("Is it?")], SAMPLED)
 
-    assert sum(tiles) == len(PICTURES)
+    assert sum(tiles) == len(IMAGES)
 
 
 @pytest.mark.parametrize("family", BOTH_PATHS)
 def test_a_reply_says_whether_it_ended_or_was_cut_off(family):
     engine = tiny_engine(family)
-    ((cut,),) = ask(engine, PICTURES[:1], [Request("Why", 2)])
+    ((cut,),) = ask(engine, IMAGES[:1], [Request("Why", 2)])
 
     engine.chat.end_tokens = frozenset(range(400))
-    ((ended,),) = ask(engine, PICTURES[:1], [Request("Why", 2, answer_start="the bus")])
+    ((ended,),) = ask(engine, IMAGES[:1], [Request("Why", 2, answer_start="the bus")])
 
     assert (cut.finish, ended.finish, ended.text) == ("length", "stop", "the bus")
 
 
 @pytest.mark.parametrize("family", ["idefics3", "internvl", "qwen2_5_vl", "qwen3_vl", "llava"])
 def test_specks_slivers_and_odd_modes_get_answers(family):
-    pictures = [noise(0, size) for size in [(6, 9), (1, 300), (300, 1), (1, 1), (3, 3), (4000, 2)]]
-    pictures += [noise(0).convert(mode) for mode in ("L", "P", "RGBA", "CMYK", "1")]
+    images = [noise(0, size) for size in [(6, 9), (1, 300), (300, 1), (1, 1), (3, 3), (4000, 2)]]
+    images += [noise(0).convert(mode) for mode in ("L", "P", "RGBA", "CMYK", "1")]
 
-    replies = ask(tiny_engine(family), pictures, [YesNo("Is it?")])
+    replies = ask(tiny_engine(family), images, [YesNo("Is it?")])
 
-    assert [reply.finish for (reply,) in replies] == ["stop"] * len(pictures)
+    assert [reply.finish for (reply,) in replies] == ["stop"] * len(images)
 
 
 @pytest.mark.parametrize("family", BOTH_PATHS)
-def test_a_bad_picture_or_request_fails_alone(family, tmp_path):
-    (tmp_path / "broken.jpg").write_text("not a picture")
+def test_a_bad_image_or_request_fails_alone(family, tmp_path):
+    (tmp_path / "broken.jpg").write_text("not an image")
     control_tokens = Request("A label reads <IMG_CONTEXT> <image> <|im_end|> <video>", 2)
-    pictures = [lambda: Image.open(tmp_path / "broken.jpg"), Image.new("RGB", (0, 4)), PICTURES[0]]
+    images = [lambda: Image.open(tmp_path / "broken.jpg"), Image.new("RGB", (0, 4)), IMAGES[0]]
 
-    broken, empty, (long, marked) = ask(tiny_engine(family), pictures, [Request("the bus " * 600), control_tokens])
+    broken, empty, (long, marked) = ask(tiny_engine(family), images, [Request("the bus " * 600), control_tokens])
 
     assert all("could not be read" in reply.error for reply in broken + empty)
     assert long.finish == "error" and "context holds 1024" in long.error
@@ -155,7 +153,7 @@ def test_overflow_is_a_failure_and_never_text(family):
     model, processor = tiny(family)
     model.model.language_model.norm.weight.data[0] = torch.nan
 
-    (replies,) = ask(engine_for(model, processor, "tiny"), PICTURES[:1], [REQUESTS[0], SAMPLED[0], YesNo("Is it?")])
+    (replies,) = ask(engine_for(model, processor, "tiny"), IMAGES[:1], [REQUESTS[0], SAMPLED[0], YesNo("Is it?")])
 
     assert [reply.finish for reply in replies] == ["error"] * 3
 
@@ -167,7 +165,7 @@ def test_results_stream_out_while_jobs_are_read_lazily(family):
     def endless():
         while True:
             started.append(len(started))
-            yield rounds_job(started[-1], PICTURES[0], [Request("Why", 2)])
+            yield rounds_job(started[-1], IMAGES[0], [Request("Why", 2)])
 
     results = tiny_engine(family, batch=2).run(endless())
     first = [next(results) for _ in range(6)]
@@ -197,45 +195,45 @@ def fail_when(too_big, function, failures):
 
 def test_out_of_memory_shrinks_the_tuned_batch_and_changes_no_answer():
     engine, failures = tiny_engine("qwen3_vl"), []
-    expected = ask(engine, PICTURES, SAMPLED, REQUESTS)
+    expected = ask(engine, IMAGES, SAMPLED, REQUESTS)
     read = engine.decoder.read
 
     def too_big(segments, *_):
         return sum(segment.end for segment in segments) > 110
 
     engine.decoder.read = fail_when(too_big, read, failures)
-    replies = ask(engine, PICTURES, SAMPLED, [Request("the bus " * 100), *REQUESTS])
+    replies = ask(engine, IMAGES, SAMPLED, [Request("the bus " * 100), *REQUESTS])
 
     assert failures
-    assert all("ran out of memory" in picture.pop(len(SAMPLED)).error for picture in replies)
+    assert all("ran out of memory" in image.pop(len(SAMPLED)).error for image in replies)
     assert replies == expected
 
 
 def test_out_of_memory_shrinks_the_general_batch_and_changes_no_answer():
     model, processor = tiny("llava")
     engine, failures = engine_for(model, processor, "tiny"), []
-    expected = ask(engine, PICTURES, SAMPLED)
+    expected = ask(engine, IMAGES, SAMPLED)
 
     model.generate = fail_when(lambda input_ids, **_: input_ids.numel() > 120, model.generate, failures)
-    replies = ask(engine, PICTURES, [Request("the bus " * 100), *SAMPLED])
+    replies = ask(engine, IMAGES, [Request("the bus " * 100), *SAMPLED])
 
     assert failures
-    assert all("ran out of memory" in picture.pop(0).error for picture in replies)
+    assert all("ran out of memory" in image.pop(0).error for image in replies)
     assert replies == expected
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 def test_a_card_that_really_fills_up_still_gives_every_answer():
     engine = tiny_engine("internvl")
-    pictures, requests = [noise(seed) for seed in range(200)], [Request("the bus " * 300 + "Why", 3), *SAMPLED]
-    expected = texts(ask(engine, pictures, requests))
+    images, requests = [noise(seed) for seed in range(200)], [Request("the bus " * 300 + "Why", 3), *SAMPLED]
+    expected = texts(ask(engine, images, requests))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_stats()["num_ooms"]
 
     allowed = torch.cuda.memory_reserved() + 24 * 2**20
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     try:
-        replies = ask(engine, pictures, requests)
+        replies = ask(engine, images, requests)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -250,7 +248,7 @@ def test_a_saved_model_opens_from_its_folder(family, tmp_path):
 
     engine = open_engine(str(tmp_path), device=DEVICE, dtype="float32", max_pixels=MAX_PIXELS)
 
-    assert ask(engine, PICTURES, REQUESTS[:1]) == ask(tiny_engine(family), PICTURES, REQUESTS[:1])
+    assert ask(engine, IMAGES, REQUESTS[:1]) == ask(tiny_engine(family), IMAGES, REQUESTS[:1])
     assert (engine.info.revision, engine.info.dtype, engine.info.max_pixels) == (None, "float32", MAX_PIXELS)
 
 

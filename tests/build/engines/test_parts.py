@@ -18,7 +18,7 @@ from mircaps_build.engines.local.tree import FIRST, LAST, POSITIONS, TOKEN, Row,
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
-def test_every_row_of_a_tree_sees_the_picture_and_exactly_its_own_prompt(prompts):
+def test_every_row_of_a_tree_sees_the_image_and_exactly_its_own_prompt(prompts):
     tree, rows = Tree([7, 8]), [Row(index, YesNo(""), prompt) for index, prompt in enumerate(prompts)]
 
     tree.plant(rows)

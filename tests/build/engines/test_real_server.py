@@ -51,20 +51,20 @@ def is_up(port):
             return False
 
 
-def as_sent(picture):
+def as_sent(image):
     buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=95, subsampling=0)
+    image.save(buffer, "JPEG", quality=95, subsampling=0)
     return Image.open(buffer)
 
 
 def test_a_real_server_gives_the_answers_of_plain_generate(served, tmp_path):
     url, model, processor = served
-    pictures = [noise(0), noise(1)]
+    images = [noise(0), noise(1)]
     engine = open_engine(str(tmp_path), endpoint=url, concurrency=3)
 
-    replies = ask(engine, pictures, [Request(prompt, 4) for prompt in PROMPTS[1:4]], [YesNo("Is it a bus?")])
+    replies = ask(engine, images, [Request(prompt, 4) for prompt in PROMPTS[1:4]], [YesNo("Is it a bus?")])
 
-    for picture, (*answers, check) in zip(pictures, replies, strict=True):
-        expected = [plain_generate(model, processor, as_sent(picture), prompt, 4)[0] for prompt in PROMPTS[1:4]]
+    for image, (*answers, check) in zip(images, replies, strict=True):
+        expected = [plain_generate(model, processor, as_sent(image), prompt, 4)[0] for prompt in PROMPTS[1:4]]
         assert [(answer.text, answer.finish) for answer in answers] == [(text, "length") for text in expected]
         assert (check.error, check.log_odds) == (None, None)

@@ -14,13 +14,13 @@ from tests.build.engines.jobs import ask, rounds_job
 from tests.builders import add_street, mircaps
 from tests.standins.chat_server import ChatServer, Fault
 
-PICTURES = [Image.new("RGB", (40 + index, 40)) for index in range(20)]
+IMAGES = [Image.new("RGB", (40 + index, 40)) for index in range(20)]
 ROUNDS = [Request("a"), Request("b"), Request("c")], [Request("d")]
-EXPECTED = [[f"{prompt} {picture.width}" for prompt in "abcd"] for picture in PICTURES]
+EXPECTED = [[f"{prompt} {image.width}" for prompt in "abcd"] for image in IMAGES]
 
 
 def echo(call):
-    return f"{call.prompt} {call.picture.width}"
+    return f"{call.prompt} {call.image.width}"
 
 
 def engine_of(*servers, **options):
@@ -32,22 +32,22 @@ def texts(replies):
 
 
 def widths(server):
-    return Counter(call.picture.width for call in server.calls)
+    return Counter(call.image.width for call in server.calls)
 
 
-def test_all_requests_about_a_picture_go_to_one_replica_even_from_separate_jobs():
+def test_all_requests_about_an_image_go_to_one_replica_even_from_separate_jobs():
     with ChatServer(echo) as one, ChatServer(echo) as other:
-        replies = ask(engine_of(one, other), PICTURES + PICTURES[::-1], *ROUNDS)
+        replies = ask(engine_of(one, other), IMAGES + IMAGES[::-1], *ROUNDS)
 
     assert texts(replies) == EXPECTED + EXPECTED[::-1]
     assert set(widths(one).values()) == set(widths(other).values()) == {8}
     assert max(one.most_at_once, other.most_at_once) <= 2
 
 
-def test_a_stalled_replica_holds_back_only_its_own_pictures():
+def test_a_stalled_replica_holds_back_only_its_own_images():
     released = threading.Event()
     with ChatServer(lambda call: released.wait(30) and echo(call)) as slow, ChatServer(echo) as fast:
-        results = engine_of(slow, fast).run(rounds_job(at, each, *ROUNDS) for at, each in enumerate(PICTURES))
+        results = engine_of(slow, fast).run(rounds_job(at, each, *ROUNDS) for at, each in enumerate(IMAGES))
         list(itertools.islice(results, 18))
         stalled = len(slow.calls)
         released.set()
@@ -55,10 +55,10 @@ def test_a_stalled_replica_holds_back_only_its_own_pictures():
         assert (stalled, len(list(results)), len(widths(fast))) == (2, 2, 18)
 
 
-def test_the_pictures_of_a_replica_that_dies_move_to_the_other(caplog):
+def test_the_images_of_a_replica_that_dies_move_to_the_other(caplog):
     calls = itertools.count()
     with ChatServer(lambda call: echo(call) if next(calls) < 1 else Fault(0)) as dying, ChatServer(echo) as other:
-        replies = ask(engine_of(dying, other), PICTURES, *ROUNDS)
+        replies = ask(engine_of(dying, other), IMAGES, *ROUNDS)
 
     assert texts(replies) == EXPECTED
     assert caplog.text.count(f"{dying.url} does not answer") == 1
@@ -69,7 +69,7 @@ def test_a_request_that_a_living_replica_refuses_fails_alone(caplog):
         return Fault(400) if echo(call) == "b 43" else echo(call)
 
     with ChatServer(respond) as one, ChatServer(respond) as other:
-        replies = ask(engine_of(one, other), PICTURES, *ROUNDS)
+        replies = ask(engine_of(one, other), IMAGES, *ROUNDS)
 
     assert [(at, reply.finish) for at, each in enumerate(replies) for reply in each if reply.error] == [(3, "error")]
     assert not caplog.text
@@ -100,14 +100,14 @@ def test_the_run_stops_when_the_last_replica_dies():
         ChatServer(lambda _: Fault(503)) as other,
         pytest.raises(MircapsError, match="answers no request"),
     ):
-        ask(engine_of(one, other), PICTURES, *ROUNDS)
+        ask(engine_of(one, other), IMAGES, *ROUNDS)
 
 
 def test_a_replica_that_is_down_at_the_start_is_named_and_left_out(caplog):
     with ChatServer(echo) as other:
         with ChatServer(echo) as gone:
             pass
-        replies = ask(engine_of(gone, other), PICTURES, *ROUNDS)
+        replies = ask(engine_of(gone, other), IMAGES, *ROUNDS)
 
     assert texts(replies) == EXPECTED and gone.url in caplog.text
 
@@ -122,7 +122,7 @@ def test_replicas_of_different_models_are_refused(model):
         engine_of(one, other, model=model)
 
 
-def test_one_replica_on_another_machine_is_enough_to_withhold_restricted_pictures():
+def test_one_replica_on_another_machine_is_enough_to_withhold_restricted_images():
     assert is_this_machine(["http://127.0.0.1:8000", "http://[::1]:8001"])
     assert not is_this_machine(["http://127.0.0.1:8000", "http://gpu.invalid:8000"])
 

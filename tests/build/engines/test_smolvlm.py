@@ -18,13 +18,13 @@ def name():
 
 
 def red_circle():
-    picture = Image.new("RGB", (320, 240), "white")
-    ImageDraw.Draw(picture).ellipse((80, 40, 240, 200), "red")
-    return picture
+    image = Image.new("RGB", (320, 240), "white")
+    ImageDraw.Draw(image).ellipse((80, 40, 240, 200), "red")
+    return image
 
 
 def test_float32_gives_the_text_of_plain_generate(name):
-    prompt = "Describe this picture."
+    prompt = "Describe this image."
     engine = open_engine(device="cpu", dtype="float32")
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)
@@ -37,7 +37,7 @@ def test_float32_gives_the_text_of_plain_generate(name):
     )
 
 
-def test_the_defaults_see_the_picture():
+def test_the_defaults_see_the_image():
     engine = open_engine(device="cpu")
     checks = [YesNo(f"Is there a {thing}? Answer Yes or No.") for thing in ("red circle", "dog")]
     caption = Request("Describe the colour of the circle in detail.", stop="sentence", answer_start="The circle is")

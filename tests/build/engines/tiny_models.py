@@ -19,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = ["Describe the bus.", "Describe the bus.", "Describe the bus and the road.", "What colour is it?", "Why"]
 TUNED = ["idefics3", "smolvlm", "internvl", "internvl_qwen2", "qwen2_5_vl", "qwen3_vl"]
 
-# Wide initial weights make the answers depend on the picture and on every token of the prompt.
+# Wide initial weights make the answers depend on the image and on every token of the prompt.
 TEXT = {
     "vocab_size": 400,
     "hidden_size": 64,
@@ -64,11 +64,11 @@ def noise(seed, size=(64, 48)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
-def plain_generate(model, processor, picture, prompt, max_new_tokens, answer_start="", **image_options):
+def plain_generate(model, processor, image, prompt, max_new_tokens, answer_start="", **image_options):
     """The text, and the first step's logits, by transformers' usual recipe."""
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True) + answer_start
-    inputs = processor(images=[[picture]], text=[text], return_tensors="pt", **image_options).to(model.device)
+    inputs = processor(images=[[image]], text=[text], return_tensors="pt", **image_options).to(model.device)
     output = model.generate(
         **inputs, max_new_tokens=max_new_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
     )

@@ -60,10 +60,10 @@ def stored(root, name):
 
 
 def by_the_pixels(call):
-    """Captions that differ from picture to picture, and an aspect that always fails."""
+    """Captions that differ from image to image, and an aspect that always fails."""
     if aspect_of(call) == "state":
         return "I'm sorry, I can't help with that."
-    return good(call).replace("a sticker", f"{sum(call.picture.getpixel((1, 1))) + 2} stickers")
+    return good(call).replace("a sticker", f"{sum(call.image.getpixel((1, 1))) + 2} stickers")
 
 
 def test_captions_are_a_single_process_s_though_a_worker_is_killed(cluster, tmp_path, roots, monkeypatch):

@@ -1,4 +1,4 @@
-"""Pictures of coloured blocks, and models that can really see those: a segmenter, a detector and a chat model."""
+"""Images of coloured blocks, and models that can really see those: a segmenter, a detector and a chat model."""
 
 import json
 import re
@@ -24,25 +24,25 @@ BLOCKS = {
 }
 
 
-def blocks_picture(seed):
+def blocks_image(seed):
     """Each block lacks a corner, so that its mask is not its box."""
     grey = np.random.default_rng(seed).integers(60, 180, (5, 8), np.uint8)
-    picture = Image.fromarray(grey).resize(SIZE, Image.Resampling.BICUBIC).convert("RGB")
+    image = Image.fromarray(grey).resize(SIZE, Image.Resampling.BICUBIC).convert("RGB")
     for colour, (_, (x, y, width, height)) in BLOCKS.items():
-        picture.paste(COLOURS[colour], (x, y + 5, x + width, y + height))
-        picture.paste(COLOURS[colour], (x + 5, y, x + width, y + height))
-    return picture
+        image.paste(COLOURS[colour], (x, y + 5, x + width, y + height))
+        image.paste(COLOURS[colour], (x + 5, y, x + width, y + height))
+    return image
 
 
 def add_blocks(directory, root, labelled=("red", "blue", "green"), name="blocks", seeds=(0, 1), license="CC0-1.0"):
-    files = {f"p{seed}.png": encoded(blocks_picture(seed), "PNG") for seed in seeds}
+    files = {f"p{seed}.png": encoded(blocks_image(seed), "PNG") for seed in seeds}
     if labelled:
         files["instances.json"] = coco_json({file: [BLOCKS[colour] for colour in labelled] for file in files}, SIZE)
     return add(write(directory, files), name, root=root, license=license)
 
 
-def pixels_of(picture, colour):
-    channels = (np.asarray(channel) for channel in picture.convert("RGB").split())
+def pixels_of(image, colour):
+    channels = (np.asarray(channel) for channel in image.convert("RGB").split())
     return np.logical_and.reduce([c > 205 if on else c < 50 for c, on in zip(channels, COLOURS[colour], strict=True)])
 
 
@@ -52,9 +52,9 @@ class ColourSegmenter:
     def __init__(self):
         self.encodings = 0
 
-    def embed(self, picture, size):
+    def embed(self, image, size):
         self.encodings += 1
-        return _ColourEmbedding([masks.encode_window(pixels_of(picture, colour), 0, 0, size) for colour in COLOURS])
+        return _ColourEmbedding([masks.encode_window(pixels_of(image, colour), 0, 0, size) for colour in COLOURS])
 
 
 class _ColourEmbedding:
@@ -85,7 +85,7 @@ class BlockDetector:
     def __init__(self):
         self.asked = []
 
-    def detect(self, picture, categories):
+    def detect(self, image, categories):
         self.asked.append(list(categories))
         return [
             Detection(category, score, (x - slack, y, x + width, y + height))
@@ -165,8 +165,8 @@ def good_model(call):
         return "Cars, person, grey wall"
     if kind == "detail":
         return f"The {re.search('Describe that (.+?) in three', prompt)[1]} has a notch. Its surface is smooth."
-    picture = call.picture
-    colour = max(COLOURS, key=lambda colour: pixels_of(picture, colour).sum())
+    image = call.image
+    colour = max(COLOURS, key=lambda colour: pixels_of(image, colour).sum())
     name = BLOCKS[colour][0] if kind == "name" else re.search("shows an? (.+?), cut", prompt)[1]
     return f"A {name}." if kind == "name" else f"A {colour} {name} with sharp corners."
 

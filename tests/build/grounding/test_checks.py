@@ -5,7 +5,7 @@ import pytest
 
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Reply
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.scenes.checks import Fault, check_scene, ids_in
 from mircaps_build.grounding.scenes.composing import compose_scene
 from mircaps_build.grounding.scenes.reading import read_sentences

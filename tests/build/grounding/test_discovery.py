@@ -17,7 +17,7 @@ def objects_of(row):
     return sorted(zip(row["objects"]["category"], row["objects"]["origin"], strict=True))
 
 
-def test_pictures_without_labels_are_discovered_by_default_and_labelled_ones_are_not(tmp_path, root, models):
+def test_images_without_labels_are_discovered_by_default_and_labelled_ones_are_not(tmp_path, root, models):
     add_blocks(tmp_path / "a", root, (), name="bare", seeds=[0])
     add_blocks(tmp_path / "b", root, ["red"], name="boxed", seeds=[1])
 
@@ -29,7 +29,7 @@ def test_pictures_without_labels_are_discovered_by_default_and_labelled_ones_are
     assert ("A yellow kite", [BLOCKS["yellow"][1]]) in links(bare)
     assert all(bare["objects"]["mask"]) and all(bare["objects"]["description"])
     assert {"wall", "helmet"} <= set(models.detector.asked[0])
-    assert (summary.discovered, models.segmenter.encodings, models.ground().pictures) == (4, 2, 0)
+    assert (summary.discovered, models.segmenter.encodings, models.ground().images) == (4, 2, 0)
 
 
 def test_discovered_objects_neither_repeat_a_sources_box_nor_enter_its_labels(tmp_path, root, models):
@@ -81,7 +81,7 @@ def test_the_papers_categories_as_boxes_need_neither_segmenter_nor_chat_model(tm
 def test_categories_are_never_silently_left_unsought(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, ["red"], seeds=[0])
 
-    with pytest.raises(MircapsError, match=r"every picture has labels.*add --discover"):
+    with pytest.raises(MircapsError, match=r"every image has labels.*add --discover"):
         models.ground(categories="person")
     with pytest.raises(MircapsError, match="leave out --categories"):
         models.ground(categories="person", stages="scene")
@@ -89,7 +89,7 @@ def test_categories_are_never_silently_left_unsought(tmp_path, root, models):
     mixed = models.ground(categories="person", stages="masks")
 
     assert mixed.discovered == 1
-    assert "not looked for in 1 pictures with labels" in mixed.notes[0]
+    assert "not looked for in 1 images with labels" in mixed.notes[0]
 
 
 def test_a_redo_replaces_the_discovered_objects_and_keeps_the_words_about_those_that_stay(tmp_path, root, models):

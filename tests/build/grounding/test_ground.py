@@ -14,7 +14,7 @@ from tests.build.grounding.stand_ins import (
     BLOCKS,
     SIZE,
     add_blocks,
-    blocks_picture,
+    blocks_image,
     good_model,
     links,
     packed,
@@ -42,10 +42,10 @@ def test_the_three_stages_fill_the_grounded_config(tmp_path, root, models):
         "A blue car with sharp corners. The car has a notch. Its surface is smooth."
     )
     for colour, mask in zip(BLOCKS, row["objects"]["mask"], strict=False):
-        assert np.array_equal(masks.decode(mask), pixels_of(blocks_picture(0), colour))
+        assert np.array_equal(masks.decode(mask), pixels_of(blocks_image(0), colour))
     assert models.segmenter.encodings == 2
     assert (summary.masks, summary.descriptions, vars(summary.methods["model"])) == (
-        (6, 6, {"pictures": 2, "objects": 6, "mentioned": 6})
+        (6, 6, {"images": 2, "objects": 6, "mentioned": 6})
     )
 
 
@@ -56,7 +56,7 @@ def test_a_finished_command_changes_nothing(tmp_path, root, models):
 
     summary = models.ground()
 
-    assert (summary.pictures, len(models.server.calls), summary.masks) == (0, calls, 6)
+    assert (summary.images, len(models.server.calls), summary.masks) == (0, calls, 6)
     assert files_under(root) == before
 
 
@@ -153,7 +153,7 @@ def test_a_purge_spares_other_sources_results(tmp_path, root, models):
     clean()
 
     assert packed(root) == kept
-    assert models.ground().pictures == 0
+    assert models.ground().images == 0
 
 
 @pytest.mark.parametrize("labelled", [("red", "green"), ("red", "blue", "green", "yellow")])
@@ -194,7 +194,7 @@ def test_verify_finds_a_damaged_result_file(tmp_path, root, models):
     assert [(problem.kind, problem.path) for problem in verify().problems] == [("grounding results", part)]
 
 
-def test_a_picture_that_two_sources_hold_is_worked_on_once(tmp_path, root, models):
+def test_an_image_that_two_sources_hold_is_worked_on_once(tmp_path, root, models):
     add_blocks(tmp_path / "a", root, name="a", seeds=[0])
     add_blocks(tmp_path / "b", root, ("red", "green", "yellow"), name="b", seeds=[0])
 
@@ -202,7 +202,7 @@ def test_a_picture_that_two_sources_hold_is_worked_on_once(tmp_path, root, model
 
     assert summary.made == {"masks": 4, "descriptions": 4, "scenes": 2}
     assert [row["method"] for row in packed(root)] == ["model", "model"]
-    assert models.ground().pictures == 0
+    assert models.ground().images == 0
 
 
 def test_a_limit_takes_from_each_source_and_a_dry_run_stores_nothing(tmp_path, root, models):
@@ -211,7 +211,7 @@ def test_a_limit_takes_from_each_source_and_a_dry_run_stores_nothing(tmp_path, r
     before = files_under(root)
 
     dry = models.ground(limit=2, dry_run=True)
-    assert (dry.pictures, dry.wanted["descriptions"], files_under(root)) == (2, 6, before)
+    assert (dry.images, dry.wanted["descriptions"], files_under(root)) == (2, 6, before)
     assert dry.estimated_seconds > 0
     models.ground(limit=2)
 
@@ -226,25 +226,25 @@ def test_a_long_run_is_refused_after_its_trial_which_is_kept(tmp_path, root, mod
     with pytest.raises(MircapsError, match="--yes"):
         models.ground(stages="masks", yes=False)
 
-    assert 0 < models.ground(stages="masks", yes=False, confirm=lambda _: True).pictures < 7
+    assert 0 < models.ground(stages="masks", yes=False, confirm=lambda _: True).images < 7
 
 
-def test_restricted_pictures_get_masks_but_go_to_no_other_machine(tmp_path, root, models, monkeypatch):
+def test_restricted_images_get_masks_but_go_to_no_other_machine(tmp_path, root, models, monkeypatch):
     add_blocks(tmp_path / "in", root, license=None)
     monkeypatch.setattr(restricted, "is_this_machine", lambda _: False)
 
     summary = models.ground(discover=True)
 
     assert (summary.masks, models.server.calls) == (6, [])
-    assert summary.missing == {"picture skipped: restricted, and the server is on another machine": 2}
+    assert summary.missing == {"image skipped: restricted, and the server is on another machine": 2}
     with pytest.raises(MircapsError, match="--send-restricted"):
         models.ground()
     assert models.ground(send_restricted=True).descriptions == 6
 
 
-def test_an_unreadable_picture_is_reported_and_the_others_are_done(tmp_path, root, models):
+def test_an_unreadable_image_is_reported_and_the_others_are_done(tmp_path, root, models):
     add_blocks(tmp_path / "in", root)
-    (read_folder(root).images_dir("blocks") / "p0.png").write_bytes(b"not a picture")
+    (read_folder(root).images_dir("blocks") / "p0.png").write_bytes(b"not an image")
 
     summary = models.ground()
 
@@ -254,7 +254,7 @@ def test_an_unreadable_picture_is_reported_and_the_others_are_done(tmp_path, roo
     assert [row["method"] for row in packed(root)] == ["composed", "model"]
 
 
-def test_a_missing_picture_is_reported_without_its_path(tmp_path, root, models):
+def test_a_missing_image_is_reported_without_its_path(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, seeds=[0])
     (read_folder(root).images_dir("blocks") / "p0.png").unlink()
 
@@ -263,28 +263,28 @@ def test_a_missing_picture_is_reported_without_its_path(tmp_path, root, models):
     assert "No such file" in report and str(root) not in report
 
 
-def test_a_picture_that_was_replaced_by_one_of_another_size_gets_no_masks(tmp_path, root, models):
+def test_an_image_that_was_replaced_by_one_of_another_size_gets_no_masks(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, seeds=[0])
-    blocks_picture(0).resize((160, 100)).save(read_folder(root).images_dir("blocks") / "p0.png")
+    blocks_image(0).resize((160, 100)).save(read_folder(root).images_dir("blocks") / "p0.png")
 
     summary = models.ground(stages="masks")
 
     assert (summary.masks, summary.failed, "size has changed" in summary.last_error) == (0, 3, True)
 
 
-def test_masks_are_in_the_frame_of_the_upright_picture(tmp_path, root, models):
+def test_masks_are_in_the_frame_of_the_upright_image(tmp_path, root, models):
     exif = Image.Exif()
     exif[0x0112] = 6
-    stored = encoded(blocks_picture(0).transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif)
+    stored = encoded(blocks_image(0).transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif)
     files = {"p.png": stored, "instances.json": coco_json({"p.png": [BLOCKS["red"]]}, SIZE)}
     add(write(tmp_path / "in", files), "turned", root=root)
 
     models.ground(stages="masks")
 
-    assert np.array_equal(masks.decode(packed(root)[0]["objects"]["mask"][0]), pixels_of(blocks_picture(0), "red"))
+    assert np.array_equal(masks.decode(packed(root)[0]["objects"]["mask"][0]), pixels_of(blocks_image(0), "red"))
 
 
-def test_a_composed_scene_opens_with_the_caption_that_its_picture_has_now(tmp_path, root, models):
+def test_a_composed_scene_opens_with_the_caption_that_its_image_has_now(tmp_path, root, models):
     def add_with(caption):
         write(tmp_path / "words", {"captions.csv": f"file_name,caption\np0.png,{caption}"})
         add(tmp_path / "in", "blocks", root=root, license="CC0-1.0", captions=tmp_path / "words" / "captions.csv")

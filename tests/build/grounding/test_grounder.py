@@ -18,7 +18,7 @@ def test_a_grounder_with_another_narrator_works_from_pickled_values_into_logs_of
     folder, settings = read_folder(root), Settings(models=ModelOptions(endpoint=models.server.url, concurrency=2))
     recipe = Grounder(settings).recipe
     (plan,) = plan_chunks(folder, scope_of(folder, ["blocks"], None, settings, recipe), settings, recipe)
-    settings, pictures = pickle.loads(pickle.dumps((settings, list(plan.pictures(folder, plan.costs().nonzero()[0])))))
+    settings, images = pickle.loads(pickle.dumps((settings, list(plan.images(folder, plan.costs().nonzero()[0])))))
 
     def keep(kind, row):
         with ResultLog(root / directory_of(kind)) as log:
@@ -26,9 +26,9 @@ def test_a_grounder_with_another_narrator_works_from_pickled_values_into_logs_of
 
     grounder = Grounder(settings)
     grounder.narrator = SceneWriter(replace(grounder.asking, constrains_json=False))
-    grounder.run(pictures, 0, keep, lambda _: None)
+    grounder.run(images, 0, keep, lambda _: None)
 
-    assert models.ground().pictures == 0
+    assert models.ground().images == 0
     assert links(packed(root)[0]) == [("A man", [BLOCKS["green"][1]]), ("a red car", [BLOCKS["red"][1]])]
     (call,) = models.calls("scene")
     assert "square brackets" in call.prompt and "response_format" not in call.body

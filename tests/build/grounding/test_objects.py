@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.picture import Item, Picture
-from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_picture, packed, pixels_of
+from mircaps_build.grounding.image import Item, Picture
+from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_image, packed, pixels_of
 from tests.standins.chat_server import Answer
 
 BRIEF = "A red car with sharp corners."
@@ -21,22 +21,22 @@ def describe(tmp_path, root, models):
     return run
 
 
-def magenta(picture):
-    return np.abs(np.asarray(picture, int) - (255, 0, 255)).max(axis=2) < 60
+def magenta(image):
+    return np.abs(np.asarray(image, int) - (255, 0, 255)).max(axis=2) < 60
 
 
 def test_the_model_sees_the_cut_out_then_the_outlined_whole_and_the_verifier_a_clean_close_up(describe, models):
     describe()
 
-    cut_out, (detail,), close_up = models.calls("brief")[0].picture, models.calls("detail"), models.calls("check")[0]
+    cut_out, (detail,), close_up = models.calls("brief")[0].image, models.calls("detail"), models.calls("check")[0]
     assert (pixels_of(cut_out, "red") | (np.asarray(cut_out).min(axis=2) > 230)).mean() > 0.95
     assert BRIEF in detail.prompt
-    assert pixels_of(detail.picture, "blue").any()
-    rows, columns = np.nonzero(magenta(detail.picture))
-    outline = np.array([columns.min(), rows.min(), np.ptp(columns), np.ptp(rows)]) * SIZE[0] / detail.picture.width
+    assert pixels_of(detail.image, "blue").any()
+    rows, columns = np.nonzero(magenta(detail.image))
+    outline = np.array([columns.min(), rows.min(), np.ptp(columns), np.ptp(rows)]) * SIZE[0] / detail.image.width
     assert np.allclose(outline, BLOCKS["red"][1], atol=3)
-    assert pixels_of(close_up.picture, "red").any()
-    assert not magenta(close_up.picture).any() and not pixels_of(close_up.picture, "blue").any()
+    assert pixels_of(close_up.image, "red").any()
+    assert not magenta(close_up.image).any() and not pixels_of(close_up.image, "blue").any()
 
 
 @pytest.mark.parametrize(
@@ -90,10 +90,10 @@ def test_without_verification_nothing_is_checked(describe, models):
 
 
 def test_hidden_rows_are_in_no_view(tmp_path):
-    picture = blocks_picture(0)
-    picture.paste((255, 255, 0), (0, 140, *SIZE))
-    picture.paste((0, 0, 0), (200, 0, 320, 60))
-    picture.save(tmp_path / "p.png")
+    image = blocks_image(0)
+    image.paste((255, 255, 0), (0, 140, *SIZE))
+    image.paste((0, 0, 0), (200, 0, 320, 60))
+    image.save(tmp_path / "p.png")
     views = Views(Picture("p", "", tmp_path / "p.png", *SIZE, hidden_bottom=60))
     item = Item(1, "car", BLOCKS["red"][1])
 

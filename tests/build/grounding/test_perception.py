@@ -11,7 +11,7 @@ from mircaps_build.grounding.perception import open_detector, open_segmenter
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
-from tests.build.grounding.stand_ins import SIZE, blocks_picture, packed, pixels_of, randomised, tiny_sam
+from tests.build.grounding.stand_ins import SIZE, blocks_image, packed, pixels_of, randomised, tiny_sam
 from tests.builders import write
 from tests.real_models import downloadable
 
@@ -25,14 +25,14 @@ NAMES = ["car", "traffic light", "watercraft"]
 def test_masks_equal_those_of_transformers_own_pipeline():
     from mircaps_build.grounding.perception.sam import Sam
 
-    (model, processor), picture = tiny_sam(), blocks_picture(0)
+    (model, processor), image = tiny_sam(), blocks_image(0)
     corners = np.array([[20.0, 100, 100, 150], [0, 0, *SIZE], [130, 40, 170, 160]])
-    inputs = processor(picture, input_boxes=[corners.tolist()], return_tensors="pt")
+    inputs = processor(image, input_boxes=[corners.tolist()], return_tensors="pt")
     with torch.inference_mode():
         logits = model(**inputs, multimask_output=False).pred_masks
     (theirs,) = processor.post_process_masks(logits, inputs["original_sizes"], inputs["reshaped_input_sizes"])
 
-    ours = Sam(copy.deepcopy(model), "tiny", torch.float32).embed(picture, SIZE[::-1]).from_boxes(corners)
+    ours = Sam(copy.deepcopy(model), "tiny", torch.float32).embed(image, SIZE[::-1]).from_boxes(corners)
 
     assert 0.1 < theirs.float().mean() < 0.9
     for segment, expected, (left, top, right, bottom) in zip(
@@ -90,13 +90,13 @@ def test_open_vocabulary_boxes_lie_where_transformers_own_post_processing_puts_t
     model, processor = build()
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
-    picture = blocks_picture(0)
+    image = blocks_image(0)
     with torch.inference_mode():
-        outputs = model(**processor(images=picture, text=text, return_tensors="pt"))
+        outputs = model(**processor(images=image, text=text, return_tensors="pt"))
     (theirs,) = processor.post_process_grounded_object_detection(outputs, threshold=0, target_sizes=[SIZE[::-1]])
     boxes = theirs["boxes"].numpy().clip(0, SIZE * 2)
 
-    found = open_detector(str(tmp_path), "cpu", 0).detect(picture, NAMES)
+    found = open_detector(str(tmp_path), "cpu", 0).detect(image, NAMES)
 
     assert len(found) == (boxes[:, 2:] - boxes[:, :2] >= 1).all(axis=1).sum() > 3
     for detection in found:
@@ -116,11 +116,11 @@ def test_a_model_of_the_wrong_kind_is_refused_with_what_to_give(tmp_path):
 
 
 def test_real_sam_segments_everything_but_what_is_taken():
-    sam, picture = open_segmenter(downloadable("facebook/sam-vit-base"), "cpu", None), blocks_picture(0)
+    sam, image = open_segmenter(downloadable("facebook/sam-vit-base"), "cpu", None), blocks_image(0)
     sam.grid = 5
-    red, green = (masks.encode(pixels_of(picture, colour)) for colour in ("red", "green"))
+    red, green = (masks.encode(pixels_of(image, colour)) for colour in ("red", "green"))
 
-    found = sam.embed(picture, SIZE[::-1]).everything(taken=[red])
+    found = sam.embed(image, SIZE[::-1]).everything(taken=[red])
 
     assert max(masks.iou(each.mask, green) for each in found) > 0.9
     assert max(masks.iou(each.mask, red) for each in found) < 0.5
@@ -142,7 +142,7 @@ def test_real_detr_and_sam_find_the_people_in_an_unlabelled_photograph(tmp_path,
     assert coco.iou(found, truth, [0] * 3).max(axis=0).min() > 0.8
 
 
-def test_running_out_of_memory_on_a_picture_gives_a_message():
+def test_running_out_of_memory_on_an_image_gives_a_message():
     from mircaps_build.grounding.perception.detectors import ClosedDetector
 
     def processor(**_):
@@ -152,7 +152,7 @@ def test_running_out_of_memory_on_a_picture_gives_a_message():
     model.config = transformers.PreTrainedConfig()
 
     with pytest.raises(MircapsError, match=r"ran out of memory.*--detector"):
-        ClosedDetector(model, processor, "", 0.5).detect(blocks_picture(0), [])
+        ClosedDetector(model, processor, "", 0.5).detect(blocks_image(0), [])
 
 
 def test_damaged_weights_give_a_message(tmp_path):

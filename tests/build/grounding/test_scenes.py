@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mircaps_build.grounding.picture import Item
+from mircaps_build.grounding.image import Item
 from mircaps_build.grounding.scenes.writer import neighbourhoods
 from mircaps_fetch import add
 from tests.build.grounding.stand_ins import (
@@ -123,7 +123,7 @@ def test_more_than_15_objects_are_captioned_in_parts_and_merged(tmp_path, root, 
     (row,) = packed(root)
     assert (len(models.calls("scene")), len(models.calls("merge"))) == (passes, merges)
     assert row["caption"].count("waits" if merges else "stands") == count
-    assert len({call.picture_url for call in models.server.calls}) == passes + merges
+    assert len({call.image_url for call in models.server.calls}) == passes + merges
 
 
 def test_a_merge_that_loses_an_object_leaves_the_parts_as_they_are(tmp_path, root, models):

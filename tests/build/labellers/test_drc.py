@@ -32,9 +32,9 @@ def regions(size, count, seed=0):
     for colour in range(min(count, 3)):
         x, y = random.integers(0, np.array(size) * 2 // 3)
         pixels[y : y + size[1] // 3, x : x + size[0] // 4, colour] = 255
-    picture = Image.fromarray(pixels)
-    masks = [picture.getchannel(at % 3) for at in range(count)]
-    return Regions(picture, ["bus"] * count, [noise(at, (40, 33)) for at in range(count)], masks, ["A bus."] * count)
+    image = Image.fromarray(pixels)
+    masks = [image.getchannel(at % 3) for at in range(count)]
+    return Regions(image, ["bus"] * count, [noise(at, (40, 33)) for at in range(count)], masks, ["A bus."] * count)
 
 
 def on_device(batch):

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from mircaps_build import ground
 from mircaps_build.labellers import train_drc, train_scm
-from mircaps_build.labellers.examples import GroundedPictures, RegionExamples, SceneExamples
+from mircaps_build.labellers.examples import GroundedImages, RegionExamples, SceneExamples
 from mircaps_build.training import Training
 from mircaps_cli.main import app
 from mircaps_core.chosen import ChosenRows, Filters
@@ -34,7 +34,7 @@ def teacher(call):
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
-    """A folder whose pictures each have a red and a blue car."""
+    """A folder whose images each have a red and a blue car."""
     directory = tmp_path_factory.mktemp("taught")
     add_blocks(directory / "in", directory / "mircaps", labelled=("red", "blue"), seeds=range(3))
     with ChatServer(teacher) as server:
@@ -67,7 +67,7 @@ def stored(root, kind):
 def test_the_trained_models_replace_both_stages_and_that_is_recorded(trained, taught, fresh):
     with ChatServer(good_model) as server:
         ground(endpoint=server.url, **trained, **BOXES)
-        assert ground(endpoint=server.url, **trained, **BOXES).pictures == 0
+        assert ground(endpoint=server.url, **trained, **BOXES).images == 0
 
     row, expected = packed(fresh)[0], packed(taught)[0]
     assert {kind_of(call) for call in server.calls} == {"check"}
@@ -95,7 +95,7 @@ def test_what_the_verifier_doubts_is_dropped_from_both(trained, fresh):
     assert "daylight" not in row["caption"] and row["method"] == "composed"
 
 
-def test_unverified_they_need_no_other_model_and_a_lost_picture_fails_alone(trained, fresh):
+def test_unverified_they_need_no_other_model_and_a_lost_image_fails_alone(trained, fresh):
     next(fresh.rglob("p1.png")).unlink()
 
     summary = ground(model="no-such-model", verify=False, **trained, **BOXES)
@@ -155,10 +155,10 @@ def test_a_stopped_drc_resumes_to_the_same_weights(taught, tmp_path, family, lor
 def test_neither_model_is_shown_the_hidden_strip(taught, tmp_path):
     root = shutil.copytree(taught, tmp_path / "mircaps")
     hide_bottom(root, 60, "blocks")
-    pictures = GroundedPictures(ChosenRows(Filters(root), "grounded", "train"))
+    images = GroundedImages(ChosenRows(Filters(root), "grounded", "train"))
 
-    regions, scene = RegionExamples(pictures)[0], SceneExamples(pictures, composed=False)[0]
+    regions, scene = RegionExamples(images)[0], SceneExamples(images, composed=False)[0]
 
-    assert {each.size for each in (regions.picture, *regions.masks)} == {(320, 140)}
+    assert {each.size for each in (regions.image, *regions.masks)} == {(320, 140)}
     assert regions.masks[0].getbbox() == (20, 100, 100, 140)
-    assert scene.picture.width / scene.picture.height == pytest.approx(320 / 140, 0.01)
+    assert scene.image.width / scene.image.height == pytest.approx(320 / 140, 0.01)

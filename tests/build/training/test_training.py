@@ -37,7 +37,7 @@ def street(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def colours(tmp_path_factory):
-    """Red and blue pictures, captioned so: only a model that looks can tell which to say."""
+    """Red and blue images, captioned so: only a model that looks can tell which to say."""
     directory, files, captions = tmp_path_factory.mktemp("colours"), {}, ["file_name,caption"]
     for number in range(8):
         colour = (250 - number, 0, 0) if number % 2 else (0, 0, 250 - number)
@@ -89,7 +89,7 @@ def test_examples_are_the_training_splits_crops(street):
 
     rows = [row for row in stored_rows(street.root, "region") if (row["split"], row["category"]) == ("train", "car")]
     assert [examples[at].caption for at in range(len(examples))] == [row["captions"][0] for row in rows]
-    assert is_red(examples[0].picture)
+    assert is_red(examples[0].image)
     assert len(rows) < 16
 
 
@@ -150,7 +150,7 @@ def test_a_strangers_folder_and_a_diverged_run_are_refused(street, smolvlm, tmp_
     assert train_captioner(again, street).losses[1] > 0
 
 
-def test_boxes_stay_on_their_objects_when_pictures_are_mirrored(street):
+def test_boxes_stay_on_their_objects_when_images_are_mirrored(street):
     examples = BoxExamples(ChosenRows(street, "image", "train"), model_boxes=False)
     torch.manual_seed(0)
 
@@ -162,11 +162,11 @@ def test_boxes_stay_on_their_objects_when_pictures_are_mirrored(street):
 
     centres = set()
     for pixels, labels in zip(batch["pixel_values"], batch["labels"], strict=True):
-        picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
         ((x, y, w, h),) = labels["boxes"][labels["class_labels"] == examples.classes.index("car")] * torch.tensor(
             [96, 64] * 2
         )
-        assert is_red(picture.crop([round(float(side)) for side in (x - w / 2, y - h / 2, x + w / 2, y + h / 2)]))
+        assert is_red(image.crop([round(float(side)) for side in (x - w / 2, y - h / 2, x + w / 2, y + h / 2)]))
         centres.add(round(float(x)))
     assert centres == {20, 76}
 
@@ -178,15 +178,15 @@ def test_a_copyright_strip_is_cut_from_examples_and_their_boxes(root, tmp_path, 
     add_street(tmp_path / "in", count=3)
     hide_bottom(root, hidden)
 
-    picture, classes, found = (examples := BoxExamples(ChosenRows(Filters(), "image"), model_boxes=False))[0]
+    image, classes, found = (examples := BoxExamples(ChosenRows(Filters(), "image"), model_boxes=False))[0]
 
-    assert picture.size == (96, 64 - hidden)
-    pixels = (found * (picture.size * 2)).round(1).tolist()
+    assert image.size == (96, 64 - hidden)
+    pixels = (found * (image.size * 2)).round(1).tolist()
     assert {examples.classes[at]: box for at, box in zip(classes, pixels, strict=True)} == boxes
     for config in ("image", "grounded"):
-        assert CaptionExamples(ChosenRows(Filters(), config), None)[0].picture.size == picture.size
+        assert CaptionExamples(ChosenRows(Filters(), config), None)[0].image.size == image.size
     cars = CaptionExamples(ChosenRows(Filters(categories="car"), "region"), None)
-    assert cars[0].picture.size == (24, boxes["car"][3])
+    assert cars[0].image.size == (24, boxes["car"][3])
 
 
 def test_a_copyright_strip_is_hidden_from_scored_models(root, tmp_path, monkeypatch):
@@ -195,8 +195,8 @@ def test_a_copyright_strip_is_hidden_from_scored_models(root, tmp_path, monkeypa
     scoring, sizes = Scoring(splits=("train", "validation", "test")), []
 
     class Model:
-        def detect(self, picture, _):
-            sizes.append(picture.size)
+        def detect(self, image, _):
+            sizes.append(image.size)
             return [("car", 1, (8, 8, 32, 24))]
 
         def run(self, jobs):

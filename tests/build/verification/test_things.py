@@ -17,7 +17,7 @@ WORDS = ["a", "the", "is", "no", "red", "and", "with", "cat", "'s", "light", ","
             ["living room", "tv", "dining table", "chairs"],
         ),
         ("The bus is red and orange and appears well-maintained.", ["bus"]),
-        ("An orange lies in the foreground of the picture.", ["orange"]),
+        ("An orange lies in the foreground of the image.", ["orange"]),
         ("There are no people or dogs, but there is smoke.", ["smoke"]),
         ('The woman\'s sign says "free zebras".', ["woman", "sign"]),
         ("A group of people holding a theodolite.", ["people", "theodolite"]),

@@ -126,7 +126,7 @@ def test_verify_finds_each_kind_of_damage_and_repairs_what_is_derived(root):
     assert (len(result.repaired), result.problems) == (4, [])
     assert rows(root, "region") == before
     (LAYOUT / "images/p2.jpg").write_bytes(jpeg(77))
-    assert [problem.kind for problem in verify(repair=True).problems] == ["picture"]
+    assert [problem.kind for problem in verify(repair=True).problems] == ["image"]
 
 
 def test_a_running_job_survives_every_change_but_clean(root):

@@ -1,6 +1,6 @@
 """A folder written by any release opens, whole, in this one.
 
-Each zip in `formats/` was written by the first release of its format version, from invented pictures and stand-in
+Each zip in `formats/` was written by the first release of its format version, from invented images and stand-in
 models, and the JSON beside it is what that release read from it. Never write either again.
 """
 
@@ -30,8 +30,8 @@ def contents(root):
     found = {
         config: [row | {"image": row["image"].size, "context": None} for row in own] for config, own in found.items()
     }
-    pictures = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in root.glob("datasets/*/images/*"))
-    others = {"pictures": pictures, "ratings": read_ratings(read_folder(root)), "excluded": takedown_list(root)}
+    images = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in root.glob("datasets/*/images/*"))
+    others = {"pictures": images, "ratings": read_ratings(read_folder(root)), "excluded": takedown_list(root)}
     return json.loads(msgspec.json.encode(found | others))
 
 
@@ -54,4 +54,4 @@ def test_a_folder_of_each_released_format_opens_whole_and_takes_more(root, versi
 
     assert all(expected.values())
     assert holds(contents(root), expected)
-    assert add_street("more", count=1, first_seed=50, prefix="q").new_pictures == 1
+    assert add_street("more", count=1, first_seed=50, prefix="q").new_images == 1

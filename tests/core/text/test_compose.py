@@ -71,7 +71,7 @@ def test_a_paragraph_opens_with_the_image_caption_and_weaves_in_the_regions():
     result = compose(WIDTH, HEIGHT, ["NA", "A quiet street."], objects)
 
     assert result.caption == (
-        "A quiet street. In the centre of the picture there is a red bus. It is parked at a stop. "
+        "A quiet street. In the centre of the image there is a red bus. It is parked at a stop. "
         "To the right of the bus is a person, a man in a long coat. At the top left are two birds."
     )
     assert phrases(result) == ["a red bus", "the bus", "a person", "two birds"]
@@ -123,12 +123,12 @@ def test_categories_get_their_article_and_plural(category, one, two):
 )
 def test_fragments_and_sentences_both_continue_the_clause(caption, ending):
     result = compose(WIDTH, HEIGHT, [], [thing("bus", (8, 120, 60, 60), caption)])
-    assert result.caption == "On the left of the picture" + ending
+    assert result.caption == "On the left of the image" + ending
 
 
-def test_a_place_within_the_crop_is_not_claimed_of_the_picture():
+def test_a_place_within_the_crop_is_not_claimed_of_the_image():
     bus = thing("bus", (10, 120, 60, 60), "A bus in the centre of the image.", "A red bus.")
-    assert compose(WIDTH, HEIGHT, [], [bus]).caption == "On the left of the picture is a red bus."
+    assert compose(WIDTH, HEIGHT, [], [bus]).caption == "On the left of the image is a red bus."
 
 
 def test_a_caption_shared_by_two_objects_is_said_once():

@@ -15,7 +15,7 @@ from PIL import Image
 from mircaps_card.exports import export
 from mircaps_core.chosen import Filters, coco_id
 from mircaps_fetch import add
-from tests.builders import add_street, encoded, is_red, jpeg, picture, write, yolo_row
+from tests.builders import add_street, encoded, is_red, jpeg, make_image, write, yolo_row
 from tests.grounded_streets import stored_rows
 
 RED = (8, 8, 24, 16)
@@ -50,7 +50,7 @@ def test_add_reads_back_the_same_boxes(streets, tmp_path, format):
         assert regions == {(row["category"], *row["captions"]) for row in stored_rows(streets, "region")}
 
 
-def test_yolo_links_pictures_by_split_and_leaves_leaks_out(streets, tmp_path):
+def test_yolo_links_images_by_split_and_leaves_leaks_out(streets, tmp_path):
     result = export("yolo", tmp_path, Filters(streets))
 
     rows = stored_rows(streets)
@@ -72,9 +72,9 @@ def test_ultralytics_rule_finds_the_labels_of_a_source_named_images(root, tmp_pa
 
     export("yolo", tmp_path / "out")
 
-    pictures = list(tmp_path.glob("out/images/*/*/*"))
-    assert len(pictures) == 2
-    for path in pictures:
+    images = list(tmp_path.glob("out/images/*/*/*"))
+    assert len(images) == 2
+    for path in images:
         assert os.path.getsize("/labels/".join(str(path.with_suffix(".txt")).rsplit("/images/", 1)))
 
 
@@ -116,20 +116,20 @@ def test_pycocotools_reads_boxes_masks_and_captions(streets, tmp_path):
 
 @pytest.fixture(scope="module")
 def odd(tmp_path_factory):
-    """Pictures that readers skip, misread or rewrite, each with a red car, and one that nobody labelled."""
+    """Images that readers skip, misread or rewrite, each with a red car, and one that nobody labelled."""
     exif = Image.Exif()
     exif[274] = 6
-    turned = [picture(seed, red=RED).transpose(Image.Transpose.ROTATE_90) for seed in (1, 2)]
+    turned = [make_image(seed, red=RED).transpose(Image.Transpose.ROTATE_90) for seed in (1, 2)]
     files = {
         "plain.jpg": jpeg(0, red=RED),
         "turned.jpg": encoded(turned[0], exif=exif),
         "turned_too.png": encoded(turned[1], "PNG", exif=exif),
         "trailing.jpg": jpeg(3, red=RED) + b"\0\0",
-        "unended.png": encoded(picture(4, red=RED), "PNG")[:-12],
-        "old.gif": encoded(picture(5, red=RED), "GIF"),
+        "unended.png": encoded(make_image(4, red=RED), "PNG")[:-12],
+        "old.gif": encoded(make_image(5, red=RED), "GIF"),
         "other.name.jfif": jpeg(6, red=RED),
-        "misnamed.jpg": encoded(picture(7, red=RED), "PNG"),
-        "tiny.png": encoded(picture(8, (12, 8), red=(1, 1, 3, 2)), "PNG"),
+        "misnamed.jpg": encoded(make_image(7, red=RED), "PNG"),
+        "tiny.png": encoded(make_image(8, (12, 8), red=(1, 1, 3, 2)), "PNG"),
     }
     labels = {f"{name.rpartition('.')[0]}.txt": yolo_row(0, RED) for name in files}
     directory = tmp_path_factory.mktemp("odd")
@@ -145,7 +145,7 @@ def test_every_box_covers_its_object_for_a_reader_that_ignores_exif(odd, tmp_pat
     files = list(tmp_path.glob("images/*/*/*"))
     assert sorted(path.name for path in files if path.is_symlink()) == ["misnamed.png", "other.name.jpg", "plain.jpg"]
     assert len(files) == 9
-    assert result.counts["pictures left out of the box labels: their source has none for them"] == 1
+    assert result.counts["images left out of the box labels: their source has none for them"] == 1
     for path in files:
         image = Image.open(io.BytesIO(path.read_bytes()))
         _, x, y, w, h = map(
@@ -178,7 +178,7 @@ print(json.dumps([data["names"][int(each[n]["cls"])] for each in sets for n in r
 """
 
 
-def test_ultralytics_skips_no_picture_and_changes_no_original(odd, tmp_path):
+def test_ultralytics_skips_no_image_and_changes_no_original(odd, tmp_path):
     if find_spec("ultralytics") is None:
         pytest.skip("Ultralytics is AGPL, so it is no dependency; put it on PYTHONPATH to run this")
     before = {path: path.read_bytes() for path in odd.rglob("*") if path.is_file()}

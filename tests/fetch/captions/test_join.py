@@ -17,7 +17,7 @@ ONE, TWO = "A dog, running.", 'It says "stop" here.'
 CAR, PERSON, OTHER_PERSON = (8, 8, 24, 16), (40, 20, 16, 40), (60, 20, 16, 40)
 BOXES = [("car", CAR), ("person", PERSON), ("person", OTHER_PERSON)]
 
-PICTURE_FILES = {
+IMAGE_FILES = {
     "plain.csv": f'file_name,caption\na.jpg,"{ONE}"\na.jpg,"It says ""stop"" here."\n',
     "typed.csv": f"file_name, caption\na.jpg, {ONE}\na.jpg, {TWO}",
     "excel.csv": f"\ufeffsep=;\r\nOurs;;\r\n;;\r\nImage Name;CAPTION;\r\nA.JPG;{ONE};\r\n;;\r\na.jpg;{TWO};\r\n",
@@ -62,8 +62,8 @@ REGION_FILES = {
 
 
 def source(boxes=BOXES, names=("a.jpg", "b.jpg", "c.jpg")):
-    pictures = {name: jpeg(seed) for seed, name in enumerate(names)}
-    return write("in", pictures | {"labels.json": coco_json(dict.fromkeys(names, boxes))})
+    images = {name: jpeg(seed) for seed, name in enumerate(names)}
+    return write("in", images | {"labels.json": coco_json(dict.fromkeys(names, boxes))})
 
 
 def add_regions(text, boxes=BOXES, **options):
@@ -75,9 +75,9 @@ def regions(root):
     return {tuple(row["bbox"]): row["captions"] for row in rows(root, "region") if row["image_id"] == "x/a"}
 
 
-@pytest.mark.parametrize("name", PICTURE_FILES)
+@pytest.mark.parametrize("name", IMAGE_FILES)
 def test_every_form_of_caption_file_gives_the_same_captions(root, name):
-    summary = add(source(), "x", captions=write(".", PICTURE_FILES) / name)
+    summary = add(source(), "x", captions=write(".", IMAGE_FILES) / name)
 
     assert [row["captions"] for row in rows(root, "image")] == [[ONE, TWO], [], []]
     assert summary.counts == {}
@@ -158,9 +158,9 @@ def test_unmatched_captions_are_kept_aside_by_reason(root):
     aside = csv.DictReader((root / "datasets/14_x/unmatched_captions.csv").open())
     assert {row["text"]: row["reason"] for row in aside} == {
         "Not a car.": "its category is not that box's",
-        "No box.": "the picture has no such box",
+        "No box.": "the image has no such box",
         "No key.": "its box key is missing or not a number",
-        "'=1+1": "no picture has that name",
+        "'=1+1": "no image has that name",
     }
     assert sum(summary.counts.values()) == 4
 
@@ -189,7 +189,7 @@ def test_coordinates_that_fit_other_boxes_in_another_format_are_refused(root):
     assert regions(root) == {(10, 10, 20, 20): ["Which car."]}
 
 
-def test_a_name_that_two_pictures_share_needs_its_directory_even_if_one_was_dropped(root):
+def test_a_name_that_two_images_share_needs_its_directory_even_if_one_was_dropped(root):
     write("in", {"day/a.jpg": jpeg(0), "night/a.jpg": b"broken", "night/b.jpg": jpeg(1)})
     write(
         ".",
@@ -299,7 +299,7 @@ def test_a_column_of_sentences_that_is_not_read_is_named(root):
     assert any("--columns caption=caption_color+caption_setting" in note for note in summary.notes)
 
 
-def test_metadata_keeps_every_row_of_a_picture_and_of_its_byte_duplicate(root):
+def test_metadata_keeps_every_row_of_an_image_and_of_its_byte_duplicate(root):
     write("in", {"a.jpg": jpeg(0), "b.jpg": jpeg(0)})
     write(".", {"m.csv": "image,ship,license\na.jpg,ferry,MIT\na.jpg,tug,\na.jpg,ferry,\nb.jpg,,CC-BY-NC-4.0"})
 
@@ -309,7 +309,7 @@ def test_metadata_keeps_every_row_of_a_picture_and_of_its_byte_duplicate(root):
     assert (row["metadata"], row["license"]) == ('{"ship": "ferry; tug"}', "CC-BY-NC-4.0 AND MIT")
 
 
-def test_crop_names_of_an_unknown_form_leave_a_pictures_only_box_certain(root):
+def test_crop_names_of_an_unknown_form_leave_an_images_only_box_certain(root):
     add_regions("image,crop_name,caption\na.jpg,a_cropped.jpg,Red car.", BOXES[:1])
 
     assert regions(root) == {CAR: ["Red car."]}

@@ -15,8 +15,8 @@ from tests.standins.hosts_http import Blob, Reply
 
 COCO = Http("https://s3.amazonaws.com/bucket/train.zip")
 _random = random.Random(0)
-PICTURES = {f"train/{n:03}.jpg": _random.randbytes(_random.randrange(10_000, 30_000)) for n in range(300)}
-CHOSEN = {name: PICTURES[name] for name in _random.sample(sorted(PICTURES), 45)}
+IMAGES = {f"train/{n:03}.jpg": _random.randbytes(_random.randrange(10_000, 30_000)) for n in range(300)}
+CHOSEN = {name: IMAGES[name] for name in _random.sample(sorted(IMAGES), 45)}
 
 
 class Unseekable(io.BytesIO):
@@ -46,8 +46,8 @@ def contents(folder):
 
 
 def test_listing_and_one_member_cost_little(hosts, open_zip):
-    archive = open_zip(zipped({"train/": b"", "names ü.yaml": b"fire"} | PICTURES))
-    assert archive.sizes == {"names ü.yaml": 4} | {name: len(content) for name, content in PICTURES.items()}
+    archive = open_zip(zipped({"train/": b"", "names ü.yaml": b"fire"} | IMAGES))
+    assert archive.sizes == {"names ü.yaml": 4} | {name: len(content) for name, content in IMAGES.items()}
     assert archive.start_of("names ü.yaml", 100) == b"fire"
     assert (len(hosts.requests), archive.archive) == (4, None)
     assert hosts.file_bytes < 25_000
@@ -57,13 +57,13 @@ def test_listing_and_one_member_cost_little(hosts, open_zip):
 
 @pytest.mark.parametrize("host", [COCO, Invenio(ZENODO, "1")], ids=["S3", "Zenodo"])
 def test_scattered_members_cost_at_most_a_fifth_more_than_their_bytes(hosts, open_zip, tmp_path, host):
-    assert contents(open_zip(zipped(PICTURES), host).extract(CHOSEN, tmp_path / "out")) == CHOSEN
+    assert contents(open_zip(zipped(IMAGES), host).extract(CHOSEN, tmp_path / "out")) == CHOSEN
     assert hosts.file_bytes <= 1.2 * sum(map(len, CHOSEN.values()))
 
 
 def test_neighbours_share_a_few_parallel_requests(hosts, open_zip, tmp_path):
-    wanted = {name: content for n, (name, content) in enumerate(PICTURES.items()) if 50 < n < 250 and n % 10}
-    archive = open_zip(zipped(PICTURES), Invenio(ZENODO, "1"))
+    wanted = {name: content for n, (name, content) in enumerate(IMAGES.items()) if 50 < n < 250 and n % 10}
+    archive = open_zip(zipped(IMAGES), Invenio(ZENODO, "1"))
     hosts.reset_counters()
     hosts.latency = 0.05
     assert contents(archive.extract(wanted, tmp_path / "out")) == wanted
@@ -81,7 +81,7 @@ def test_neighbours_share_a_few_parallel_requests(hosts, open_zip, tmp_path):
     ],
 )
 def test_zips_of_other_makes_give_the_same_files(open_zip, tmp_path, options):
-    files = {"empty.txt": b"", "a/b.csv": b"x,y\n" * 500_000, "c.jpg": PICTURES["train/000.jpg"]}
+    files = {"empty.txt": b"", "a/b.csv": b"x,y\n" * 500_000, "c.jpg": IMAGES["train/000.jpg"]}
     assert contents(open_zip(zipped(files, **options)).extract(files, tmp_path / "out")) == files
 
 
@@ -100,11 +100,11 @@ def test_zip64_members_beyond_four_gigabytes(hosts, open_zip, tmp_path):
 
 
 def test_second_run_fetches_only_what_is_missing_or_damaged(hosts, open_zip, tmp_path):
-    folder = open_zip(zipped(PICTURES)).extract(CHOSEN, tmp_path / "out")
+    folder = open_zip(zipped(IMAGES)).extract(CHOSEN, tmp_path / "out")
     gone, damaged, *_ = CHOSEN
     (folder / gone).unlink()
     (folder / damaged).write_bytes(CHOSEN[damaged][::-1])
-    archive = open_zip(zipped(PICTURES))
+    archive = open_zip(zipped(IMAGES))
     hosts.reset_counters()
     assert contents(archive.extract(CHOSEN, folder)) == CHOSEN
     assert hosts.file_bytes < len(CHOSEN[gone] + CHOSEN[damaged]) + 200
@@ -115,7 +115,7 @@ def test_second_run_fetches_only_what_is_missing_or_damaged(hosts, open_zip, tmp
 
 def test_breaking_connections_cost_no_byte_twice(hosts, open_zip, tmp_path):
     hosts.fail(cut(7_000))
-    assert contents(open_zip(zipped(PICTURES)).extract(CHOSEN, tmp_path / "out")) == CHOSEN
+    assert contents(open_zip(zipped(IMAGES)).extract(CHOSEN, tmp_path / "out")) == CHOSEN
     assert hosts.file_bytes <= 1.2 * sum(map(len, CHOSEN.values()))
 
 
@@ -139,7 +139,7 @@ def test_damaged_member_is_named_and_not_kept(open_zip, tmp_path):
 
 
 def test_archive_replaced_after_listing_is_noticed(hosts, open_zip, tmp_path):
-    archive = open_zip(zipped(PICTURES))
+    archive = open_zip(zipped(IMAGES))
     hosts.fail(lambda reply: replace(reply, file=Blob(zipped(CHOSEN))))
     with pytest.raises(MircapsError, match=r"changed on s3\.amazonaws\.com"):
         archive.extract(CHOSEN, tmp_path / "out")
@@ -148,11 +148,11 @@ def test_archive_replaced_after_listing_is_noticed(hosts, open_zip, tmp_path):
 def test_host_without_ranges_gives_the_same_folder_from_the_whole_archive(hosts, open_zip, tmp_path):
     hosts.ranges = False
     with pytest.raises(MircapsError, match="only whole"):
-        open_zip(zipped(PICTURES), whole_if_needed=False)
-    archive = open_zip(zipped(PICTURES))
+        open_zip(zipped(IMAGES), whole_if_needed=False)
+    archive = open_zip(zipped(IMAGES))
     hosts.reset_counters()
     assert contents(archive.extract(CHOSEN, tmp_path / "out")) == CHOSEN
-    assert open_zip(zipped(PICTURES)).sizes == archive.sizes
+    assert open_zip(zipped(IMAGES)).sizes == archive.sizes
     assert hosts.requests == []
     assert discard(archive.archive)
 

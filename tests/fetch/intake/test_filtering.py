@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from mircaps_fetch import add
-from tests.builders import coco_json, encoded, is_red, jpeg, picture, rows, voc_xml, write, yolo_row
+from tests.builders import coco_json, encoded, is_red, jpeg, make_image, rows, voc_xml, write, yolo_row
 
 BOX = (8, 8, 24, 16)
 REGION = {"r.csv": "file_name,box_index,caption\na,0,The red thing."}
@@ -27,34 +27,34 @@ def assert_box_is_on_the_red_thing(region, image):
 
 
 def png_claiming(width, height):
-    data = bytearray(encoded(picture(0), "PNG"))
+    data = bytearray(encoded(make_image(0), "PNG"))
     data[16:24] = struct.pack(">II", width, height)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     return bytes(data)
 
 
-def test_every_dropped_picture_is_counted_and_listed(root):
+def test_every_dropped_image_is_counted_and_listed(root):
     big = jpeg(3, (400, 300))
-    pictures = {
+    images = {
         "good.jpg": jpeg(0),
         "no_objects.jpg": jpeg(1),
         "same.jpg": jpeg(0),
         "page.jpg": b"<html>",
         "cut.jpg": big[: len(big) // 2],
         "cut_and_closed.jpg": big[: len(big) // 2] + b"\xff\xd9",
-        "half.png": encoded(picture(4), "PNG")[:2000],
+        "half.png": encoded(make_image(4), "PNG")[:2000],
         "huge.png": png_claiming(20_000, 20_000),
     }
-    labels = {f"{name[:-4]}.txt": "" if "no_" in name else yolo_row(0, BOX) for name in pictures}
+    labels = {f"{name[:-4]}.txt": "" if "no_" in name else yolo_row(0, BOX) for name in images}
 
-    summary = add(write("in", pictures | labels | {"unlabelled.jpg": jpeg(2), "classes.txt": "car"}), "x")
+    summary = add(write("in", images | labels | {"unlabelled.jpg": jpeg(2), "classes.txt": "car"}), "x")
 
     assert {row["image_id"]: len(row["objects"]["bbox"]) for row in rows(root, "image")} == {
         "x/good": 1,
         "x/no_objects": 0,
     }
     assert {
-        row["item"]: row["reason"].removeprefix("picture dropped: ") for row in csv.DictReader(summary.report.open())
+        row["item"]: row["reason"].removeprefix("image dropped: ") for row in csv.DictReader(summary.report.open())
     } == {
         "same.jpg": "a byte duplicate",
         "page.jpg": "unreadable",
@@ -86,7 +86,7 @@ def test_every_dropped_or_clipped_box_is_counted(root):
 
 
 def test_colliding_names_all_get_a_suffix_and_keep_their_bytes(root):
-    files = {"day/a.jpg": jpeg(0), "night/a.jpg": jpeg(1), "day/A.png": encoded(picture(2), "PNG"), "b.jpg": jpeg(3)}
+    files = {"day/a.jpg": jpeg(0), "night/a.jpg": jpeg(1), "day/A.png": encoded(make_image(2), "PNG"), "b.jpg": jpeg(3)}
     add(write("in", files), "x")
     add(write("elsewhere", files), "x", root="rebuilt")
 
@@ -99,7 +99,7 @@ def test_colliding_names_all_get_a_suffix_and_keep_their_bytes(root):
 def with_orientation(orientation, format="JPEG"):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    return encoded(picture(0, red=BOX), format, exif=exif)
+    return encoded(make_image(0, red=BOX), format, exif=exif)
 
 
 def upright_box(orientation):
@@ -112,7 +112,7 @@ def upright_box(orientation):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_boxes_drawn_on_the_upright_picture_stay(root, orientation):
+def test_boxes_drawn_on_the_upright_image_stay(root, orientation):
     box, size = upright_box(orientation)
     files = {"a.jpg": with_orientation(orientation), "a.txt": yolo_row(0, box, size), "classes.txt": "car"}
 
@@ -126,7 +126,7 @@ def test_boxes_drawn_on_the_stored_pixels_turn_with_them(root, orientation):
     region, image, summary = region_of(root, files, box_frame=None if orientation >= 5 else "stored")
 
     assert_box_is_on_the_red_thing(region, image)
-    assert summary.counts == {"boxes turned: the picture is EXIF-rotated": 1}
+    assert summary.counts == {"boxes turned: the image is EXIF-rotated": 1}
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
@@ -137,14 +137,14 @@ def test_orientation_counts_in_other_file_types_too(root, format):
     assert_box_is_on_the_red_thing(*region_of(root, files)[:2])
 
 
-def test_one_pictures_evidence_settles_the_frame_of_the_others(root):
+def test_one_images_evidence_settles_the_frame_of_the_others(root):
     labels = coco_json({"a.jpg": [("car", BOX)], "b.jpg": [("car", BOX)]})
     files = {"a.jpg": with_orientation(3), "b.jpg": with_orientation(6), "x.json": labels}
 
     assert_box_is_on_the_red_thing(*region_of(root, files)[:2])
 
 
-def test_boxes_follow_a_picture_that_was_resized_after_labelling(root):
+def test_boxes_follow_an_image_that_was_resized_after_labelling(root):
     files = {"a.jpg": jpeg(0, red=BOX), "a.xml": voc_xml([("car", (16, 16, 48, 32))], (192, 128))}
 
     assert_box_is_on_the_red_thing(*region_of(root, files)[:2])
@@ -161,7 +161,7 @@ def test_labels_for_another_shape_are_not_trusted(root):
 
 @pytest.mark.parametrize(("mode", "name"), [("CMYK", "a.jpg"), ("RGBA", "a.png"), ("P", "a.gif"), ("RGB", "a.bmp")])
 def test_any_colour_mode_gives_rgb_rows(root, mode, name):
-    data = encoded(picture(0, red=BOX).convert(mode), Image.registered_extensions()[name[1:]])
+    data = encoded(make_image(0, red=BOX).convert(mode), Image.registered_extensions()[name[1:]])
 
     region, image, _ = region_of(root, {name: data, "a.xml": voc_xml([("car", BOX)])})
 
@@ -170,7 +170,7 @@ def test_any_colour_mode_gives_rgb_rows(root, mode, name):
 
 
 @pytest.mark.parametrize(("kind", "full", "name"), [(np.uint8, 255, "a.jpg"), (np.uint16, 65535, "a.png")])
-def test_grey_pictures_keep_their_shades_at_any_depth(root, kind, full, name):
+def test_grey_images_keep_their_shades_at_any_depth(root, kind, full, name):
     shades = np.full((64, 96), full * 0.8).astype(kind)
     shades[8:24, 8:32] = full * 0.4
     data = encoded(Image.fromarray(shades), Image.registered_extensions()[name[1:]])
@@ -182,7 +182,7 @@ def test_grey_pictures_keep_their_shades_at_any_depth(root, kind, full, name):
     assert (root / "datasets/14_x/images" / name).read_bytes() == data
 
 
-def test_the_papers_largest_picture_works(root):
+def test_the_papers_largest_image_works(root):
     image = Image.new("RGB", (7200, 10800), "navy")
     image.paste((255, 0, 0), (7000, 10500, 7100, 10700))
     files = {"a.jpg": encoded(image), "a.xml": voc_xml([("car", (7000, 10500, 100, 200))], image.size)}

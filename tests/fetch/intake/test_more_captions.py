@@ -16,13 +16,13 @@ def csv(name, *lines):
 def test_captions_join_a_source_whose_input_is_gone(root):
     add(street("in", count=3), "street")
     shutil.rmtree("in")
-    csv("more.csv", "file_name,caption", "p1.jpg,A quiet street.", "p9.jpg,No such picture.")
+    csv("more.csv", "file_name,caption", "p1.jpg,A quiet street.", "p9.jpg,No such image.")
     csv("boxes.csv", "file_name,box_index,caption", "p2.jpg,0,A red car.")
 
     done = mircaps("add", "--name", "street", "--captions", "more.csv", "--region-captions", "boxes.csv")
 
     assert done.returncode == 0, done.stderr
-    assert "no picture has that name" in done.stdout
+    assert "no image has that name" in done.stdout
     assert [row["captions"] for row in rows(root, "image")] == [[], ["A quiet street."], []]
     (region,) = rows(root, "region")
     assert (region["image_id"], region["captions"], is_red(region["image"])) == ("street/p2", ["A red car."], True)
@@ -41,7 +41,7 @@ def test_the_rows_are_those_of_one_add_with_everything(root, tmp_path):
         assert found == expected
 
 
-def test_a_file_given_again_replaces_only_what_it_said_of_the_pictures_that_it_names(root):
+def test_a_file_given_again_replaces_only_what_it_said_of_the_images_that_it_names(root):
     add_street("in", count=2)
     add_captions("street", captions=csv("more.csv", "file_name,caption", "p0.jpg,First try.", "p1.jpg,It stays."))
 
@@ -77,7 +77,7 @@ def test_what_captions_alone_cannot_do_is_refused(root):
     assert "Without PATH" in mircaps("add", "--name", "sample", "--captions", more, "--license", "MIT").stderr
 
 
-def test_pictures_that_lost_a_label_row_do_not_decide_how_the_others_are_counted(root):
+def test_images_that_lost_a_label_row_do_not_decide_how_the_others_are_counted(root):
     labels = yolo_row(1, (5, 5, 0, 0)) + yolo_row(0, (8, 8, 24, 16)) + yolo_row(1, (60, 20, 16, 40))
     add(write(street("in", count=13), {f"labels/p{n}.txt": labels for n in range(1, 13)}), "street")
     lines = [f"p{n}.jpg,2,A person." for n in range(1, 13)] + ["p0.jpg,0,A car.", "p0.jpg,1,A person."]
@@ -115,13 +115,13 @@ def test_the_class_ids_of_the_label_files_are_not_taken_for_the_papers(root, lin
         add_captions("street", region_captions=csv("a.csv", *lines))
 
 
-def test_a_coco_id_is_not_taken_for_another_pictures_name(root):
+def test_a_coco_id_is_not_taken_for_another_images_name(root):
     car = [("car", [8, 8, 24, 16])]
     labels = coco_json({"000.jpg": car, "001.jpg": car})
     add(write("in", {"000.jpg": jpeg(0), "001.jpg": jpeg(1), "instances.json": labels}), "street")
 
-    with pytest.raises(MircapsError, match="names pictures by id"):
-        add_captions("street", captions=csv("a.csv", "image_id,caption", "1,The first picture."))
-    add_captions("street", captions=csv("a.csv", "image_id,caption", "street/000,The first picture."))
+    with pytest.raises(MircapsError, match="names images by id"):
+        add_captions("street", captions=csv("a.csv", "image_id,caption", "1,The first image."))
+    add_captions("street", captions=csv("a.csv", "image_id,caption", "street/000,The first image."))
 
-    assert [row["captions"] for row in rows(root, "image")] == [["The first picture."], []]
+    assert [row["captions"] for row in rows(root, "image")] == [["The first image."], []]

@@ -25,7 +25,7 @@ def test_the_same_command_again_changes_no_file(root):
     again = add("in", "street", captions="in/captions.csv", region_captions="in/regions.csv")
 
     assert snapshot(root) == before
-    assert (again.new_pictures, again.counts) == (0, first.counts)
+    assert (again.new_images, again.counts) == (0, first.counts)
 
 
 def test_another_folder_under_the_same_name_loses_nothing(root):
@@ -35,7 +35,7 @@ def test_another_folder_under_the_same_name_loses_nothing(root):
     summary = add_street("tuesday", count=2, first_seed=10)
 
     after = rows(root, "image")
-    assert (summary.pictures, summary.new_pictures, summary.region_captions) == (5, 2, 10)
+    assert (summary.images, summary.new_images, summary.region_captions) == (5, 2, 10)
     assert [row for row in after if row in before] == before
 
 
@@ -70,7 +70,7 @@ def test_held_captions_follow_their_boxes_when_labels_change(root):
     assert "The person of p0." in (root / "datasets/14_street/unmatched_captions.csv").read_text()
 
 
-def test_a_changed_picture_keeps_its_id_and_spares_the_old_file_until_clean(root):
+def test_a_changed_image_keeps_its_id_and_spares_the_old_file_until_clean(root):
     add_street("in", count=2)
     write("in", {"images/p0.jpg": jpeg(50)})
 
@@ -79,14 +79,14 @@ def test_a_changed_picture_keeps_its_id_and_spares_the_old_file_until_clean(root
     stored, changed = root / "datasets/14_street/images", rows(root, "image")[0]
     assert (changed["image_id"], changed["captions"]) == ("street/p0", [])
     assert (stored / changed["file_name"]).read_bytes() == jpeg(50)
-    assert summary.counts == {"caption kept aside: its picture was replaced by another": 3}
+    assert summary.counts == {"caption kept aside: its image was replaced by another": 3}
     assert len(os.listdir(stored)) == 3
     clean()
     assert len(os.listdir(stored)) == 2
     assert verify().problems == []
 
 
-def test_pictures_that_come_again_without_labels_keep_theirs(root):
+def test_images_that_come_again_without_labels_keep_theirs(root):
     add_street("in", count=2)
     before = rows(root, "image")
 
@@ -95,7 +95,7 @@ def test_pictures_that_come_again_without_labels_keep_theirs(root):
     assert rows(root, "image") == before
 
 
-def test_a_lost_picture_comes_back_with_the_same_command(root):
+def test_a_lost_image_comes_back_with_the_same_command(root):
     add_street("in", count=2)
     (root / "datasets/14_street/images/p1.jpg").unlink()
 

@@ -14,36 +14,40 @@ from tests.builders import add_street, coco_json, jpeg, rows, voc_xml, write, yo
 
 BOX = (8, 8, 24, 16)
 CAR = yolo_row(0, BOX)
-PICTURE = jpeg(0, red=BOX)
+IMAGE_CELL = jpeg(0, red=BOX)
 
 LAYOUTS = {
-    "yolo beside": {"a.jpg": PICTURE, "a.txt": CAR, "classes.txt": "car"},
-    "yolo apart": {"train/images/a.jpg": PICTURE, "train/labels/a.txt": CAR, "data.yaml": "names: [car]"},
-    "yolo kind first": {"images/val/a.jpg": PICTURE, "labels/val/a.txt": CAR, "x.yml": "names:\n  0: car"},
-    "yolo odd directories": {"shots/a.JPG": PICTURE, "boxes/A.TXT": CAR, "obj.names": "car\r\n"},
-    "yolo polygon": {"a.jpg": PICTURE, "a.txt": f"0 {8 / 96} .125 {32 / 96} .2 .2 .375", "classes.txt": "car"},
-    "yolo confidence": {"a.jpg": PICTURE, "a.txt": CAR.strip() + " 0.9", "classes.txt": "car"},
-    "yolo pose": {"a.jpg": PICTURE, "a.txt": CAR.strip() + " .9 .9", "data.yaml": "kpt_shape: [1, 2]\nnames: [car]"},
+    "yolo beside": {"a.jpg": IMAGE_CELL, "a.txt": CAR, "classes.txt": "car"},
+    "yolo apart": {"train/images/a.jpg": IMAGE_CELL, "train/labels/a.txt": CAR, "data.yaml": "names: [car]"},
+    "yolo kind first": {"images/val/a.jpg": IMAGE_CELL, "labels/val/a.txt": CAR, "x.yml": "names:\n  0: car"},
+    "yolo odd directories": {"shots/a.JPG": IMAGE_CELL, "boxes/A.TXT": CAR, "obj.names": "car\r\n"},
+    "yolo polygon": {"a.jpg": IMAGE_CELL, "a.txt": f"0 {8 / 96} .125 {32 / 96} .2 .2 .375", "classes.txt": "car"},
+    "yolo confidence": {"a.jpg": IMAGE_CELL, "a.txt": CAR.strip() + " 0.9", "classes.txt": "car"},
+    "yolo pose": {"a.jpg": IMAGE_CELL, "a.txt": CAR.strip() + " .9 .9", "data.yaml": "kpt_shape: [1, 2]\nnames: [car]"},
     "yolo from windows": {
-        "a.jpg": PICTURE,
+        "a.jpg": IMAGE_CELL,
         "a.txt": ("\r\n" + CAR.replace(".", ",").replace(" ", "\t")).encode("utf-16"),
         "data.yaml": '\ufeffpath: "C:\\Users\\x"\r\ntest:\r\nnames: [Car]\r\n',
     },
-    "voc": {"JPEGImages/a.jpg": PICTURE, "Annotations/a.xml": voc_xml([("car", BOX)]), "SegmentationClass/a.png": b""},
+    "voc": {
+        "JPEGImages/a.jpg": IMAGE_CELL,
+        "Annotations/a.xml": voc_xml([("car", BOX)]),
+        "SegmentationClass/a.png": b"",
+    },
     "voc with a gbk path": {
-        "a.jpg": PICTURE,
+        "a.jpg": IMAGE_CELL,
         "a.xml": voc_xml([("car", BOX)]).replace("<size>", "<path>桌面</path><size>").encode("gbk"),
     },
-    "coco": {"images/a.jpg": PICTURE, "annotations/instances.json": coco_json({"a.jpg": [("car", BOX)]})},
-    "coco from windows": {"x/a.jpg": PICTURE, "a.json": "\ufeff" + coco_json({"D:\\x\\A.jpg": [("Cars", BOX)]})},
+    "coco": {"images/a.jpg": IMAGE_CELL, "annotations/instances.json": coco_json({"a.jpg": [("car", BOX)]})},
+    "coco from windows": {"x/a.jpg": IMAGE_CELL, "a.json": "\ufeff" + coco_json({"D:\\x\\A.jpg": [("Cars", BOX)]})},
     "coco turned in cvat": {
-        "a.jpg": PICTURE,
+        "a.jpg": IMAGE_CELL,
         "a.json": coco_json({"a.jpg": [("car", (12, 4, 16, 24), {"attributes": {"rotation": 90.0}})]}),
     },
-    "coco with nan": {"a.jpg": PICTURE, "a.json": coco_json({"a.jpg": [("car\0", BOX, {"area": float("nan")})]})},
-    "yolo from an old mac": {"a.jpg": PICTURE, "a.txt": CAR, "data.yaml": "nc:\xa01\rnames:\r  - car\r"},
+    "coco with nan": {"a.jpg": IMAGE_CELL, "a.json": coco_json({"a.jpg": [("car\0", BOX, {"area": float("nan")})]})},
+    "yolo from an old mac": {"a.jpg": IMAGE_CELL, "a.txt": CAR, "data.yaml": "nc:\xa01\rnames:\r  - car\r"},
     "paper": {
-        "datasets/6_X/images/a.jpg": PICTURE,
+        "datasets/6_X/images/a.jpg": IMAGE_CELL,
         "datasets/6_X/labels/a.txt": yolo_row(7, BOX),
         "datasets/6_X/6_x_global_captions.csv": "image,caption\na.jpg,A car.",
     },
@@ -67,16 +71,16 @@ def test_an_archive_gives_the_rows_of_its_folder(root, packing):
     assert rows(root, "image") == rows("from_folder", "image")
 
 
-def test_bare_pictures_label_nothing(root):
-    add(write("in", {"a.jpg": PICTURE, "notes.md": "hello"}), "x")
+def test_bare_images_label_nothing(root):
+    add(write("in", {"a.jpg": IMAGE_CELL, "notes.md": "hello"}), "x")
 
     (row,) = rows(root, "image")
     assert (row["objects"]["bbox"], row["labelled_categories"], row["license"]) == ([], [], "unknown")
 
 
-def test_labels_may_lie_outside_the_pictures(root):
+def test_labels_may_lie_outside_the_images(root):
     labels = write("elsewhere", {"boxes.json": coco_json({"a.jpg": [("bus", BOX)]})})
-    add(write("in", {"a.jpg": PICTURE}), "x", labels=labels / "boxes.json")
+    add(write("in", {"a.jpg": IMAGE_CELL}), "x", labels=labels / "boxes.json")
 
     assert rows(root, "image")[0]["objects"]["category"] == ["bus"]
 
@@ -84,7 +88,7 @@ def test_labels_may_lie_outside_the_pictures(root):
 def test_classes_map_by_name_synonym_and_option_and_others_keep_their_name(root):
     names = ["Airplane", "boat", "Hard-Hat", "capacete", "Traffic Light", "no", "default"]
     labels = "".join(yolo_row(number, (number, 8, 24, 16)) for number in range(len(names)))
-    path = write("in", {"a.jpg": PICTURE, "a.txt": labels, "data.yaml": f"names: [{', '.join(names)}]"})
+    path = write("in", {"a.jpg": IMAGE_CELL, "a.txt": labels, "data.yaml": f"names: [{', '.join(names)}]"})
 
     summary = add(path, "x", class_map={"Capacete": "helmet", "6": ""})
 
@@ -101,7 +105,7 @@ def test_a_misspelt_map_is_refused(root):
 
 
 def test_class_ids_without_names_are_never_guessed(root):
-    path = write("in", {"a.jpg": PICTURE, "a.txt": CAR + yolo_row(3, BOX)})
+    path = write("in", {"a.jpg": IMAGE_CELL, "a.txt": CAR + yolo_row(3, BOX)})
     for class_map in ({}, {"0": "fire"}):
         with pytest.raises(MircapsError, match=r"--map \d=person"):
             add(path, "x", class_map=class_map)
@@ -118,26 +122,26 @@ def test_the_map_names_an_id_that_the_class_list_lacks(root):
     assert (row["objects"]["category"], row["labelled_categories"]) == (["car", "bus"], ["bus", "car"])
 
 
-def test_a_licence_written_on_the_picture_itself_wins_too(root):
+def test_a_licence_written_on_the_image_itself_wins_too(root):
     labels = coco_json({"a.jpg": []}).replace('"width"', '"license": "CC-BY-NC-4.0", "width"')
-    add(write("in", {"a.jpg": PICTURE, "x.json": labels}), "x", license="CC0-1.0")
+    add(write("in", {"a.jpg": IMAGE_CELL, "x.json": labels}), "x", license="CC0-1.0")
 
     assert rows(root, "image")[0]["license"] == "CC-BY-NC-4.0"
 
 
 def test_each_export_in_one_tree_uses_its_own_class_list(root):
-    files = {"one/a.jpg": PICTURE, "one/a.txt": CAR, "one/classes.txt": "car"}
+    files = {"one/a.jpg": IMAGE_CELL, "one/a.txt": CAR, "one/classes.txt": "car"}
     add(write("in", files | {"two/b.jpg": jpeg(1), "two/b.txt": CAR, "two/classes.txt": "bird"}), "x")
 
     assert [row["objects"]["category"] for row in rows(root, "image")] == [["car"], ["bird"]]
 
 
 def test_a_label_never_crosses_to_a_namesake_in_another_split(root):
-    files = {"classes.txt": "car", "train/images/a.jpg": PICTURE, "valid/labels/a.txt": CAR}
+    files = {"classes.txt": "car", "train/images/a.jpg": IMAGE_CELL, "valid/labels/a.txt": CAR}
     summary = add(write("in", files | {"train/images/b.jpg": jpeg(1), "train/labels/b.txt": ""}), "x")
 
     assert [row["image_id"] for row in rows(root, "image")] == ["x/b"]
-    assert summary.counts == {"picture dropped: no label file": 1, "label skipped: its picture is missing": 1}
+    assert summary.counts == {"image dropped: no label file": 1, "label skipped: its image is missing": 1}
 
 
 def test_coco_files_of_two_splits_find_their_own_namesakes(root):
@@ -150,7 +154,7 @@ def test_coco_files_of_two_splits_find_their_own_namesakes(root):
     assert found == {jpeg(0): ["car"], jpeg(1): ["bus"]}
 
 
-def test_a_pictures_own_licence_wins_over_the_option(root):
+def test_an_images_own_licence_wins_over_the_option(root):
     coco = json.loads(coco_json({"a.jpg": [], "b.jpg": []}))
     coco["licenses"] = [{"id": 3, "url": "http://creativecommons.org/licenses/by-nc-nd/2.0/", "name": "Attribution"}]
     coco["images"][0]["license"] = 3
@@ -176,14 +180,14 @@ def test_our_own_layout_reads_back_whole(root):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.txt": CAR}, "Found no pictures"),
-        ({"a.jpg": PICTURE, "a.txt": "0 20 16 24 16", "classes.txt": "car"}, "hold pixels"),
-        ({"a.jpg": PICTURE, "a.txt": "A car with 4 wheels."}, "--format images"),
-        ({"a.jpg": PICTURE, "a.txt": CAR, "data.yaml": "names: [car"}, "not valid YAML"),
-        ({"a.jpg": PICTURE, "a.txt": CAR, "data.yaml": "names: " + "[" * 5000}, "nests deeper"),
-        ({"a.jpg": PICTURE, "a.json": coco_json({"a.jpg": [("car", BOX)]})[:-20]}, "not valid COCO JSON"),
-        ({"a.jpg": PICTURE, "instances.json": ""}, "is empty"),
-        ({"a.jpg": b"<html>"}, "1 x picture dropped: unreadable"),
+        ({"a.txt": CAR}, "Found no images"),
+        ({"a.jpg": IMAGE_CELL, "a.txt": "0 20 16 24 16", "classes.txt": "car"}, "hold pixels"),
+        ({"a.jpg": IMAGE_CELL, "a.txt": "A car with 4 wheels."}, "--format images"),
+        ({"a.jpg": IMAGE_CELL, "a.txt": CAR, "data.yaml": "names: [car"}, "not valid YAML"),
+        ({"a.jpg": IMAGE_CELL, "a.txt": CAR, "data.yaml": "names: " + "[" * 5000}, "nests deeper"),
+        ({"a.jpg": IMAGE_CELL, "a.json": coco_json({"a.jpg": [("car", BOX)]})[:-20]}, "not valid COCO JSON"),
+        ({"a.jpg": IMAGE_CELL, "instances.json": ""}, "is empty"),
+        ({"a.jpg": b"<html>"}, "1 x image dropped: unreadable"),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(root, files, message):
@@ -192,7 +196,7 @@ def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(root, files, 
 
 
 @pytest.mark.parametrize(
-    ("name", "format", "pictures", "boxes"),
+    ("name", "format", "images", "boxes"),
     [
         ("coco", "coco", 120, 1224),
         ("coco_panoptic", "coco", 2, 47),
@@ -203,10 +207,10 @@ def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(root, files, 
         ("traffic_cctv", "yolo", 12, 146),
     ],
 )
-def test_real_folders_come_in_whole(root, shared_data, name, format, pictures, boxes):
+def test_real_folders_come_in_whole(root, shared_data, name, format, images, boxes):
     summary = add(shared_data / name, name)
 
-    assert (summary.format, summary.pictures, summary.boxes) == (format, pictures, boxes)
+    assert (summary.format, summary.images, summary.boxes) == (format, images, boxes)
     assert set(summary.counts) <= {"box dropped: marks a crowd"}
 
 
@@ -267,7 +271,7 @@ def test_a_roboflow_uploaders_licence_is_only_mentioned_in_coco_too(root):
     name = "a_jpg.rf.82be351019b363a690c1f9394144c4d9.jpg"
     licence = {"url": "https://creativecommons.org/licenses/by/4.0/", "name": "CC BY 4.0"}
 
-    summary = add(write("in", {name: PICTURE, "_annotations.coco.json": licensed(licence, name)}), "x")
+    summary = add(write("in", {name: IMAGE_CELL, "_annotations.coco.json": licensed(licence, name)}), "x")
 
     assert rows(root, "image")[0]["license"] == "unknown"
     assert "The uploader states 'CC-BY-4.0'" in " ".join(summary.notes)
@@ -280,18 +284,18 @@ def test_a_roboflow_uploaders_licence_is_only_mentioned_in_coco_too(root):
         {"all.json": coco_json({"train/0.jpg": [("bus", BOX)], "val/0.jpg": [("car", BOX)]})},
     ],
 )
-def test_the_boxes_of_an_absent_picture_never_land_on_its_namesake(root, labels):
-    add(write("in", labels | {"val/0.jpg": PICTURE}), "x")
+def test_the_boxes_of_an_absent_image_never_land_on_its_namesake(root, labels):
+    add(write("in", labels | {"val/0.jpg": IMAGE_CELL}), "x")
     assert rows(root, "image")[0]["objects"]["category"] == ["car"]
 
     with pytest.raises(MircapsError, match=r"0\.jpg could be"):
-        add(write("flat", labels | {"0.jpg": PICTURE}), "y")
+        add(write("flat", labels | {"0.jpg": IMAGE_CELL}), "y")
 
 
-def test_a_coco_list_of_pictures_without_annotations_labels_nothing(root):
+def test_a_coco_list_of_images_without_annotations_labels_nothing(root):
     listing = json.loads(coco_json({"a.jpg": [("car", BOX)], "b.jpg": []}))
     del listing["annotations"]
-    files = {"a.jpg": PICTURE, "b.jpg": jpeg(1), "image_info.json": json.dumps(listing)}
+    files = {"a.jpg": IMAGE_CELL, "b.jpg": jpeg(1), "image_info.json": json.dumps(listing)}
 
     add(write("in", files | {"labels.json": coco_json({"a.jpg": [("car", BOX)]})}), "x")
 
@@ -303,7 +307,7 @@ def test_a_coco_list_of_pictures_without_annotations_labels_nothing(root):
 @pytest.mark.parametrize(
     "given", [{"new.json": coco_json({"a.jpg": [("bus", BOX)]})}, {"a.txt": CAR, "classes.txt": "bus"}]
 )
-def test_labels_that_are_given_take_the_place_of_those_beside_the_pictures(root, inside, given):
+def test_labels_that_are_given_take_the_place_of_those_beside_the_images(root, inside, given):
     add(write("in", LAYOUTS[inside]), "x", labels=write("corrected", given))
 
     assert rows(root, "image")[0]["objects"]["category"] == ["bus"]
@@ -311,7 +315,7 @@ def test_labels_that_are_given_take_the_place_of_those_beside_the_pictures(root,
 
 @pytest.mark.parametrize(("names", "ids"), [("car\nbus", (1, 2)), ("1 car\n2 bus", (0, 1))])
 def test_class_ids_that_are_one_off_their_list_are_refused(root, names, ids):
-    files = {"a.jpg": PICTURE, "a.txt": "".join(yolo_row(number, BOX) for number in ids), "classes.txt": names}
+    files = {"a.jpg": IMAGE_CELL, "a.txt": "".join(yolo_row(number, BOX) for number in ids), "classes.txt": names}
 
     with pytest.raises(MircapsError, match="one off"):
         add(write("in", files), "x")
@@ -321,13 +325,13 @@ def test_what_is_passed_over_in_a_tree_is_counted(root):
     summary = add(write("in", LAYOUTS["paper"] | {"mine/b.jpg": jpeg(1), "more.zip": b"PK"}), "x")
 
     assert summary.counts == {
-        "picture dropped: outside the paper's layout": 1,
+        "image dropped: outside the paper's layout": 1,
         "file skipped: an archive inside the input": 1,
     }
 
 
-def test_boxes_of_a_resized_picture_are_scaled_whatever_the_box_frame(root):
-    files = {"a.jpg": PICTURE, "a.xml": voc_xml([("car", [side * 2 for side in BOX])], size=(192, 128))}
+def test_boxes_of_a_resized_image_are_scaled_whatever_the_box_frame(root):
+    files = {"a.jpg": IMAGE_CELL, "a.xml": voc_xml([("car", [side * 2 for side in BOX])], size=(192, 128))}
 
     add(write("in", files), "x", box_frame="stored")
 

@@ -10,7 +10,7 @@ from mircaps_fetch.tree import open_tree
 from tests.builders import coco_json, jpeg, rows, voc_xml, write, yolo_row
 from tests.fetch.labels.tool_exports import BOX, TENSORFLOW_CSV, cvat, labelme, studio, studio_result
 
-PICTURE = jpeg(0, red=BOX)
+IMAGE_CELL = jpeg(0, red=BOX)
 CAR = yolo_row(0, BOX).strip()
 SKIPPED = {"result": [], "was_cancelled": True}
 
@@ -42,32 +42,32 @@ EXPORTS = {
 @pytest.mark.parametrize("export", EXPORTS)
 def test_every_tools_export_gives_the_same_box(tmp_path, export):
     report = Report()
-    with open_tree([("", write(tmp_path, EXPORTS[export] | {"a.jpg": PICTURE}))], tmp_path, report) as members:
+    with open_tree([("", write(tmp_path, EXPORTS[export] | {"a.jpg": IMAGE_CELL}))], tmp_path, report) as members:
         labelled = read_labels(members, report)
 
-    ((box,),) = (picture.boxes for picture in labelled.pictures)
+    ((box,),) = (image.boxes for image in labelled.images)
     across, down = (96, 64) if labelled.format == "yolo" else (1, 1)
     assert (box.x1 * across, box.y1 * down, box.x2 * across, box.y2 * down) == pytest.approx((8, 8, 32, 24))
     assert (labelled.format, box.class_name, box.dropped, report.counts) == (export.split()[0], "car", "", {})
 
 
-def test_a_picture_that_an_export_leaves_out_stays_without_labels(root):
+def test_an_image_that_an_export_leaves_out_stays_without_labels(root):
     labels = write(".", {"boxes.csv": TENSORFLOW_CSV + "c.jpg,96,64,,,,,\nd.jpg,96,64,car,1,1,9,9"}) / "boxes.csv"
 
-    summary = add(write("in", {"a.jpg": PICTURE, "b.jpg": jpeg(1), "c.jpg": jpeg(2)}), "x", labels=labels)
+    summary = add(write("in", {"a.jpg": IMAGE_CELL, "b.jpg": jpeg(1), "c.jpg": jpeg(2)}), "x", labels=labels)
 
     found = [(row["objects"]["bbox"], row["labelled_categories"]) for row in rows(root, "image")]
     assert found == [([list(BOX)], ["car"]), ([], []), ([], ["car"])]
     assert summary.counts == {
-        "label skipped: its picture is missing": 1,
-        "picture kept without labels: the label file has none for it": 1,
+        "label skipped: its image is missing": 1,
+        "image kept without labels: the label file has none for it": 1,
     }
 
 
 def test_a_shape_without_an_area_is_counted_and_keeps_its_place(root):
     shapes = '<points label="nose" points="1,1"/><box label="car" xtl="8" ytl="8" xbr="32" ybr="24"/>'
     path = write(
-        "in", {"a.jpg": PICTURE, "x.xml": cvat(shapes), "r.csv": "file_name,box_index,caption\na.jpg,1,A car."}
+        "in", {"a.jpg": IMAGE_CELL, "x.xml": cvat(shapes), "r.csv": "file_name,box_index,caption\na.jpg,1,A car."}
     )
 
     summary = add(path, "x", region_captions=path / "r.csv")
@@ -79,13 +79,13 @@ def test_a_shape_without_an_area_is_counted_and_keeps_its_place(root):
 def test_a_table_that_holds_no_boxes_is_no_label_file(root):
     tables = {"r.csv": "image,class,x1,y1,x2,y2,caption\na.jpg,car,8,8,32,24,A car.", "facts.csv": "a.jpg,a,b,c,d,e"}
 
-    assert add(write("in", tables | {"a.jpg": PICTURE, "empty.csv": ""}), "x").format == "images"
+    assert add(write("in", tables | {"a.jpg": IMAGE_CELL, "empty.csv": ""}), "x").format == "images"
 
 
 def test_a_caption_about_labels_is_not_taken_for_label_studios_export(root):
     table = "file_name,caption,original_width\na.jpg,Wine labels on bottles.,96"
 
-    assert add(write("in", {"a.jpg": PICTURE, "meta.csv": table}), "x", captions="in/meta.csv").format == "images"
+    assert add(write("in", {"a.jpg": IMAGE_CELL, "meta.csv": table}), "x", captions="in/meta.csv").format == "images"
 
 
 POSES = "".join(f"0 {x} .5 .2 .3 {x - 0.05} .4 {x + 0.08} .6\n" for x in (0.3, 0.5, 0.7))
@@ -96,7 +96,7 @@ POSES = "".join(f"0 {x} .5 .2 .3 {x - 0.05} .4 {x + 0.08} .6\n" for x in (0.3, 0
     [
         ({"x.xml": '<annotations><track id="0"><box frame="0"/></track></annotations>'}, '"CVAT for images"'),
         ({"x.xml": cvat()[:-30]}, "not valid XML"),
-        ({"x.xml": cvat(name="other.jpg")}, "lists none of the pictures"),
+        ({"x.xml": cvat(name="other.jpg")}, "lists none of the images"),
         ({"x.json": json.dumps([{"label": [{"original_width": 9, "rectanglelabels": []}]}])}, "JSON-MIN"),
         ({"x.csv": 'image,label\na.jpg,"[{""original_width"": 9, ""rectanglelabels"": []}]"'}, "JSON-MIN or CSV"),
         ({"x.json": json.dumps([{"image": "a.jpg", "annotations": [{"coordinates": {}}]}])}, "Create ML"),
@@ -115,16 +115,16 @@ POSES = "".join(f"0 {x} .5 .2 .3 {x - 0.05} .4 {x + 0.08} .6\n" for x in (0.3, 0
 )
 def test_labels_that_would_be_lost_or_misread_are_refused(root, files, message):
     with pytest.raises(MircapsError, match=message):
-        add(write("in", files | {"a.jpg": PICTURE}), "x")
+        add(write("in", files | {"a.jpg": IMAGE_CELL}), "x")
 
 
 def test_labels_that_are_given_must_label_something(root):
-    with pytest.raises(MircapsError, match="holds no labels of these pictures"):
-        add(write("in", {"a.jpg": PICTURE}), "x", labels=write("given", {"other.txt": CAR}))
+    with pytest.raises(MircapsError, match="holds no labels of these images"):
+        add(write("in", {"a.jpg": IMAGE_CELL}), "x", labels=write("given", {"other.txt": CAR}))
 
 
 @pytest.mark.parametrize(("setting", "width"), [("kpt_shape: [2, 2]", 0.2), ("task: segment", 0.18)])
 def test_the_yaml_file_settles_whether_long_rows_are_poses(root, setting, width):
-    add(write("in", {"a.jpg": PICTURE, "a.txt": POSES, "data.yaml": f"names: [car]\n{setting}"}), "x")
+    add(write("in", {"a.jpg": IMAGE_CELL, "a.txt": POSES, "data.yaml": f"names: [car]\n{setting}"}), "x")
 
     assert rows(root, "image")[0]["objects"]["bbox"][0][2] == pytest.approx(width * 96, abs=0.01)

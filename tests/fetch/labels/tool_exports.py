@@ -1,4 +1,4 @@
-"""One picture with one car at BOX, as each labelling tool writes it."""
+"""One image with one car at BOX, as each labelling tool writes it."""
 
 import json
 

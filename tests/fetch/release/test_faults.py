@@ -17,7 +17,7 @@ CATEGORY_OF_COLOUR = {"red": "smoke", "green": "fire", "blue": "fire"}
 
 
 def dfire_release(named, *, smoke=11_865, fire=14_692):
-    """The miniature, and one crowded picture that brings the counts up to the owner's."""
+    """The miniature, and one crowded image that brings the counts up to the owner's."""
     files = release_files(sources.dfire(), named=named)
     top = "MIRCaps/datasets/2_DFire"
     classes = [CATEGORIES.index(named("smoke"))] * (smoke - 2) + [CATEGORIES.index(named("fire"))] * (fire - 2)
@@ -43,7 +43,7 @@ def test_swapped_fire_and_smoke_are_corrected_and_their_captions_marked(world, r
     for colour, _, row in regions(root):
         assert row["category"] == CATEGORY_OF_COLOUR[colour]
         assert row["caption_info"][0]["note"].endswith(f"has this {row['category']} as {SWAP[row['category']]}")
-    # A picture with both was prompted with both, and one with neither with neither.
+    # An image with both was prompted with both, and one with neither with neither.
     assert marked(root, "dfire") == {("AoF00001", True): 6, ("WEB00002", True): 2, ("WEB00002", False): 2}
     assert summary.counts["box corrected: smoke, where the release has fire"] == 11_865
     assert summary.counts["caption marked: prompted with the wrong class"] == 10
@@ -64,7 +64,7 @@ def test_counts_that_fit_neither_way_change_nothing_and_are_said_to(world, root)
 
 def test_the_swap_is_found_for_upstream_boxes_too(world, root, tmp_path):
     offer_release(world, dfire_release(SWAP.get, smoke=1_186, fire=1_469))
-    with pytest.raises(FetchIncomplete, match="1 of the 4 pictures"):  # the crowded one is not upstream
+    with pytest.raises(FetchIncomplete, match="1 of the 4 images"):  # the crowded one is not upstream
         fetch("dfire", archives=sources.dfire().save(tmp_path))
     assert rightly_joined(root) == 4
     assert all(row["category"] == CATEGORY_OF_COLOUR[colour] for colour, _, row in regions(root))
@@ -78,7 +78,7 @@ def test_dfire_ids_that_were_never_unified_are_smoke_and_fire(world, root):
     assert all(row["category"] == CATEGORY_OF_COLOUR[colour] for colour, _, row in regions(root))
 
 
-@pytest.mark.parametrize("how", [{"pictures": True}, {}])
+@pytest.mark.parametrize("how", [{"images": True}, {}])
 def test_fgvc_boxes_with_id_0_are_aircraft(world, root, how):
     mini = sources.fgvc_aircraft()
     files = release_files(mini, named=lambda _: "person", **how)

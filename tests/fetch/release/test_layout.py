@@ -51,7 +51,7 @@ def test_any_packing_gives_the_same_source(world, root, tmp_path, packing, on_di
 
     holdings = fetch("ppe", release=copy).outcomes["ppe"].holdings
 
-    assert (holdings.pictures, holdings.captions, rightly_joined(root)) == (2, 4, 3)
+    assert (holdings.images, holdings.captions, rightly_joined(root)) == (2, 4, 3)
     assert not world.asked("zenodo.org" if on_disk else "code.zip")
     left = [path.name for path in (root / "downloads").rglob("*.*") if path.suffix != ".json"]
     assert left == (["release.tar.gz"] if (packing, on_disk) == ("one tar", False) else [])
@@ -71,7 +71,7 @@ def test_only_the_chosen_source_is_read_out_of_a_shared_zip(world):
 
 
 @pytest.mark.parametrize("upstream", [False, True])
-def test_labels_that_lie_between_the_pictures_cost_few_of_zenodos_requests(world, upstream):
+def test_labels_that_lie_between_the_images_cost_few_of_zenodos_requests(world, upstream):
     shots = [sources.shot(f"p{number}", [(0, "fire")]) for number in range(150)]
     mini = sources.Miniature("forest_fire", shots, sources.forest_fire().files)
     mini.files = dict.fromkeys(mini.files, zipped(sources.yolo_files(shots, "{kind}", ("",))))
@@ -92,17 +92,17 @@ def test_a_shared_archive_that_had_to_be_fetched_whole_stays_until_its_last_sour
     assert world.file_bytes == 0 and not (root / "downloads").exists()
 
 
-def test_upstream_leaves_the_releases_pictures_on_zenodo(world):
+def test_upstream_leaves_the_releases_images_on_zenodo(world):
     sources.forest_fire().offer(world)
     world.offer(RECORD, {"6_Forest_Fire.zip": zipped(FOREST | BALLAST)})
     fetch("forest_fire", upstream=True)
     assert world.file_bytes < 60_000
 
 
-def test_a_release_without_a_sources_pictures_sends_us_to_its_host(world, root):
+def test_a_release_without_a_sources_images_sends_us_to_its_host(world, root):
     mini = sources.hardhat_vest()
-    mini.offer(world), offer_release(world, release_files(mini, pictures=False))
-    assert fetch("hardhat_vest").outcomes["hardhat_vest"].holdings.pictures == 2
+    mini.offer(world), offer_release(world, release_files(mini, images=False))
+    assert fetch("hardhat_vest").outcomes["hardhat_vest"].holdings.images == 2
     assert world.asked("kaggle")
 
 
@@ -156,7 +156,7 @@ def test_the_check_reports_layout_headers_and_links_without_the_data(world, root
 
     assert report.failed == ["mcships"] and not world.refusals
     text = str(report)
-    assert "ppe: 12_ppe_global_captions.csv, 12_ppe_region_captions.csv; 2 pictures, 2 label files" in text
+    assert "ppe: 12_ppe_global_captions.csv, 12_ppe_region_captions.csv; 2 images, 2 label files" in text
     assert "starts: image_name,box_index,category,caption" in text and "index=boxindex" in text
     assert "needs you" in text and "D-Fire.zip takes a browser" in text
     assert ROBOFLOW_KEY not in text and str(tmp_path.parent) not in text

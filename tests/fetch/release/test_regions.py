@@ -176,7 +176,7 @@ def test_whatever_the_authors_order_and_filter_no_caption_lands_on_another_box(w
         mini,
         start=seed % 2,
         order=lambda things: draw.sample(things, max(0, len(things) - (draw.random() < 0.3))),
-        pictures=False,
+        images=False,
         labels=seed % 4 == 1,
         key="corners" if seed == 7 else "box_index",
     )

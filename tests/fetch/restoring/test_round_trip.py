@@ -45,12 +45,12 @@ def fetch_and_publish(world, theirs, *names):
 
 
 def everything(root, config):
-    """Every row with its split, and with the bytes of its pictures in place of their paths."""
+    """Every row with its split, and with the bytes of its images in place of their paths."""
     folder, found = read_folder(root), []
     for _, shard in folder.manifest.shards(config):
         for row in folder.read(shard.file).to_pylist():
-            pictures = {name: sha256_of(row[name]["path"]) for name in ("image", "context") if name in row}
-            found.append(row | pictures | {"split": shard.split})
+            images = {name: sha256_of(row[name]["path"]) for name in ("image", "context") if name in row}
+            found.append(row | images | {"split": shard.split})
     return found
 
 
@@ -85,14 +85,14 @@ def test_region_captions_find_their_boxes_whatever_the_order_and_losses_are_coun
     files = {f"JPEGImages/{first.stem}.jpg": jpeg(7, SIZE), f"JPEGImages/{second.stem}.jpg": second.data}
     files |= {f"Annotations/{shot.stem}.xml": voc_xml(boxes, SIZE) for shot in ships.shots}
 
-    with pytest.raises(FetchIncomplete, match="1 of its 2 restricted pictures were not found") as failure:
+    with pytest.raises(FetchIncomplete, match="1 of its 2 restricted images were not found") as failure:
         fetch(release=VERSION, accept_license=True, archives=write(tmp_path / "copy", files))
 
     assert failure.value.result.outcomes["mcships"].summary.counts == {
         CHANGED: 1,
         BOX_LOST: 1,
         "caption kept aside: its box was not restored": 2,
-        "caption kept aside: its picture was not restored": 4,
+        "caption kept aside: its image was not restored": 4,
     }
     assert rightly_joined(root) == 1 and not world.requests
     assert f"This one is {moved.colour}." in [row["text"] for row in stored(root, "mcships", "unmatched")]
@@ -154,7 +154,7 @@ def test_an_old_version_honours_later_takedowns_and_a_new_one_needs_no_host(hub,
     assert not world.requests
 
 
-def test_own_sources_deep_pictures_and_leaks_come_back_and_twins_stay_restricted(root, theirs, tmp_path):
+def test_own_sources_deep_images_and_leaks_come_back_and_duplicates_stay_restricted(root, theirs, tmp_path):
     add_source(theirs, "private", 100, 2, licence=None)
     add_source(theirs, "mine", 0, 12, files={"images/p0.jpg": copy_of(100)})
     deep = Image.fromarray(np.linspace(0, 60_000, 64 * 96).reshape(64, 96).astype(np.uint16))
@@ -162,16 +162,16 @@ def test_own_sources_deep_pictures_and_leaks_come_back_and_twins_stay_restricted
     held_out = next(
         row for row in stored(theirs, "mine", "images") if row["split"] != "train" and row["file_name"] != "p0.jpg"
     )
-    twin = encoded(
+    duplicate = encoded(
         Image.open(io.BytesIO(next(theirs.glob(f"datasets/*mine/images/{held_out['file_name']}")).read_bytes())),
         quality=60,
     )
-    add(write(tmp_path / "twins", {"p0.jpg": twin}), "unshared", license="CC0-1.0", root=theirs)
+    add(write(tmp_path / "twins", {"p0.jpg": duplicate}), "unshared", license="CC0-1.0", root=theirs)
     publish(REPO, "1.0.0", include="mine", dry_run=True, out=tmp_path / "staged", root=theirs)
 
     done = mircaps("fetch", "--release", tmp_path / "staged")
 
-    assert done.returncode == 0 and "1  picture not restored" in done.stdout, done.stderr
+    assert done.returncode == 0 and "1  image not restored" in done.stdout, done.stderr
     for config in CONFIGS:
         wanted = [row for row in everything(theirs, config) if row["source"] == "mine" and row["image_id"] != "mine/p0"]
         assert everything(root, config) == wanted
@@ -240,7 +240,7 @@ def test_a_takedown_in_a_publishers_own_source_does_not_block_its_next_version(r
         fetch(release=theirs.parent / "1.1.0")
 
 
-def test_a_publishers_takedown_spares_another_picture_of_the_same_name(root, theirs):
+def test_a_publishers_takedown_spares_another_image_of_the_same_name(root, theirs):
     add_source(theirs, "ppe", 0, 1)
     add_source(theirs, "mine", 10, 2)
     exclude(["mine/p0"], theirs)

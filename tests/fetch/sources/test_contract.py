@@ -17,10 +17,10 @@ MINIATURES = {name: miniature(name) for name in SOURCES}
 
 
 def check_contract(root, names=SOURCES):
-    pictures, boxes = rows(root, "image"), rows(root, "region")
+    images, boxes = rows(root, "image"), rows(root, "region")
     for name in names:
         mini, released = MINIATURES[name], name in IN_PAPER
-        facts, own = CATALOGUE[name], {row["file_name"]: row for row in pictures if row["source"] == name}
+        facts, own = CATALOGUE[name], {row["file_name"]: row for row in images if row["source"] == name}
         assert sorted(own) == sorted(shot.name for shot in mini.captioned), name
         for shot in mini.captioned:
             row = own[shot.name]
@@ -41,7 +41,7 @@ def check_contract(root, names=SOURCES):
             colour = colour_of(row["image"])
             assert row["captions"] == [f"This one is {colour}.", f"Its colour is {colour}."], name
         assert not stored(root, name, "unmatched")
-    licences = {row["file_name"][-8:]: row["license"] for row in pictures if row["source"] == "coco2014"}
+    licences = {row["file_name"][-8:]: row["license"] for row in images if row["source"] == "coco2014"}
     assert licences == {"0009.jpg": "CC-BY-NC-SA-2.0", "0025.jpg": "CC-BY-2.0", "1146.jpg": "CC-BY-NC-SA-2.0"}
     assert not verify(root).problems
 

@@ -14,7 +14,7 @@ from mircaps_core.catalogue import CATALOGUE
 from mircaps_fetch import FetchIncomplete, add, fetch
 from mircaps_fetch.sources.dfs_fire_smoke import paper_name
 from mircaps_fetch.tree import Member
-from tests.builders import encoded, jpeg, picture, rows, write
+from tests.builders import encoded, jpeg, make_image, rows, write
 from tests.standins import sources
 from tests.standins.sources import exported, offer_release, regions, release_files, shot, stored, yolo_files, zipped
 
@@ -28,7 +28,7 @@ def excerpts(shared_data):
 
 @pytest.fixture
 def fetch_files(tmp_path):
-    """Fetch a source from these files, with a release that names these pictures."""
+    """Fetch a source from these files, with a release that names these images."""
 
     def run(source, files, names, region_rows=()):
         prefix = f"{CATALOGUE[source].folder}/{CATALOGUE[source].folder.lower()}"
@@ -42,7 +42,7 @@ def fetch_files(tmp_path):
     return run
 
 
-def boxes_by_picture(root, source):
+def boxes_by_image(root, source):
     found = {}
     for box in stored(root, source, "boxes"):
         bbox = [box[side] for side in ("x", "y", "width", "height")]
@@ -62,7 +62,7 @@ def test_fgvc_corners_count_from_one_and_its_strip_is_hidden(fetch_files, excerp
 
     fetch_files("fgvc_aircraft", files, [f"{stem}.jpg" for stem in stems], ["1025794.jpg,1,A plane."])
 
-    assert boxes_by_picture(root, "fgvc_aircraft") == {
+    assert boxes_by_image(root, "fgvc_aircraft") == {
         "1025794": [("aircraft", [2, 143, 996, 288])],
         "0582363": [("aircraft", [0, 143, 993, 283])],
     }
@@ -74,7 +74,7 @@ def test_fgvc_corners_count_from_one_and_its_strip_is_hidden(fetch_files, excerp
 
 
 @pytest.mark.parametrize("copy_comes_first", [False, True])
-def test_fgvcs_strip_is_hidden_in_a_users_copy_and_in_no_other_picture(fetch_files, root, tmp_path, copy_comes_first):
+def test_fgvcs_strip_is_hidden_in_a_users_copy_and_in_no_other_image(fetch_files, root, tmp_path, copy_comes_first):
     plane = jpeg(0)
     own = {"plane.jpg": plane, "other.jpg": jpeg(1), "classes.txt": "aircraft"}
     own |= dict.fromkeys(["plane.txt", "other.txt"], "0 0.5 0.5 1 1")
@@ -116,7 +116,7 @@ def test_dfire_class_0_is_smoke_and_its_defective_rows_are_counted(fetch_files, 
 
     outcome = fetch_files("dfire", files, [name.rpartition("/")[2] for name in files if name.endswith("jpg")])
 
-    assert {boxes[0][0] for boxes in boxes_by_picture(root, "dfire").values()} == {"smoke"}
+    assert {boxes[0][0] for boxes in boxes_by_image(root, "dfire").values()} == {"smoke"}
     assert outcome.summary.counts["box dropped: zero size"] == empty > 0
     assert outcome.summary.counts["box clipped to the frame"] == len(defective) - empty > 0
 
@@ -132,7 +132,7 @@ def test_crowdhuman_masks_are_neither_people_nor_heads(fetch_files, excerpts, ro
 
     outcome = fetch_files("crowdhuman", files, ["283554_35288000868e92d4.jpg", "1_a.jpg"])
 
-    found = boxes_by_picture(root, "crowdhuman")
+    found = boxes_by_image(root, "crowdhuman")
     assert [category for category, _ in found["283554_35288000868e92d4"]] == ["person", "head"] * len(people)
     assert found["283554_35288000868e92d4"][0] == ("person", [1330, 317, 418, 1356 - 317])
     assert found["1_a"] == [("person", [0, 0, 35, 64])]
@@ -149,7 +149,7 @@ def test_cub_photos_get_their_own_boxes_and_species(fetch_files, shared_data, tm
 
     fetch_files("cub", {}, names.values())
 
-    found, facts = boxes_by_picture(root, "cub"), metadata(root, "cub")
+    found, facts = boxes_by_image(root, "cub"), metadata(root, "cub")
     assert len(found) == len(names) == 15
     for number, name in names.items():
         expected = [float(value) for value in tables["bounding_boxes.txt"][number].split()]
@@ -162,17 +162,17 @@ def test_cub_tables_are_joined_by_id_and_a_box_that_overruns_is_clipped(fetch_fi
     files = {path.name: path.read_bytes() for path in (excerpts / "cub").glob("*.txt")}
     path = dict(line.split() for line in files["images.txt"].decode().splitlines())["47"]
     sizes = {row[0]: row[1:] for row in csv.reader((excerpts / "cub/image_sizes.csv").read_text().splitlines())}
-    files[f"images/{path}"] = encoded(picture(1, tuple(map(int, sizes[path]))).convert("L"))
+    files[f"images/{path}"] = encoded(make_image(1, tuple(map(int, sizes[path]))).convert("L"))
     files[f"images/{path[:-4]}_rgb.jpg"] = jpeg(2)
 
     outcome = fetch_files("cub", files, [path.rpartition("/")[2]])
 
-    (((_, (x, _, width, _)),),) = boxes_by_picture(root, "cub").values()
+    (((_, (x, _, width, _)),),) = boxes_by_image(root, "cub").values()
     assert x + width == 500
     assert outcome.summary.counts["box clipped to the frame"] == 1
 
 
-def test_coco_keeps_four_classes_and_each_picture_its_licence(fetch_files, excerpts, root):
+def test_coco_keeps_four_classes_and_each_image_its_licence(fetch_files, excerpts, root):
     text = (excerpts / "coco2014/instances_val2014_excerpt.json").read_text()
     dataset = json.loads(text)
     files = {
@@ -191,7 +191,7 @@ def test_coco_keeps_four_classes_and_each_picture_its_licence(fetch_files, excer
     assert {row["file_name"]: row["license"] for row in stored(root, "coco2014", "images")} == {
         each["file_name"]: licences[each["license"]] for each in images
     }
-    assert outcome.summary.counts["picture left out: the release has no captions for it"] == 17 - len(images) > 0
+    assert outcome.summary.counts["image left out: the release has no captions for it"] == 17 - len(images) > 0
 
 
 @pytest.mark.parametrize(("source", "categories"), [("ppe", ["helmet", "vest"]), ("cq_fire_smoke", ["fire", "smoke"])])
@@ -206,7 +206,7 @@ def test_real_roboflow_names_stay_as_they_are(fetch_files, excerpts, root, sourc
 
     fetch_files(source, files, names)
 
-    found = {stem: [category for category, _ in boxes] for stem, boxes in boxes_by_picture(root, source).items()}
+    found = {stem: [category for category, _ in boxes] for stem, boxes in boxes_by_image(root, source).items()}
     assert found == {name[:-4]: categories for name in names}
 
 
@@ -225,7 +225,7 @@ def test_vehicle_orientation_ids_follow_the_set(fetch_files, excerpts, root, dir
 
     fetch_files("vehicle_orientation", files, [f"{stem}.jpg"])
 
-    assert [category for category, _ in boxes_by_picture(root, "vehicle_orientation")[stem]] == categories
+    assert [category for category, _ in boxes_by_image(root, "vehicle_orientation")[stem]] == categories
 
 
 def test_vehicle_orientation_takes_the_photos_if_the_release_names_those(world, root):
@@ -277,7 +277,7 @@ def test_dfs_names_that_collide_overwrite_nothing_and_take_no_captions(fetch_fil
     first, second, third = (row["file_name"] for row in stored(root, "dfs_fire_smoke", "images"))
     assert first.startswith("large_1-") and second.startswith("large_1-") and third == "large_2.jpg"
     assert [row["image_id"] for row in stored(root, "dfs_fire_smoke", "captions")] == ["dfs_fire_smoke/large_2"]
-    assert outcome.summary.counts["caption kept aside: several pictures have that name"] == 1
+    assert outcome.summary.counts["caption kept aside: several images have that name"] == 1
 
 
 REPEATING = ((0, 1, 2), (0, 1), (0,))
@@ -289,7 +289,7 @@ def fetch_virat(world, mini):
 
 
 def test_virat_frame_numbers_that_repeat_keep_every_frame_but_take_no_captions(world, root):
-    assert fetch_virat(world, sources.od_virat_tiny(REPEATING)).pictures == 6
+    assert fetch_virat(world, sources.od_virat_tiny(REPEATING)).images == 6
     assert {row["image_id"] for row in stored(root, "od_virat_tiny", "captions")} == {"od_virat_tiny/od_virat_tiny_2"}
 
 
@@ -305,7 +305,7 @@ def test_virat_frames_that_the_authors_numbered_anew_are_never_matched_by_number
     with pytest.raises(FetchIncomplete) as raised:
         fetch_virat(world, mini)
     outcome = raised.value.result.outcomes["od_virat_tiny"]
-    assert (outcome.state, outcome.holdings.pictures, outcome.holdings.captions) == ("incomplete", 6, 0)
+    assert (outcome.state, outcome.holdings.images, outcome.holdings.captions) == ("incomplete", 6, 0)
     assert "numbered the frames anew" in " ".join(outcome.summary.notes)
 
 

@@ -9,7 +9,7 @@ let item = 0, question = 0;
 let saving = Promise.resolve(), unsaved = 0, failed = false;
 const undoable = [];
 
-const pictureUrl = (number) => `picture?item=${items[number].key}`;
+const imageUrl = (number) => `image?item=${items[number].key}`;
 const isOpen = (number) => answers[number].includes(null);
 
 function showOnly(id) {
@@ -32,16 +32,16 @@ function showAnswers() {
 
 function showItem(number, asked = Math.max(0, answers[number].indexOf(null))) {
   [item, question] = [number, asked];
-  const picture = el("img", { src: pictureUrl(item), alt: "The picture to rate", draggable: false, onclick: toggleZoom });
-  picture.onerror = () => picture.replaceWith("This picture cannot be shown, so it cannot be rated. Press → to skip it.");
-  picture.onpointermove = ({ x, y }) => {
+  const image = el("img", { src: imageUrl(item), alt: "The image to rate", draggable: false, onclick: toggleZoom });
+  image.onerror = () => image.replaceWith("This image cannot be shown, so it cannot be rated. Press → to skip it.");
+  image.onpointermove = ({ x, y }) => {
     const frame = byId("stage").getBoundingClientRect();
-    picture.style.transformOrigin = `${((x - frame.x) / frame.width) * 100}% ${((y - frame.y) / frame.height) * 100}%`;
+    image.style.transformOrigin = `${((x - frame.x) / frame.width) * 100}% ${((y - frame.y) / frame.height) * 100}%`;
   };
-  byId("stage").replaceChildren(picture);
-  byId("place").textContent = `Item ${formatted(item + 1)} · captions of this ${items[item].level === "image" ? "picture" : "crop"}`;
+  byId("stage").replaceChildren(image);
+  byId("place").textContent = `Item ${formatted(item + 1)} · captions of this ${items[item].level === "image" ? "image" : "crop"}`;
   byId("captions").replaceChildren(...items[item].captions.map((caption) => el("li", { dir: "auto" }, caption)));
-  if (item + 1 < items.length) new Image().src = pictureUrl(item + 1);
+  if (item + 1 < items.length) new Image().src = imageUrl(item + 1);
   showOnly("rating");
   byId("rating").scrollTo(0, 0);
   showAnswers();
@@ -81,7 +81,7 @@ function record(number, asked, answer) {
 }
 
 function give(answer, asked = question) {
-  // Nobody can judge a picture that is not on the screen yet.
+  // Nobody can judge an image that is not on the screen yet.
   if (!byId("stage").querySelector("img")?.naturalWidth) return;
   const wasOpen = isOpen(item);
   undoable.push([item, asked, answers[item][asked]]);
@@ -131,7 +131,7 @@ function welcome() {
 const crops = items.filter((each) => each.level === "region").length;
 document.title = "mircaps review";
 byId("task").textContent =
-  `You will see ${counted(items.length - crops, "picture")} and ${counted(crops, "crop")}, ` +
+  `You will see ${counted(items.length - crops, "image")} and ${counted(crops, "crop")}, ` +
   `and answer ${questions.length} yes-or-no questions about the captions of each.`;
 byId("questions").append(
   ...questions.map(({ name, text }, number) => {

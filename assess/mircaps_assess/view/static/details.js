@@ -46,33 +46,33 @@ function objectEntry(object, number, terms) {
   return linked(entry, [number]);
 }
 
-function textPanel(picture, terms) {
+function textPanel(image, terms) {
   const phrase = ({ text, objects }) => (objects.length ? linked(el("span.phrase", {}, marked(text, terms)), objects) : el("span", {}, marked(text, terms)));
-  const origins = [...new Set(picture.captions.map((caption) => caption.origin))].filter(Boolean);
+  const origins = [...new Set(image.captions.map((caption) => caption.origin))].filter(Boolean);
   const facts = {
-    File: picture.file_name,
-    Size: `${picture.width} × ${picture.height}`,
-    Domain: picture.domain,
-    Licence: picture.license,
-    Credit: picture.attribution,
-    Metadata: picture.metadata !== "{}" && picture.metadata,
+    File: image.file_name,
+    Size: `${image.width} × ${image.height}`,
+    Domain: image.domain,
+    Licence: image.license,
+    Credit: image.attribution,
+    Metadata: image.metadata !== "{}" && image.metadata,
   };
-  const entries = picture.objects.map((object, number) => objectEntry(object, number, terms));
-  const hasText = (number) => picture.objects[number].captions.length > 0 || Boolean(picture.objects[number].description);
+  const entries = image.objects.map((object, number) => objectEntry(object, number, terms));
+  const hasText = (number) => image.objects[number].captions.length > 0 || Boolean(image.objects[number].description);
   const describedFirst = [...entries.keys()].sort((one, other) => hasText(other) - hasText(one));
   return el(
     "div.text", {},
-    picture.grounded.map(({ method, phrases }) => section("Grounded caption", method, el("p.grounded", { dir: "auto" }, phrases.map(phrase)))),
-    section("Captions", origins.join(", "), captionList(picture.captions, terms) ?? el("p.soft", {}, "None yet. mircaps caption writes them.")),
+    image.grounded.map(({ method, phrases }) => section("Grounded caption", method, el("p.grounded", { dir: "auto" }, phrases.map(phrase)))),
+    section("Captions", origins.join(", "), captionList(image.captions, terms) ?? el("p.soft", {}, "None yet. mircaps caption writes them.")),
     entries.length > 0 && section("Objects", formatted(entries.length), describedFirst.map((number) => entries[number])),
-    section("Picture", "", el("dl", {}, Object.entries(facts).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : [])))),
+    section("Image", "", el("dl", {}, Object.entries(facts).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : [])))),
   );
 }
 
 /** Fills the details pane. Whatever is hovered lights its objects, and so everything else that is linked to them. */
-function showDetails(picture, terms) {
-  const missing = () => stage.node.append(el("p.missing", {}, "This picture's file cannot be shown. Run: mircaps verify"));
-  const stage = new Stage(picture, missing), text = textPanel(picture, terms), pane = byId("picture");
+function showDetails(image, terms) {
+  const missing = () => stage.node.append(el("p.missing", {}, "This image's file cannot be shown. Run: mircaps verify"));
+  const stage = new Stage(image, missing), text = textPanel(image, terms), pane = byId("image");
   let pinned = [];
   const light = (numbers, spotlight = true) => {
     stage.light(numbers, spotlight);
@@ -80,7 +80,7 @@ function showDetails(picture, terms) {
       node.classList.toggle("lit", objectsOf(node).some((number) => numbers.includes(number)));
     }
   };
-  // A pointer that merely rests on the picture must not dim it.
+  // A pointer that merely rests on the image must not dim it.
   const follow = ({ target }) => (objectsOf(target).length ? light(objectsOf(target), pinned.length > 0 || text.contains(target)) : light(pinned));
   pane.onpointerover = follow;
   text.addEventListener("focusin", follow);
@@ -92,9 +92,9 @@ function showDetails(picture, terms) {
   };
   pane.replaceChildren(stage.node, text);
   byId("heading").replaceChildren(
-    el("b", {}, picture.image_id),
-    el("span.tag", {}, picture.split),
-    picture.leaks ? el("span.tag.warm", {}, "has a twin in train") : "",
+    el("b", {}, image.image_id),
+    el("span.tag", {}, image.split),
+    image.leaks ? el("span.tag.warm", {}, "has a near-duplicate in train") : "",
   );
-  byId("masks").parentNode.hidden = !picture.objects.some((object) => object.mask);
+  byId("masks").parentNode.hidden = !image.objects.some((object) => object.mask);
 }

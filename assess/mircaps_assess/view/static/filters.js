@@ -35,7 +35,7 @@ function showScoreFilter({ scores, score, histogram }, query) {
   const [low, high] = scores[score].span, step = (high - low) / histogram.length;
   const bar = (count, at) => {
     const [from, to] = [low + at * step, low + (at + 1) * step];
-    const node = el("i", { title: `${from.toFixed(2)} to ${to.toFixed(2)}: ${counted(count, "picture")}` });
+    const node = el("i", { title: `${from.toFixed(2)} to ${to.toFixed(2)}: ${counted(count, "image")}` });
     node.style.height = count ? `${Math.max(5, (100 * count) / Math.max(...histogram))}%` : 0;
     node.classList.toggle("out", to < (query.get("low") ?? low) || from > (query.get("high") ?? high));
     return node;

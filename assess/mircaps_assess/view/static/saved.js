@@ -1,5 +1,5 @@
 
-/** Pictures saved in this page. It answers as the server does (grid.py and words.py), for a sample. */
+/** Images saved in this page. It answers as the server does (grid.py and words.py), for a sample. */
 const dataset = (() => {
   const entries = new Map(PAGE.entries.map((entry) => [entry.card.image_id, entry]));
   const facets = Object.keys(PAGE.entries[0].facets);
@@ -68,12 +68,12 @@ const dataset = (() => {
       .slice((page - 1) * PAGE.pageSize, page * PAGE.pageSize)
       .map((entry) => ({ ...entry.card, caption: matches.get(entry) || entry.card.caption, score: entry.scores[score] }));
     const { categories, scores } = PAGE;
-    return { pictures: entries.size, total: found.length, categories, scores, page, counts, score, histogram, terms, cards };
+    return { images: entries.size, total: found.length, categories, scores, page, counts, score, histogram, terms, cards };
   }
 
   return {
     grid: async (query) => grid(query),
     details: async (id) => entries.get(id)?.details ?? Promise.reject(new Error(`This sample does not hold ${id}.`)),
-    pictureUrl: (id) => entries.get(id).url || "data:,",
+    imageUrl: (id) => entries.get(id).url || "data:,",
   };
 })();

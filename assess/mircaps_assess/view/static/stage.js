@@ -40,24 +40,24 @@ function maskPaths({ height, edges }) {
   return { area, rim };
 }
 
-/** A picture with its boxes and masks. The wheel zooms, dragging moves, and a double click shows all of it again. */
+/** An image with its boxes and masks. The wheel zooms, dragging moves, and a double click shows all of it again. */
 class Stage {
   static MOST_LABELS = 40;
 
-  constructor(picture, onMissing) {
-    const frame = [0, 0, picture.width, picture.height];
+  constructor(image, onMissing) {
+    const frame = [0, 0, image.width, image.height];
     const image = (small) =>
-      svg("image", { href: dataset.pictureUrl(picture.image_id, small), width: picture.width, height: picture.height, preserveAspectRatio: "none" });
+      svg("image", { href: dataset.imageUrl(image.image_id, small), width: image.width, height: image.height, preserveAspectRatio: "none" });
     const full = image(false);
     full.addEventListener("error", onMissing);
     this.frame = frame;
-    this.objects = picture.objects;
-    this.paths = picture.objects.map((object) => object.mask && maskPaths(object.mask));
-    this.shapes = picture.objects.map((object, number) => this.shape(object, number));
-    this.labels = picture.objects.map((object, number) => coloured(el("span.label", {}, object.category), number));
+    this.objects = image.objects;
+    this.paths = image.objects.map((object) => object.mask && maskPaths(object.mask));
+    this.shapes = image.objects.map((object, number) => this.shape(object, number));
+    this.labels = image.objects.map((object, number) => coloured(el("span.label", {}, object.category), number));
     this.holes = svg("g");
-    const area = (number) => picture.objects[number].bbox[2] * picture.objects[number].bbox[3];
-    this.largestFirst = [...picture.objects.keys()].sort((one, other) => area(other) - area(one));
+    const area = (number) => image.objects[number].bbox[2] * image.objects[number].bbox[3];
+    this.largestFirst = [...image.objects.keys()].sort((one, other) => area(other) - area(one));
     this.canvas = svg(
       "svg", {},
       image(true), full,
@@ -66,7 +66,7 @@ class Stage {
       this.largestFirst.map((number) => this.shapes[number]),
     );
     this.node = el("div.stage", {}, this.canvas, this.labels);
-    this.node.classList.toggle("crowded", picture.objects.length > Stage.MOST_LABELS);
+    this.node.classList.toggle("crowded", image.objects.length > Stage.MOST_LABELS);
     this.listen();
     this.show(frame);
     new ResizeObserver(() => this.placeLabels()).observe(this.node);
@@ -82,7 +82,7 @@ class Stage {
     return coloured(group, number);
   }
 
-  /** With `spotlight`, the rest of the picture is dimmed. */
+  /** With `spotlight`, the rest of the image is dimmed. */
   light(numbers, spotlight) {
     this.node.classList.toggle("lighting", spotlight && numbers.length > 0);
     for (const nodes of [this.shapes, this.labels]) {

@@ -3,7 +3,7 @@
 const address = () => new URLSearchParams(location.hash.slice(1));
 const FILTERS = [...Object.keys(FACET_TITLES), "q", "low", "high"];
 
-let result = null, shownQuery = null, shownPicture = null, latest = 0;
+let result = null, shownQuery = null, shownImage = null, latest = 0;
 
 function go(changes, replace = false) {
   const next = address();
@@ -27,7 +27,7 @@ function cardOf(card) {
     "a.card", { href: `#${link}`, title: id },
     el(
       "div.thumb", {},
-      el("img", { loading: "lazy", alt: "", src: dataset.pictureUrl(id, true), onerror: unreadable }),
+      el("img", { loading: "lazy", alt: "", src: dataset.imageUrl(id, true), onerror: unreadable }),
       svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "xMidYMid slice" }, boxes),
       card.score != null && el("span.badge", { title: "Its lowest score" }, card.score.toFixed(2)),
     ),
@@ -41,8 +41,8 @@ function cardOf(card) {
 
 function showGrid(query) {
   const pages = Math.max(1, Math.ceil(result.total / PAGE.pageSize));
-  const all = counted(result.pictures, "picture");
-  byId("total").textContent = result.total === result.pictures ? all : `${formatted(result.total)} of ${all}`;
+  const all = counted(result.images, "image");
+  byId("total").textContent = result.total === result.images ? all : `${formatted(result.total)} of ${all}`;
   byId("clear").hidden = !FILTERS.some((name) => query.has(name));
   if (document.activeElement !== byId("search")) byId("search").value = query.get("q") ?? "";
   byId("order").value = query.get("order") ?? "";
@@ -68,16 +68,16 @@ async function render() {
       [result, shownQuery] = [answer, String(query)];
       showGrid(query);
     }
-    const picture = id && (await dataset.details(id));
+    const image = id && (await dataset.details(id));
     if (turn !== latest) return;
     document.body.classList.toggle("open", Boolean(id));
-    if (picture) showDetails(picture, result.terms);
-    else byId("picture").replaceChildren();
+    if (image) showDetails(image, result.terms);
+    else byId("image").replaceChildren();
     for (const card of byId("grid").children) {
       card.classList.toggle("current", card.dataset.id === id);
-      if (card.dataset.id === (id ?? shownPicture)) card.scrollIntoView({ block: "nearest", inline: "center" });
+      if (card.dataset.id === (id ?? shownImage)) card.scrollIntoView({ block: "nearest", inline: "center" });
     }
-    shownPicture = id;
+    shownImage = id;
     showProblem("");
   } catch (error) {
     if (turn === latest) showProblem(error.message);
@@ -85,7 +85,7 @@ async function render() {
   if (turn === latest) document.body.ariaBusy = "false";
 }
 
-/** Goes to the next picture or page, or with -1 to the one before. */
+/** Goes to the next image or page, or with -1 to the one before. */
 async function step(direction) {
   const id = address().get("id"), page = result.page + direction;
   const neighbour = result.cards[result.cards.findIndex((card) => card.image_id === id) + direction];
@@ -96,7 +96,7 @@ async function step(direction) {
 }
 
 document.title = `${PAGE.name} · mircaps view`;
-const notice = PAGE.demo ? "model-labelled demo sample" : PAGE.entries && `a sample from ${counted(PAGE.pictures, "picture")}`;
+const notice = PAGE.demo ? "model-labelled demo sample" : PAGE.entries && `a sample from ${counted(PAGE.images, "image")}`;
 Object.assign(byId("notice"), { textContent: notice, hidden: !notice });
 
 let typing;

@@ -1,4 +1,4 @@
-"""From pictures and requests to a model's inputs, and from its tokens to replies."""
+"""From images and requests to a model's inputs, and from its tokens to replies."""
 
 import copy
 import re
@@ -8,10 +8,10 @@ from typing import Any
 
 from PIL import Image
 
+from mircaps_build.engines.images import DEFAULT_MAX_PIXELS, fit_image
 from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import Ask, Reply, Request
 from mircaps_build.engines.local.families import FAMILIES
-from mircaps_build.engines.pictures import DEFAULT_MAX_PIXELS, fit_picture
 from mircaps_build.engines.stops import may_end_at, reply_from, stopped_text
 
 _PROMPT, _ANSWER = "MIRCAPSPROMPT", "MIRCAPSANSWER"
@@ -38,35 +38,35 @@ class ChatFormat:
         self._may_end_at = cache(lambda token: may_end_at(self._tokenizer.decode([token])))
         self._encode = lru_cache(4096)(lambda text: self._tokenizer.encode(text, add_special_tokens=False))
 
-    def fit(self, picture: Image.Image) -> Image.Image:
+    def fit(self, image: Image.Image) -> Image.Image:
         # A family's processor keeps to the budget itself, and one resampling is sharper than two.
-        return fit_picture(picture, self.max_pixels * 4 if self.family else self.max_pixels)
+        return fit_image(image, self.max_pixels * 4 if self.family else self.max_pixels)
 
-    def inputs(self, pictures: Sequence[Image.Image], asks: Sequence[Ask]) -> Any:
-        """A left-padded batch for `generate`. With a family's model, the pictures must share their `image_options`."""
-        texts = [self._head + self._after_picture(ask) for ask in asks]
-        return self._process(pictures, texts, padding=True, padding_side="left")
+    def inputs(self, images: Sequence[Image.Image], asks: Sequence[Ask]) -> Any:
+        """A left-padded batch for `generate`. With a family's model, the images must share their `image_options`."""
+        texts = [self._head + self._after_image(ask) for ask in asks]
+        return self._process(images, texts, padding=True, padding_side="left")
 
-    def prefix_inputs(self, picture: Image.Image) -> Any:
-        """The inputs up to the end of the picture, which all requests about it share."""
-        return self._process([picture], [self._head])
+    def prefix_inputs(self, image: Image.Image) -> Any:
+        """The inputs up to the end of the image, which all requests about it share."""
+        return self._process([image], [self._head])
 
-    def tokens_after_picture(self, ask: Ask) -> list[int]:
-        return self._encode(self._after_picture(ask))  # type: ignore[no-any-return]
+    def tokens_after_image(self, ask: Ask) -> list[int]:
+        return self._encode(self._after_image(ask))  # type: ignore[no-any-return]
 
-    def has_picture_prefix(self) -> bool:
-        """Whether the template puts the picture first, and cutting after it leaves the tokens as they were."""
-        picture, ask = Image.new("RGB", (64, 64)), Request("What is it?", answer_start="It is")
+    def has_image_prefix(self) -> bool:
+        """Whether the template puts the image first, and cutting after it leaves the tokens as they were."""
+        image, ask = Image.new("RGB", (64, 64)), Request("What is it?", answer_start="It is")
         if self._processor.image_token not in self._head:
             return False
         # Padded first: workers that all found the tokenizer still set to pad would race to unset it.
-        whole = self.inputs([picture], [ask])["input_ids"][0].tolist()
-        return bool(whole == self.prefix_inputs(picture)["input_ids"][0].tolist() + self.tokens_after_picture(ask))
+        whole = self.inputs([image], [ask])["input_ids"][0].tolist()
+        return bool(whole == self.prefix_inputs(image)["input_ids"][0].tolist() + self.tokens_after_image(ask))
 
-    def image_options(self, picture: Image.Image) -> dict[str, Any]:
+    def image_options(self, image: Image.Image) -> dict[str, Any]:
         if self.family is None:
             return {}
-        return self.family.image_options(self._processor.image_processor, picture.size, self.max_pixels)
+        return self.family.image_options(self._processor.image_processor, image.size, self.max_pixels)
 
     def refusal(self, prompt_tokens: int, ask: Ask) -> Reply | None:
         """The reply to a request that would not fit in the model's context."""
@@ -92,7 +92,7 @@ class ChatFormat:
         start = self._encode(self._as_text(request.answer_start)) if self.forces_answer_start else []
         return str(self._tokenizer.decode(start + tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _after_picture(self, ask: Ask) -> str:
+    def _after_image(self, ask: Ask) -> str:
         prompt, ending = ask.prompt, self._before_answer
         if isinstance(ask, Request) and ask.answer_start.strip():
             if self.forces_answer_start:
@@ -109,7 +109,7 @@ class ChatFormat:
         begin = self._tokenizer.bos_token
         if begin and texts[0].startswith(begin):
             options["add_special_tokens"] = False
-        images = [[picture] for picture in pictures] if self._processor.chat_template else list(pictures)
+        images = [[image] for image in pictures] if self._processor.chat_template else list(pictures)
         options |= self.image_options(pictures[0])
         return self._processor(images=images, text=texts, return_tensors="pt", **options)
 

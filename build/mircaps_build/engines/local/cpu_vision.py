@@ -1,4 +1,4 @@
-"""Move a vision encoder's products onto oneDNN. On a CPU, the encoder is half of a picture's time."""
+"""Move a vision encoder's products onto oneDNN. On a CPU, the encoder is half of an image's time."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The language model of every tuned family: a Llama or Qwen decoder over the trees of many pictures at once."""
+"""The language model of every tuned family: a Llama or Qwen decoder over the trees of many images at once."""
 
 import os
 import shutil
@@ -81,7 +81,7 @@ class Decoder:
         shape = self.shape
         return self._norm.new_empty(shape.layers, 2, shape.key_heads, slots, shape.head_size)  # type: ignore[no-any-return]
 
-    def read(self, segments: Sequence[Segment], pictures: Sequence[tuple[int, Tensor]], wanted: list[int]) -> Tensor:
+    def read(self, segments: Sequence[Segment], images: Sequence[tuple[int, Tensor]], wanted: list[int]) -> Tensor:
         """Read the segments' tokens, and return the final states of those numbered in `wanted`.
 
         Each of `pictures` is an offset and a tensor [depth, token, channel]. Depth 0 replaces the embeddings from the
@@ -91,17 +91,17 @@ class Decoder:
         tokens = torch.from_numpy(columns).to(self.device)
         kept = torch.tensor(wanted, dtype=torch.long).to(self.device)
         stream = self._embeddings[tokens[TOKEN]]
-        for offset, picture in pictures:
-            stream[offset : offset + picture.shape[1]] = picture[0]
+        for offset, image in images:
+            stream[offset : offset + image.shape[1]] = image[0]
         positions = tokens[POSITIONS, None].long()
         cos, sin = self._rotation(stream, positions if self._three_positions else positions[0])
         operations = self.operations(self.shape, segments, cos[0], sin[0])
-        depth = len(pictures[0][1]) if pictures else 1
+        depth = len(images[0][1]) if images else 1
         update = None
         for index, layer in enumerate(self._layers):
             if 0 < index < depth:
-                for offset, picture in pictures:
-                    stream[offset : offset + picture.shape[1]] += picture[index]
+                for offset, image in images:
+                    stream[offset : offset + image.shape[1]] += image[index]
             normed = operations.add_and_norm(stream, update, layer.attention_norm)
             attended = operations.attend(index, layer.qkv(normed), layer.head_norms)
             if layer is self._layers[-1]:

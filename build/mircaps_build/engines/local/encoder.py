@@ -39,12 +39,12 @@ class Encoder:
             speed_up(getattr(self._model, family.vision))
 
     def encode(self, prefixes: Sequence[dict[str, Tensor]]) -> list[Encoded]:
-        # One picture already keeps a CPU busy, and more would not fit in its cache.
+        # One image already keeps a CPU busy, and more would not fit in its cache.
         batches = [[prefix] for prefix in prefixes] if self._device.type == "cpu" else [prefixes]
         return [encoded for batch in batches for encoded in self._encode_together(batch)]
 
     def _encode_together(self, prefixes: Sequence[dict[str, Tensor]]) -> list[Encoded]:
-        """The prefixes go through as one long prompt with many pictures, which needs no padding."""
+        """The prefixes go through as one long prompt with many images, which needs no padding."""
         inputs = {
             name: torch.cat(
                 [prefix[name].to(self._device) for prefix in prefixes],

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mircaps_build.engines.pictures import DEFAULT_MAX_PIXELS
+from mircaps_build.engines.images import DEFAULT_MAX_PIXELS
 
 ImageOptions = Callable[[Any, tuple[int, int], int], dict[str, Any]]
 
@@ -14,9 +14,9 @@ ImageOptions = Callable[[Any, tuple[int, int], int], dict[str, Any]]
 class Family:
     vision: str  # the attribute of `model.model` that holds the vision encoder
     decoder: str  # and the one that holds the language model
-    image_options: ImageOptions  # from the image processor, the picture's size and the pixel budget
+    image_options: ImageOptions  # from the image processor, the image's size and the pixel budget
     default_max_pixels: Callable[[Any], int] = lambda _: DEFAULT_MAX_PIXELS
-    tile_axis: int = 0  # along which the pixel inputs of several pictures are joined
+    tile_axis: int = 0  # along which the pixel inputs of several images are joined
 
 
 def _smolvlm_options(image_processor: Any, size: tuple[int, int], max_pixels: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Any image-text-to-text model, through batched `generate`. Each request pays for its picture again."""
+"""Any image-text-to-text model, through batched `generate`. Each request pays for its image again."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,22 +18,22 @@ _Row = tuple[Image.Image, Ask]
 
 # A model's own defaults would make its answers differ from the sampling that is recorded with them.
 _NO_MODEL_DEFAULTS = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-_ROWS_PER_PICTURE = 8
+_ROWS_PER_IMAGE = 8
 
 
 class GeneralEngine:
-    def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, pictures: int | None) -> None:
+    def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, images: int | None) -> None:
         self.info, self._model, self.chat = info, model, chat
-        self._pictures = pictures or (8 if model.device.type == "cuda" else 2)
-        self.batch_rows = self._pictures * _ROWS_PER_PICTURE
+        self._images = images or (8 if model.device.type == "cuda" else 2)
+        self.batch_rows = self._images * _ROWS_PER_IMAGE
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
-        with Intake(jobs, self.chat.fit, ahead=self._pictures) as intake:
+        with Intake(jobs, self.chat.fit, ahead=self._images) as intake:
             active: list[Conversation[Image.Image]] = []
             while active or not intake.exhausted:
-                while len(active) < self._pictures and (conversation := intake.take()):
+                while len(active) < self._images and (conversation := intake.take()):
                     active.append(conversation)
-                replies = iter(self._answer([(each.picture, ask) for each in active for ask in each.asks]))
+                replies = iter(self._answer([(each.image, ask) for each in active for ask in each.asks]))
                 for each in active:
                     intake.answer(each, [next(replies) for _ in each.asks])
                 active = [each for each in active if each.asks]
@@ -41,10 +41,10 @@ class GeneralEngine:
 
     def _answer(self, rows: list[_Row]) -> list[Reply]:
         alike: dict[object, list[int]] = {}
-        for index, (picture, ask) in enumerate(rows):
+        for index, (image, ask) in enumerate(rows):
             # Without a template there may be no way to pad, so only equal prompts go together.
             prompt = None if self.info.forces_answer_start else ask.prompt
-            alike.setdefault((type(ask), prompt, repr(self.chat.image_options(picture))), []).append(index)
+            alike.setdefault((type(ask), prompt, repr(self.chat.image_options(image))), []).append(index)
         replies: dict[int, Reply] = {}
         for indices in alike.values():
             replies.update(zip(indices, self._in_batches([rows[index] for index in indices]), strict=True))
@@ -64,12 +64,12 @@ class GeneralEngine:
                 self.batch_rows = len(batch) // 2
             else:
                 replies.append(NO_MEMORY)
-                self.batch_rows = self._pictures * _ROWS_PER_PICTURE
+                self.batch_rows = self._images * _ROWS_PER_IMAGE
         return replies
 
     def _generate(self, rows: list[_Row]) -> list[Reply]:
         asks = [ask for _, ask in rows]
-        inputs = self.chat.inputs([picture for picture, _ in rows], asks)
+        inputs = self.chat.inputs([image for image, _ in rows], asks)
         if refusals := [refusal for ask in asks if (refusal := self.chat.refusal(inputs["input_ids"].shape[1], ask))]:
             return refusals if len(rows) == 1 else [reply for row in rows for reply in self._generate([row])]
         writer = _Writer(self.chat, asks)

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-not-found, import-untyped, no-untyped-def, untyped-decorator"
 """`Operations` as four Triton kernels, for CUDA. Triton reads annotations as code, so the kernels have only its own.
 
-Each picture's cache is a tensor of its own. The kernels find it by its distance from the step's first cache.
+Each image's cache is a tensor of its own. The kernels find it by its distance from the step's first cache.
 """
 
 import math
@@ -51,7 +51,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     NORM: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
-    """One token: norm and rotate its queries in place, and put its keys and values in its picture's cache."""
+    """One token: norm and rotate its queries in place, and put its keys and values in its image's cache."""
     token = tl.program_id(0).to(tl.int64)
     head, channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, SIZE // 2)[None, :]
     inside, turned = head < HEADS + 2 * KEY_HEADS, head < HEADS + KEY_HEADS
@@ -79,7 +79,7 @@ def _attend(
     GROUP: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
-    """Flash attention of one block of a picture's queries, over one key head of its tree."""
+    """Flash attention of one block of an image's queries, over one key head of its tree."""
     block, key_head = blocks + tl.program_id(0) * 6, tl.program_id(1)
     cache, slots = caches + tl.load(block) * ALIGNMENT, tl.load(block + 1)
     start, end = tl.load(block + 2).to(tl.int32), tl.load(block + 3).to(tl.int32)
@@ -119,14 +119,14 @@ class KernelOperations(Operations):
         self._caches = segments[0].cache
         origin, unit = self._caches.data_ptr(), self._caches.element_size() * _ALIGNMENT
         tokens_per_block = _QUERIES_PER_BLOCK // shape.group
-        pictures, blocks, token, tree = [], [], 0, 0
+        images, blocks, token, tree = [], [], 0, 0
         for cache, _, start, end in segments:
             distance, slots = (cache.data_ptr() - origin) // unit, cache.shape[3]
-            pictures.append((distance, slots, start - token))
+            images.append((distance, slots, start - token))
             for begin in range(start, end, tokens_per_block):
                 blocks.append((distance, slots, begin, min(end, begin + tokens_per_block), token + begin - start, tree))
             token, tree = token + end - start, tree + end
-        places = np.repeat(np.array(pictures, np.int64), [end - start for _, _, start, end in segments], 0)
+        places = np.repeat(np.array(images, np.int64), [end - start for _, _, start, end in segments], 0)
         places[:, 2] += np.arange(token)
         firsts, lasts = (np.concatenate([each.table[line, : each.end] for each in segments]) for line in (FIRST, LAST))
         self._places, self._blocks, self._firsts, self._lasts = (

@@ -53,13 +53,13 @@ def engine_for(
         on_this_machine=True,
     )
     with torch.inference_mode():
-        if chat.family and fits_decoder(getattr(model.model, chat.family.decoder)) and chat.has_picture_prefix():
+        if chat.family and fits_decoder(getattr(model.model, chat.family.decoder)) and chat.has_image_prefix():
             return TunedEngine(model, chat, info, batch)
     return GeneralEngine(model, chat, info, batch)
 
 
 def processor_class(config: Any) -> Any:
-    """InternVL's and Qwen-VL's processors insist on a video part, which needs torchvision. Pictures do not."""
+    """InternVL's and Qwen-VL's processors insist on a video part, which needs torchvision. Images do not."""
     if is_torchvision_available() or config.model_type not in FAMILIES:
         return transformers.AutoProcessor
     full: Any = transformers.PROCESSOR_MAPPING[type(config)]

@@ -12,7 +12,7 @@ from mircaps_build.engines.local.tree import FIRST, LAST, Table
 
 
 class Segment(NamedTuple):
-    """The tokens `start` to `end` of one picture's tree. `cache` is [layer, key or value, head, slot, channel]."""
+    """The tokens `start` to `end` of one image's tree. `cache` is [layer, key or value, head, slot, channel]."""
 
     cache: Tensor
     table: Table
@@ -67,8 +67,8 @@ class Operations:
         # The query heads that share a key head are treated as more queries, so that no key is repeated.
         queries = heads[:, : shape.heads].view(count, shape.key_heads, shape.group, -1).transpose(0, 1).flatten(1, 2)
         outputs = []
-        by_picture = torch.split(queries[None], [count * shape.group for count in self._counts], 2)
-        for index, (query, added) in enumerate(zip(by_picture, torch.split(new, self._counts, 2), strict=True)):
+        by_image = torch.split(queries[None], [count * shape.group for count in self._counts], 2)
+        for index, (query, added) in enumerate(zip(by_image, torch.split(new, self._counts, 2), strict=True)):
             self._new[index][layer].copy_(added)
             keys, values = self._keys[index][layer], self._values[index][layer]
             outputs.append(functional.scaled_dot_product_attention(query, keys, values, self._masks[index]))

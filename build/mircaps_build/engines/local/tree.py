@@ -1,8 +1,8 @@
-"""One picture and its requests as a single sequence of tokens.
+"""One image and its requests as a single sequence of tokens.
 
 The requests of a wave are sorted and numbered as rows, and the tokens that they begin with in common are stored
 once. Every token is visible to a range of rows, `first` to `last`, and looks only at earlier tokens that its own
-first row can see. The picture is visible to all rows, so its keys and values are read once per step, not once per row.
+first row can see. The image is visible to all rows, so its keys and values are read once per step, not once per row.
 """
 
 from dataclasses import dataclass, field
@@ -57,11 +57,11 @@ class Tree:
         return int(self.table.shape[1])
 
     def place_prefix(self, positions: Table) -> None:
-        """Set the picture's positions, which must be done before any row is planted."""
+        """Set the image's positions, which must be done before any row is planted."""
         self.table[POSITIONS, : self.prefix_length] = positions
 
     def plant(self, rows: list[Row]) -> None:
-        """Replace the last wave by `rows`, which are put in order, and keep the picture."""
+        """Replace the last wave by `rows`, which are put in order, and keep the image."""
         rows.sort(key=lambda row: row.prompt)
         self.length, self.read = self.prefix_length, min(self.read, self.prefix_length)
         table = np.empty((6, self.length + sum(len(row.prompt) + row.room for row in rows)), np.int32)

@@ -1,4 +1,4 @@
-"""The tuned engine: each picture is encoded once, and every step mixes whatever tokens the pictures have waiting."""
+"""The tuned engine: each image is encoded once, and every step mixes whatever tokens the images have waiting."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mircaps_build.engines.intake import Conversation, Intake
-from mircaps_build.engines.interface import PICTURES_ON_A_CPU, PICTURES_ON_CUDA, EngineInfo, Job, Reply, Request, T
+from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, EngineInfo, Job, Reply, Request, T
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.decoder import Decoder
 from mircaps_build.engines.local.devices import NO_MEMORY, is_out_of_memory, release_memory, spare_memory
@@ -31,34 +31,34 @@ _FEWEST_STEP_TOKENS = 64
 
 @dataclass(frozen=True)
 class Limits:
-    pictures: int  # in flight
+    images: int  # in flight
     step_tokens: int
-    wave_rows: int  # requests about one picture that run together
+    wave_rows: int  # requests about one image that run together
     cache_bytes: int
 
 
 class TunedEngine:
-    def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, pictures: int | None) -> None:
+    def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, images: int | None) -> None:
         assert chat.family is not None
         self.info, self.chat = info, chat
         self.encoder = Encoder(model, chat.family)
         language_model = getattr(model.model, chat.family.decoder)
         self.decoder = Decoder(language_model, model.lm_head, chat.yes_tokens, chat.no_tokens)
         device, per_token = self.decoder.device, self.decoder.working_bytes_per_token
-        usual_pictures, usual_tokens = (PICTURES_ON_CUDA, 8192) if device.type == "cuda" else (PICTURES_ON_A_CPU, 1024)
+        usual_images, usual_tokens = (IMAGES_ON_CUDA, 8192) if device.type == "cuda" else (IMAGES_ON_A_CPU, 1024)
         spare = spare_memory(device)
         step_tokens = max(_FEWEST_STEP_TOKENS, min(usual_tokens, spare // 8 // per_token))
-        self.limits = Limits(pictures or usual_pictures, step_tokens, wave_rows=64, cache_bytes=int(spare * 0.7))
+        self.limits = Limits(images or usual_images, step_tokens, wave_rows=64, cache_bytes=int(spare * 0.7))
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
-        with Intake(jobs, self._prepare, ahead=max(2, self.limits.pictures // 4)) as intake:
+        with Intake(jobs, self._prepare, ahead=max(2, self.limits.images // 4)) as intake:
             batch = _Batch(self, intake)
-            while batch.pictures or batch.waiting or not intake.exhausted:
+            while batch.images or batch.waiting or not intake.exhausted:
                 batch.advance()
                 yield from intake.results()
 
-    def _prepare(self, picture: Image.Image) -> Prefix:
-        inputs = self.chat.prefix_inputs(self.chat.fit(picture))
+    def _prepare(self, image: Image.Image) -> Prefix:
+        inputs = self.chat.prefix_inputs(self.chat.fit(image))
         return {name: x.to(self.encoder.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
@@ -72,7 +72,7 @@ class _Picture:
 
     def forget(self) -> None:
         """Free the model's memory. Unanswered requests start over, and their seeds bring the same answers."""
-        self.tree = Tree(self.conversation.picture["input_ids"][0].tolist())
+        self.tree = Tree(self.conversation.image["input_ids"][0].tolist())
         self.rows: list[Row] = []
         self.states: Tensor | None = None
         self.cache: Tensor | None = None
@@ -84,18 +84,18 @@ class _Picture:
 
 
 class _Step(NamedTuple):
-    pictures: list[_Picture]
+    images: list[_Picture]
     outcomes: list[tuple[Iterable[Row], Tensor]]  # a token or the log-odds for each row that has caught up
 
 
 class _Batch:
-    """The pictures in flight in one run, oldest first."""
+    """The images in flight in one run, oldest first."""
 
     def __init__(self, engine: TunedEngine, intake: Intake[Prefix, Any]) -> None:
         self._chat, self._encoder, self._decoder = engine.chat, engine.encoder, engine.decoder
         self._intake = intake
         self._limits = self._first_limits = engine.limits
-        self.pictures: list[_Picture] = []
+        self.images: list[_Picture] = []
         self.waiting: deque[_Picture] = deque()
         self._step: _Step | None = None
 
@@ -106,51 +106,51 @@ class _Batch:
             self._step = None
         if not self._try_launch():
             self._shrink()
-        for picture in self.pictures:
-            self._refill(picture)
-        self.pictures = [picture for picture in self.pictures if picture.rows]
+        for image in self.images:
+            self._refill(image)
+        self.images = [image for image in self.images if image.rows]
         self._admit()
 
     def _admit(self) -> None:
         limits = self._limits
-        tokens = sum(max(each.tree.length - each.tree.read, len(each.rows)) for each in self.pictures)
-        slots = limits.cache_bytes // self._decoder.cache_bytes_per_token - sum(each.slots for each in self.pictures)
-        while len(self.pictures) < limits.pictures and tokens < limits.step_tokens:
+        tokens = sum(max(each.tree.length - each.tree.read, len(each.rows)) for each in self.images)
+        slots = limits.cache_bytes // self._decoder.cache_bytes_per_token - sum(each.slots for each in self.images)
+        while len(self.images) < limits.images and tokens < limits.step_tokens:
             if not self.waiting:
                 conversation = self._intake.take()
                 if conversation is None:
                     return
                 self.waiting.append(_Picture(conversation))
-            picture = self.waiting[0]
-            self._refill(picture)
-            if self.pictures and picture.slots > slots:
+            image = self.waiting[0]
+            self._refill(image)
+            if self.images and image.slots > slots:
                 return
             self.waiting.popleft()
-            if picture.rows:
-                self.pictures.append(picture)
-                tokens, slots = tokens + picture.tree.length, slots - picture.slots
+            if image.rows:
+                self.images.append(image)
+                tokens, slots = tokens + image.tree.length, slots - image.slots
 
-    def _refill(self, picture: _Picture) -> None:
-        """Give an idle picture its next wave, from this round or the next, unless its conversation is over."""
-        conversation, replies = picture.conversation, picture.replies
-        while conversation.asks and not picture.rows:
-            picture.rows = self._next_wave(picture)
-            if picture.rows:
-                picture.tree.plant(picture.rows)
+    def _refill(self, image: _Picture) -> None:
+        """Give an idle image its next wave, from this round or the next, unless its conversation is over."""
+        conversation, replies = image.conversation, image.replies
+        while conversation.asks and not image.rows:
+            image.rows = self._next_wave(image)
+            if image.rows:
+                image.tree.plant(image.rows)
             else:
                 self._intake.answer(conversation, [replies.pop(index) for index in range(len(conversation.asks))])
 
-    def _next_wave(self, picture: _Picture) -> list[Row]:
+    def _next_wave(self, image: _Picture) -> list[Row]:
         rows: list[Row] = []
         tokens = 0
-        for index, ask in enumerate(picture.conversation.asks):
+        for index, ask in enumerate(image.conversation.asks):
             if len(rows) == self._limits.wave_rows or tokens >= _WAVE_TOKENS:
                 break
-            if index in picture.replies:
+            if index in image.replies:
                 continue
-            row = Row(index, ask, self._chat.tokens_after_picture(ask))
-            if refusal := self._chat.refusal(picture.tree.prefix_length + len(row.prompt), ask):
-                picture.replies[index] = refusal
+            row = Row(index, ask, self._chat.tokens_after_image(ask))
+            if refusal := self._chat.refusal(image.tree.prefix_length + len(row.prompt), ask):
+                image.replies[index] = refusal
             else:
                 rows.append(row)
                 tokens += len(row.prompt) + row.room
@@ -171,29 +171,29 @@ class _Batch:
     def _launch(self) -> _Step | None:
         """Read up to `step_tokens` waiting tokens."""
         room, parts = self._limits.step_tokens, []
-        for picture in self.pictures:
-            if count := min(room, picture.tree.length - picture.tree.read):
-                parts.append((picture, picture.tree.read, picture.tree.read + count))
+        for image in self.images:
+            if count := min(room, image.tree.length - image.tree.read):
+                parts.append((image, image.tree.read, image.tree.read + count))
                 room -= count
         if not parts:
             return None
-        self._encode([picture for picture, start, _ in parts if start == 0])
+        self._encode([image for image, start, _ in parts if start == 0])
         segments, states, offset = [], [], 0
         writers: dict[Row, int] = {}
         judges: dict[Row, int] = {}
-        for picture, start, end in parts:
-            segments.append(Segment(self._cache(picture), picture.tree.table, start, end))
-            if picture.states is not None:
-                states.append((offset, picture.states[:, start:end]))
-            for row in picture.rows:
+        for image, start, end in parts:
+            segments.append(Segment(self._cache(image), image.tree.table, start, end))
+            if image.states is not None:
+                states.append((offset, image.states[:, start:end]))
+            for row in image.rows:
                 if row.slot < end:
                     (writers if isinstance(row.ask, Request) else judges)[row] = offset + row.slot - start
             offset += end - start
-            picture.tree.read = end
-            if end >= picture.tree.prefix_length:
-                picture.states = None
+            image.tree.read = end
+            if end >= image.tree.prefix_length:
+                image.states = None
         final = self._decoder.read(segments, states, [*writers.values(), *judges.values()])
-        step = _Step([picture for picture, _, _ in parts], [])
+        step = _Step([image for image, _, _ in parts], [])
         if writers:
             logits = self._decoder.logits(final[: len(writers)])
             step.outcomes.append((writers, choose_tokens(logits, [row.sampler for row in writers])))
@@ -201,43 +201,43 @@ class _Batch:
             step.outcomes.append((judges, self._decoder.log_odds(final[len(writers) :])))
         return step
 
-    def _encode(self, pictures: list[_Picture]) -> None:
-        if not pictures:
+    def _encode(self, images: list[_Picture]) -> None:
+        if not images:
             return
-        encoded = self._encoder.encode([picture.conversation.picture for picture in pictures])
-        for picture, (states, positions) in zip(pictures, encoded, strict=True):
-            picture.states = states
+        encoded = self._encoder.encode([image.conversation.image for image in images])
+        for image, (states, positions) in zip(images, encoded, strict=True):
+            image.states = states
             if positions is not None:
-                picture.tree.place_prefix(positions)
-                picture.tree.plant(picture.rows)
+                image.tree.place_prefix(positions)
+                image.tree.plant(image.rows)
 
-    def _cache(self, picture: _Picture) -> Tensor:
-        old, read = picture.cache, picture.tree.read
-        if old is not None and old.shape[3] >= picture.tree.capacity:
+    def _cache(self, image: _Picture) -> Tensor:
+        old, read = image.cache, image.tree.read
+        if old is not None and old.shape[3] >= image.tree.capacity:
             return old
-        picture.cache = self._decoder.new_cache(picture.slots)
+        image.cache = self._decoder.new_cache(image.slots)
         if old is not None:
-            picture.cache[:, :, :, :read] = old[:, :, :, :read]
-        return picture.cache
+            image.cache[:, :, :, :read] = old[:, :, :, :read]
+        return image.cache
 
     def _collect(self, step: _Step) -> None:
         outcomes = {
             row: value for rows, values in step.outcomes for row, value in zip(rows, values.tolist(), strict=True)
         }
-        for picture in step.pictures:
-            self._record(picture, outcomes)
+        for image in step.images:
+            self._record(image, outcomes)
 
-    def _record(self, picture: _Picture, outcomes: dict[Row, float]) -> None:
+    def _record(self, image: _Picture, outcomes: dict[Row, float]) -> None:
         going_on, behind = [], []
-        for row in picture.rows:
+        for row in image.rows:
             if row not in outcomes:
                 behind.append(row)
             elif reply := self._reply(row, outcomes[row]):
-                picture.replies[row.index] = reply
+                image.replies[row.index] = reply
             else:
                 going_on.append(row)
-        picture.tree.extend(going_on)
-        picture.rows = behind + going_on
+        image.tree.extend(going_on)
+        image.rows = behind + going_on
 
     def _reply(self, row: Row, outcome: float) -> Reply | None:
         if not isinstance(row.ask, Request):
@@ -248,11 +248,11 @@ class _Batch:
         return self._chat.finished_reply(row.ask, row.written)
 
     def _shrink(self) -> None:
-        """Halve the pictures and the step, then a lone picture's wave; a request that does not fit alone fails."""
-        limits, oldest = self._limits, self.pictures[0]
+        """Halve the images and the step, then a lone image's wave; a request that does not fit alone fails."""
+        limits, oldest = self._limits, self.images[0]
         step_tokens = max(min(_FEWEST_STEP_TOKENS, limits.step_tokens), limits.step_tokens // 2)
-        if len(self.pictures) > 1:
-            self._limits = replace(limits, pictures=len(self.pictures) // 2, step_tokens=step_tokens)
+        if len(self.images) > 1:
+            self._limits = replace(limits, images=len(self.images) // 2, step_tokens=step_tokens)
         elif len(oldest.rows) > 1 or step_tokens < limits.step_tokens:
             self._limits = replace(limits, wave_rows=max(1, len(oldest.rows) // 2), step_tokens=step_tokens)
         else:
@@ -260,8 +260,8 @@ class _Batch:
             # That request was the cause, and the others should not crawl because of it.
             self._limits = self._first_limits
         # The failed step may have drawn random numbers for any row, so all start over.
-        for picture in self.pictures:
-            picture.forget()
-        self.waiting.extendleft(reversed(self.pictures))
-        self.pictures = []
+        for image in self.images:
+            image.forget()
+        self.waiting.extendleft(reversed(self.images))
+        self.images = []
         release_memory(self._decoder.device)

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
 
 
 class Detection(NamedTuple):
-    """`corners` are left, top, right and bottom in pixels, inside the picture and at least a pixel apart."""
+    """`corners` are left, top, right and bottom in pixels, inside the image and at least a pixel apart."""
 
     category: str
     score: float
@@ -28,7 +28,7 @@ class Detection(NamedTuple):
 
 
 class Embedding(Protocol):
-    """A picture that has been encoded, once, and can be prompted any number of times."""
+    """An image that has been encoded, once, and can be prompted any number of times."""
 
     def from_boxes(self, corners: Floats) -> list[Segment]:
         """A mask within each box."""
@@ -43,8 +43,8 @@ class Embedding(Protocol):
 class Segmenter(Protocol):
     origin: str
 
-    def embed(self, picture: Image.Image, size: Sequence[int]) -> Embedding:
-        """Masks will have this height and width, of which `picture` may lack the last rows."""
+    def embed(self, image: Image.Image, size: Sequence[int]) -> Embedding:
+        """Masks will have this height and width, of which `image` may lack the last rows."""
 
 
 class Detector(Protocol):
@@ -52,7 +52,7 @@ class Detector(Protocol):
     # The categories that it knows; None if it finds whatever it is told to.
     vocabulary: frozenset[str] | None
 
-    def detect(self, picture: Image.Image, categories: Sequence[str]) -> list[Detection]: ...
+    def detect(self, image: Image.Image, categories: Sequence[str]) -> list[Detection]: ...
 
 
 def default_segmenter(device: str | None) -> str:

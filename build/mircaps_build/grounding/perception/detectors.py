@@ -67,11 +67,11 @@ class ClosedDetector:
 
     @running("detector")
     @torch.inference_mode()
-    def detect(self, picture: Image.Image, categories: Sequence[str]) -> list[Detection]:
-        outputs = self._model(**self._processor(images=picture, return_tensors="pt").to(self._model.device))
-        (found,) = self._processor.post_process_object_detection(outputs, self._threshold, [picture.size[::-1]])
+    def detect(self, image: Image.Image, categories: Sequence[str]) -> list[Detection]:
+        outputs = self._model(**self._processor(images=image, return_tensors="pt").to(self._model.device))
+        (found,) = self._processor.post_process_object_detection(outputs, self._threshold, [image.size[::-1]])
         names = [self._categories.get(label, "") for label in found["labels"].tolist()]
-        return _surest(_detections(picture, names, found["scores"], found["boxes"]))
+        return _surest(_detections(image, names, found["scores"], found["boxes"]))
 
 
 class OpenDetector:
@@ -82,33 +82,33 @@ class OpenDetector:
 
     @running("detector")
     @torch.inference_mode()
-    def detect(self, picture: Image.Image, categories: Sequence[str]) -> list[Detection]:
+    def detect(self, image: Image.Image, categories: Sequence[str]) -> list[Detection]:
         kind = self._model.config.model_type
-        # OWLv2 pads a picture to a square, and its boxes are fractions of that.
-        frame = (max(picture.size),) * 2 if kind == "owlv2" else picture.size
+        # OWLv2 pads an image to a square, and its boxes are fractions of that.
+        frame = (max(image.size),) * 2 if kind == "owlv2" else image.size
         ask, at_once = (self._ask_owl, len(categories)) if kind.startswith("owl") else (self._ask_dino, _NAMES_AT_ONCE)
         found: list[Detection] = []
         for start in range(0, len(categories), at_once):
             some = categories[start : start + at_once]
-            chances, boxes = ask(picture, [_SPOKEN.get(category, category) for category in some])
+            chances, boxes = ask(image, [_SPOKEN.get(category, category) for category in some])
             scores, labels = chances.max(-1)
             sure = scores > self._threshold
             centres, sizes = (boxes[sure].cpu() * torch.tensor(frame).repeat(2)).chunk(2, -1)
             corners = torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
-            found += _detections(picture, [some[label] for label in labels[sure].tolist()], scores[sure], corners)
+            found += _detections(image, [some[label] for label in labels[sure].tolist()], scores[sure], corners)
         return _surest(iter(found))
 
-    def _ask_owl(self, picture: Image.Image, names: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def _ask_owl(self, image: Image.Image, names: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The chance of each name for each box, and the boxes as centres and sizes."""
         texts = [[f"a photo of a {name}" for name in names]]
-        inputs = self._processor(images=picture, text=texts, truncation=True, return_tensors="pt")
+        inputs = self._processor(images=image, text=texts, truncation=True, return_tensors="pt")
         outputs = self._model(**inputs.to(self._model.device))
         return outputs.logits[0].sigmoid(), outputs.pred_boxes[0]
 
-    def _ask_dino(self, picture: Image.Image, names: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def _ask_dino(self, image: Image.Image, names: Sequence[str]) -> tuple[Tensor, Tensor]:
         """A box gets the name that holds its likeliest token. Decoding the tokens would splice two names together."""
         text = " ".join(f"{name.replace('.', ' ')}." for name in names)
-        inputs = self._processor(images=picture, text=text, return_tensors="pt").to(self._model.device)
+        inputs = self._processor(images=image, text=text, return_tensors="pt").to(self._model.device)
         outputs = self._model(**inputs)
         tokens = inputs["input_ids"][0, : outputs.logits.shape[-1]]
         stops = tokens == self._processor.tokenizer.convert_tokens_to_ids(".")
@@ -130,8 +130,8 @@ def _closed_model(checkpoint: Checkpoint) -> Any:
         return checkpoint.whole_model(transformers.AutoModelForObjectDetection, key_mapping=_FROM_TIMM)
 
 
-def _detections(picture: Image.Image, names: Sequence[str], scores: Tensor, corners: Tensor) -> Iterator[Detection]:
-    inside = corners.double().cpu().numpy().clip(0, np.tile(picture.size, 2))
+def _detections(image: Image.Image, names: Sequence[str], scores: Tensor, corners: Tensor) -> Iterator[Detection]:
+    inside = corners.double().cpu().numpy().clip(0, np.tile(image.size, 2))
     for name, score, box in zip(names, scores.tolist(), inside, strict=True):
         if name and (box[2:] - box[:2] >= 1).all():
             yield Detection(name, score, tuple(box.tolist()))

@@ -1,4 +1,4 @@
-"""Segment Anything: one encoding a picture, prompts in batches, and each mask enlarged only within its own box."""
+"""Segment Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -57,15 +57,15 @@ class Sam:
 
     @running("segmenter")
     @torch.inference_mode()
-    def embed(self, picture: Image.Image, size: Sequence[int]) -> "SamEmbedding":
-        width, height = (max(1, int(side * self.side / max(picture.size) + 0.5)) for side in picture.size)
+    def embed(self, image: Image.Image, size: Sequence[int]) -> "SamEmbedding":
+        width, height = (max(1, int(side * self.side / max(image.size) + 0.5)) for side in image.size)
         pixels = np.zeros((1, self.side, self.side, 3), np.float32)
-        resized = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR), np.float32)
+        resized = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR), np.float32)
         pixels[0, :height, :width] = (resized - _MEAN) / _DEVIATION
         features = self.model.get_image_embeddings(
             torch.from_numpy(pixels).permute(0, 3, 1, 2).to(self.device, self.dtype)
         )
-        return SamEmbedding(self, features, picture.size, (width / picture.width, height / picture.height), size)
+        return SamEmbedding(self, features, image.size, (width / image.width, height / image.height), size)
 
 
 class SamEmbedding:
@@ -74,7 +74,7 @@ class SamEmbedding:
     ) -> None:
         self._sam, self._features, self._frame, self._size = sam, features, frame, size
         self._scale = np.array(scale)
-        # From the picture's pixels to the decoder's, which are four to each feature's side.
+        # From the image's pixels to the decoder's, which are four to each feature's side.
         self._to_logits = self._scale * 4 * features.shape[-1] / sam.side
 
     def from_boxes(self, corners: Floats) -> list[Segment]:
@@ -141,7 +141,7 @@ class SamEmbedding:
         return torch.from_numpy(values.astype(np.float32))[None].to(self._sam.device)
 
     def _enlarged(self, logits: Logits, corners: Floats) -> Rle:
-        """The mask at the picture's resolution, cut to the whole pixels that the box touches."""
+        """The mask at the image's resolution, cut to the whole pixels that the box touches."""
         left, top = (max(0, math.floor(value)) for value in corners[:2])
         right, bottom = (min(limit, math.ceil(value)) for value, limit in zip(corners[2:], self._frame, strict=True))
         if right <= left or bottom <= top:

@@ -1,1 +1,1 @@
-"""Stage 3: one caption of the whole picture, in which phrases are linked to objects."""
+"""Stage 3: one caption of the whole image, in which phrases are linked to objects."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats
-from mircaps_build.grounding.picture import Item
+from mircaps_build.grounding.image import Item
 from mircaps_build.grounding.wording import Lexicon, speaks_of_marks
 from mircaps_build.verification.things import content_words, is_part, is_plural, things_in, words_of
 from mircaps_core.text.compose import Composition, Span
@@ -82,7 +82,7 @@ def ids_in(sentences: Iterable[Composition]) -> set[str]:
 
 
 def check_scene(sentences: Sequence[Composition], items: Sequence[Item], width: int, lexicon: Lexicon) -> Checked:
-    """`sentences` name `items` by number, from 1. `width` is the whole picture's, which "on the left" refers to."""
+    """`sentences` name `items` by number, from 1. `width` is the whole image's, which "on the left" refers to."""
     return _Checker(sentences, items, width, lexicon).run()
 
 

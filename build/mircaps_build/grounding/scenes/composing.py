@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.wording import Lexicon, sentences_in
 from mircaps_core.spans import concatenated
 from mircaps_core.text.compose import MOST_OBJECTS, Composition, SceneObject, Span, compose
 
 
-def compose_scene(picture: Picture, items: Sequence[Item], lexicon: Lexicon) -> Composition:
+def compose_scene(image: Picture, items: Sequence[Item], lexicon: Lexicon) -> Composition:
     """A sentence for each described object, followed by its details if it is among the most prominent."""
     objects = [
         SceneObject(item.id, item.category, item.bbox, [item.brief] if item.brief else item.captions) for item in items
     ]
-    caption, spans = compose(picture.width, picture.height, (), objects, most=len(objects))
+    caption, spans = compose(image.width, image.height, (), objects, most=len(objects))
     waiting = {item.id: item for item in items}
     parts: list[Composition] = []
     done = 0

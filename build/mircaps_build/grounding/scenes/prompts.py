@@ -1,8 +1,8 @@
-"""What the scene's writer is told. Every prompt is bounded, however many objects the picture has."""
+"""What the scene's writer is told. Every prompt is bounded, however many objects the image has."""
 
 from collections.abc import Sequence
 
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.scenes.checks import Checked
 from mircaps_build.grounding.wording import Lexicon
 from mircaps_core.spans import concatenated, marked_text
@@ -39,15 +39,15 @@ _MOST_COMPLAINTS = 5
 
 
 def scene_prompt(
-    picture: Picture, items: Sequence[Item], lexicon: Lexicon, *, whole: bool, as_json: bool, short: bool = False
+    image: Picture, items: Sequence[Item], lexicon: Lexicon, *, whole: bool, as_json: bool, short: bool = False
 ) -> str:
     """For `Views.numbered(items, whole=whole)`. `short` leaves out the details, for a model with little context."""
-    listing = _listing(picture, items, lexicon, short=short)
+    listing = _listing(image, items, lexicon, short=short)
     return f"{_WHOLE if whole else _PART}\n{listing}\n\n{_WRITE} {_RULES}\n{_AS_JSON if as_json else _AS_TEXT}"
 
 
 def merge_prompt(
-    picture: Picture,
+    image: Picture,
     items: Sequence[Item],
     parts: Sequence[Sequence[Composition]],
     lexicon: Lexicon,
@@ -56,7 +56,7 @@ def merge_prompt(
     as_json: bool,
 ) -> str:
     numbers = {item.id: number for number, item in enumerate(items, 1)}
-    listing = "\n".join(f"{numbers[item.id]}. {_named(picture, item, lexicon)}" for item in items)
+    listing = "\n".join(f"{numbers[item.id]}. {_named(image, item, lexicon)}" for item in items)
     paragraphs = "\n\n".join(marked_text(concatenated(part), numbers, brackets=True) for part in parts)
     form = _AS_JSON if as_json else _AS_TEXT
     return f"{_WHOLE if whole else _PART}\n{listing}\n\n{paragraphs}\n\n{_MERGE} {_RULES}\n{form}"
@@ -71,15 +71,15 @@ def complaints(checked: Checked, items: Sequence[Item]) -> str:
     return f"\nAn earlier answer did not link these objects: {omitted}.{faults} Link every object this time."
 
 
-def _listing(picture: Picture, items: Sequence[Item], lexicon: Lexicon, *, short: bool) -> str:
+def _listing(image: Picture, items: Sequence[Item], lexicon: Lexicon, *, short: bool) -> str:
     lines, most = [], _MOST_SHORT_WORDS if short else _MOST_WORDS
     for number, item in enumerate(items, 1):
         said = " ".join((item.description or " ".join(item.captions)).split()[:most])[: most * _MOST_CHARACTERS_A_WORD]
-        lines.append(f"{number}. {_named(picture, item, lexicon)}" + f": {said}" * bool(said))
+        lines.append(f"{number}. {_named(image, item, lexicon)}" + f": {said}" * bool(said))
     return "\n".join(lines)
 
 
-def _named(picture: Picture, item: Item, lexicon: Lexicon) -> str:
+def _named(image: Picture, item: Item, lexicon: Lexicon) -> str:
     x, y, width, height = item.bbox
-    corners = (x / picture.width, y / picture.height, (x + width) / picture.width, (y + height) / picture.height)
+    corners = (x / image.width, y / image.height, (x + width) / image.width, (y + height) / image.height)
     return f"{lexicon.name(item.category)[:80]}, {place(corners)}"

@@ -12,7 +12,7 @@ from mircaps_build.engines import Dialogue, Job, Request
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.drawing import Views
 from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.picture import Item, Picture
+from mircaps_build.grounding.image import Item, Picture
 from mircaps_build.grounding.scenes.checks import Checked, Fault, Finding, check_scene, ids_in
 from mircaps_build.grounding.scenes.composing import compose_scene
 from mircaps_build.grounding.scenes.prompts import complaints, merge_prompt, scene_prompt
@@ -25,7 +25,7 @@ from mircaps_core.text.compose import Composition
 MOST_IN_ONE_PASS = 15
 
 _TRIES, _MERGE_TRIES = 3, 2
-# With these, a picture, its prompt and the answer fit in a context of 8,192 tokens.
+# With these, an image, its prompt and the answer fit in a context of 8,192 tokens.
 _MOST_MERGED_OBJECTS, _MOST_MERGED_WORDS = 45, 750
 _TOKENS, _TOKENS_AN_OBJECT, _MOST_TOKENS = 200, 110, 2800
 # A server that is written in Go says "context deadline exceeded" or "context canceled" of a mere timeout.
@@ -51,7 +51,7 @@ class _Part:
 
 
 class Narrator(Protocol):
-    def write(self, picture: Picture, views: Views) -> Errand[Scene]: ...
+    def write(self, image: Picture, views: Views) -> Errand[Scene]: ...
 
 
 class Composer:
@@ -60,9 +60,9 @@ class Composer:
     def __init__(self, lexicon: Lexicon) -> None:
         self._lexicon = lexicon
 
-    def write(self, picture: Picture, views: Views) -> Errand[Scene]:
+    def write(self, image: Picture, views: Views) -> Errand[Scene]:
         yield []
-        return Scene(compose_scene(picture, picture.items, self._lexicon), "composed")
+        return Scene(compose_scene(image, image.items, self._lexicon), "composed")
 
 
 class SceneWriter:
@@ -71,36 +71,36 @@ class SceneWriter:
     def __init__(self, asking: Asking, most_in_one_pass: int = MOST_IN_ONE_PASS) -> None:
         self._asking, self._lexicon, self._most = asking, asking.lexicon, most_in_one_pass
 
-    def write(self, picture: Picture, views: Views) -> Errand[Scene]:
-        shown = [item for item in picture.items if picture.shows(item)]
+    def write(self, image: Picture, views: Views) -> Errand[Scene]:
+        shown = [item for item in image.items if image.shows(item)]
         groups = list(neighbourhoods(shown, self._most)) if shown else []
         whole = len(groups) == 1
         parts: list[_Part] = yield [
-            Job(partial(views.numbered, group, whole=whole), self._draft(picture, group, whole)) for group in groups
+            Job(partial(views.numbered, group, whole=whole), self._draft(image, group, whole)) for group in groups
         ]
         error = _first_error(parts)
         # A paragraph that misses most of its objects is not worth completing.
         parts = [part for part in parts if 2 * len(ids_in(part.sentences)) >= len(part.items)]
-        parts = yield [self._merged(picture, views, run, len(shown)) for run in _mergeable(parts)]
+        parts = yield [self._merged(image, views, run, len(shown)) for run in _mergeable(parts)]
         error = error or _first_error(parts)
         sentences = [sentence for part in parts for sentence in part.sentences]
         mentioned = ids_in(sentences)
-        omitted = [item for item in picture.items if item.id not in mentioned]
+        omitted = [item for item in image.items if item.id not in mentioned]
         if not omitted:
             return Scene(concatenated(sentences), "model", error)
         self._asking.rejected["object composed in: the model left it out"] += len(omitted)
-        rest = compose_scene(picture, omitted, self._lexicon)
+        rest = compose_scene(image, omitted, self._lexicon)
         return Scene(concatenated([*sentences, rest]), "model+composed" if sentences else "composed", error)
 
-    def _draft(self, picture: Picture, items: Sequence[Item], whole: bool) -> Dialogue[_Part]:
-        prompt = partial(scene_prompt, picture, items, self._lexicon, whole=whole, as_json=self._asking.constrains_json)
-        part = yield from self._best(picture, items, prompt(), _TRIES, _TOKENS_AN_OBJECT)
+    def _draft(self, image: Picture, items: Sequence[Item], whole: bool) -> Dialogue[_Part]:
+        prompt = partial(scene_prompt, image, items, self._lexicon, whole=whole, as_json=self._asking.constrains_json)
+        part = yield from self._best(image, items, prompt(), _TRIES, _TOKENS_AN_OBJECT)
         if _overflowed(part):
-            part = yield from self._best(picture, items, prompt(short=True), _TRIES, _TOKENS_AN_OBJECT // 2)
+            part = yield from self._best(image, items, prompt(short=True), _TRIES, _TOKENS_AN_OBJECT // 2)
         # No later run would find more room.
         return _Part(items, part.sentences) if _overflowed(part) else part
 
-    def _merged(self, picture: Picture, views: Views, parts: Sequence[_Part], shown: int) -> Errand[_Part]:
+    def _merged(self, image: Picture, views: Views, parts: Sequence[_Part], shown: int) -> Errand[_Part]:
         """The parts as one paragraph if the model loses no object by it, else one after another."""
         sentences = [sentence for part in parts for sentence in part.sentences]
         mentioned = ids_in(sentences)
@@ -108,8 +108,8 @@ class SceneWriter:
         if len(parts) > 1:
             whole, as_json = sum(len(part.items) for part in parts) == shown, self._asking.constrains_json
             paragraphs = [part.sentences for part in parts]
-            prompt = merge_prompt(picture, items, paragraphs, self._lexicon, whole=whole, as_json=as_json)
-            dialogue = self._best(picture, items, prompt, _MERGE_TRIES, _TOKENS_AN_OBJECT)
+            prompt = merge_prompt(image, items, paragraphs, self._lexicon, whole=whole, as_json=as_json)
+            dialogue = self._best(image, items, prompt, _MERGE_TRIES, _TOKENS_AN_OBJECT)
             (merged,) = yield [Job(partial(views.numbered, items, whole=whole), dialogue)]
             if ids_in(merged.sentences) == mentioned:
                 return _Part(items, merged.sentences)
@@ -118,16 +118,16 @@ class SceneWriter:
             self._asking.rejected["merge turned down: it lost objects, so its parts stand"] += 1
         return _Part(items, sentences)
 
-    def _best(self, picture: Picture, items: Sequence[Item], prompt: str, tries: int, tokens: int) -> Dialogue[_Part]:
+    def _best(self, image: Picture, items: Sequence[Item], prompt: str, tries: int, tokens: int) -> Dialogue[_Part]:
         """Ask until every object is linked, each time saying what was wrong."""
         schema = answer_schema(len(items)) if self._asking.constrains_json else ""
         room = min(_TOKENS + tokens * len(items), _MOST_TOKENS)
         verify = self._verification(items)
         best, advice = _Part(items), ""
         for attempt in range(tries):
-            sampling = self._asking.sampling(picture.subject, attempt)
+            sampling = self._asking.sampling(image.subject, attempt)
             (reply,) = yield [Request(prompt + advice, room, sampling, json_schema=schema)]
-            checked = check_scene(read_sentences(reply), items, picture.width, self._lexicon)
+            checked = check_scene(read_sentences(reply), items, image.width, self._lexicon)
             if error := reply.error or (yield from verify(checked)):
                 return _Part(items, best.sentences, error)
             self._asking.rejected.update(finding.reason for finding in checked.findings)

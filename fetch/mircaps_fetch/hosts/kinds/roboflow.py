@@ -30,7 +30,7 @@ class Roboflow(Host):
         """Ask about the version only, because asking for an export would start building one."""
         match client.get_json(self._address("")):
             case {"version": {"images": int(images)}}:
-                return f"version {self.version} has {images:,} pictures; the export itself was not requested"
+                return f"version {self.version} has {images:,} images; the export itself was not requested"
         raise MircapsError(f"Roboflow does not describe version {self.version}. Please report this.")
 
     def _list(self, client: Client) -> list[RemoteFile]:

@@ -1,6 +1,6 @@
 """Suggest pairs within a crowd: hundreds of look-alikes, such as the frames of one fixed camera.
 
-Sketches cannot tell such pictures apart, and checking every pair would never end. So each is aligned once, with a
+Sketches cannot tell such images apart, and checking every pair would never end. So each is aligned once, with a
 typical member, and paired with those nearest to it in that common frame.
 """
 
@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mircaps_core.columns import Indices
-from mircaps_core.pictures.twin_check import align
-from mircaps_core.pictures.twin_index import run_starts
-from mircaps_core.pictures.twin_sketches import SAME, Sketches, best_fit, fixed_directions
-from mircaps_core.pictures.twin_thumbnails import (
+from mircaps_core.images.duplicate_check import align
+from mircaps_core.images.duplicate_index import run_starts
+from mircaps_core.images.duplicate_sketches import SAME, Sketches, best_fit, fixed_directions
+from mircaps_core.images.duplicate_thumbnails import (
     WHOLE,
     Bytes,
     Floats,
@@ -91,7 +91,7 @@ def _highest(scores: Floats) -> Iterator[tuple[Indices, Indices]]:
 
 
 def _views(fingerprints: Callable[[Indices], Bytes], sketches: Sketches, members: Indices, typical: int) -> Floats:
-    """The middle of the typical picture's field of view as each member shows it, as vectors of one length."""
+    """The middle of the typical image's field of view as each member shows it, as vectors of one length."""
     references = np.full(len(members), typical)
     _, orientation, guess = best_fit(sketches[members], sketches[references])
     luma = orient(thumbnails(fingerprints(members))[0], orientation)

@@ -1,4 +1,4 @@
-"""The report's sections on pixels, CLIPScore and twins."""
+"""The report's sections on pixels, CLIPScore and near-duplicates."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,11 +8,11 @@ from mircaps_assess.report.charts import histogram
 from mircaps_assess.report.label_sections import LEVELS
 from mircaps_assess.report.markup import DASH, TIMES, Content, Html, counted, note, share, table, tag
 from mircaps_assess.report.thumbnails import Thumbnails
-from mircaps_core.assessment import QUALITY_MEASURES, Assessment, Figure, Overlap, ScoredPair, TwinPair
+from mircaps_core.assessment import QUALITY_MEASURES, Assessment, DuplicatePair, Figure, Overlap, ScoredPair
 from mircaps_core.parallel import in_parallel
 from mircaps_core.schemas import SPLITS
 
-Pair = TypeVar("Pair", ScoredPair, TwinPair)
+Pair = TypeVar("Pair", ScoredPair, DuplicatePair)
 
 TITLES = {
     "width": "Width", "height": "Height", "aspect_ratio": "Aspect ratio",
@@ -28,7 +28,7 @@ _PAIRS_SHOWN = 12
 _LONGEST_CAPTION = 300
 
 
-def pictures(assessment: Assessment) -> Content:
+def images(assessment: Assessment) -> Content:
     overall, integrity = assessment.overall, assessment.overall.integrity
     rate = f"{integrity.rate:.2%}"
     if integrity.interval:
@@ -42,11 +42,11 @@ def pictures(assessment: Assessment) -> Content:
         _charts(assessment, _CHARTED),
         _measures(assessment, [name for name in TITLES if name not in QUALITY_MEASURES]),
         note(
-            "Brightness and contrast are the mean and deviation of a picture's luma; sharpness is the variance of its "
+            "Brightness and contrast are the mean and deviation of an image's luma; sharpness is the variance of its "
             f"Laplacian. The paper's sizes are read as height {TIMES} width, as its aspect ratio implies."
         ),
         tag("div.narrow", table(["", "This build", "Paper"], facts)),
-        _listed(["Corrupted picture", "Why"], assessment.corrupted, "pictures.csv"),
+        _listed(["Corrupted image", "Why"], assessment.corrupted, "pictures.csv"),
         _by_source(assessment, _CHARTED),
     ]
 
@@ -62,7 +62,7 @@ def quality(assessment: Assessment) -> Content:
         _measures(assessment, QUALITY_MEASURES),
         note(
             "Lower is better. The paper does not name its implementations, and they differ by several points. ",
-            f"NIQE is not defined for {counted(unscored, 'picture')}: too small or too flat." if unscored else None,
+            f"NIQE is not defined for {counted(unscored, 'image')}: too small or too flat." if unscored else None,
         ),
         _by_source(assessment, QUALITY_MEASURES),
     ]
@@ -94,7 +94,7 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         words = tag(
             "figcaption", tag("b", f"{pair.score:.1f}"), " ", caption, tag("code", pair.region_id or pair.image_id)
         )
-        return tag("figure.card", thumbnails.of_picture(pair.image_id, pair.bbox), words)
+        return tag("figure.card", thumbnails.of_image(pair.image_id, pair.bbox), words)
 
     return [
         tag("div.grid", (histogram(titles[level], own, paper.CLIP_SCORE[level]) for level, own in scores.items())),
@@ -114,29 +114,36 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
 
 
 def duplicates(assessment: Assessment, thumbnails: Thumbnails) -> Content:
-    twins, overall = assessment.duplicates, assessment.overall
-    definition = "Twins are re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."
-    if not twins.pictures_with_twin:
-        return [tag("p", "No picture has a twin, so nothing leaks between splits or sources."), note(definition)]
-    held_out, leaks = overall.counts.pictures - overall.splits["train"].pictures, sum(twins.leaks.values())
+    duplicates, overall = assessment.duplicates, assessment.overall
+    definition = "Near-duplicates are re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."
+    if not duplicates.pictures_with_twin:
+        return [
+            tag("p", "No image has a near-duplicate, so nothing leaks between splits or sources."),
+            note(definition),
+        ]
+    held_out, leaks = overall.counts.pictures - overall.splits["train"].pictures, sum(duplicates.leaks.values())
     facts = [
         [
-            "Pictures with a twin",
-            f"{twins.pictures_with_twin:,}",
-            share(twins.pictures_with_twin, overall.counts.pictures),
+            "Images with a near-duplicate",
+            f"{duplicates.pictures_with_twin:,}",
+            share(duplicates.pictures_with_twin, overall.counts.pictures),
         ],
-        ["Byte-for-byte copies", f"{twins.identical_copies:,}", share(twins.identical_copies, overall.counts.pictures)],
-        ["Held-out pictures with a twin in train", f"{leaks:,}", share(leaks, held_out)],
-        *([f"{DASH} of {source}", f"{count:,}", ""] for source, count in twins.leaks.items() if count),
-        ["Groups of twins", f"{twins.groups:,}", ""],
-        ["Pictures in the largest group", f"{twins.largest_group:,}", ""],
+        [
+            "Byte-for-byte copies",
+            f"{duplicates.identical_copies:,}",
+            share(duplicates.identical_copies, overall.counts.pictures),
+        ],
+        ["Held-out images with a near-duplicate in train", f"{leaks:,}", share(leaks, held_out)],
+        *([f"{DASH} of {source}", f"{count:,}", ""] for source, count in duplicates.leaks.items() if count),
+        ["Groups of near-duplicates", f"{duplicates.groups:,}", ""],
+        ["Images in the largest group", f"{duplicates.largest_group:,}", ""],
     ]
-    sources = sorted({overlap.of for overlap in twins.between_sources})
+    sources = sorted({overlap.of for overlap in duplicates.between_sources})
     return [
-        tag("div.pair", table(["", "Count", "Share"], facts), _overlaps(twins.between_splits, SPLITS)),
-        tag("div.fitted", _overlaps(twins.between_sources, sources)) if len(assessment.sources) > 1 else None,
-        note(definition, " The leaks column of each row marks held-out pictures that have one in train."),
-        _cards("div.cards.twins", lambda pair: _twin_card(pair, thumbnails), twins.examples),
+        tag("div.pair", table(["", "Count", "Share"], facts), _overlaps(duplicates.between_splits, SPLITS)),
+        tag("div.fitted", _overlaps(duplicates.between_sources, sources)) if len(assessment.sources) > 1 else None,
+        note(definition, " The leaks column of each row marks held-out images that have one in train."),
+        _cards("div.cards.duplicates", lambda pair: _duplicate_card(pair, thumbnails), duplicates.examples),
         note("Every pair is in ", tag("code", "twins.csv"), "."),
     ]
 
@@ -152,13 +159,13 @@ def against(assessment: Assessment, thumbnails: Thumbnails) -> Content:
     return [
         tag(
             "p",
-            f"Of {counted(own.pictures, 'picture')} in ",
+            f"Of {counted(own.pictures, 'image')} in ",
             tag("code", own.folder_name),
-            f", the dataset has a twin of {own.pictures_with_twin:,}.",
+            f", the dataset has a near-duplicate of {own.pictures_with_twin:,}.",
         ),
         [
-            tag("div.narrow", table(["With a twin", "Pictures", "Share"], rows)),
-            _cards("div.cards.twins", lambda pair: _twin_card(pair, thumbnails), examples),
+            tag("div.narrow", table(["With a near-duplicate", "Images", "Share"], rows)),
+            _cards("div.cards.duplicates", lambda pair: _duplicate_card(pair, thumbnails), examples),
             note("Every pair is in ", tag("code", "against.csv"), "."),
         ]
         if rows
@@ -238,23 +245,27 @@ def _overlaps(overlaps: list[Overlap], names: Sequence[str]) -> Html:
         count = counts.get((of, within), 0)
         return tag("span.cell.partly" if count and of != within else "span.cell", f"{count:,}")
 
-    return table(["Of ↓ with a twin in →", *names], ([of, *(cell(of, within) for within in names)] for of in names))
+    return table(
+        ["Of ↓ with a near-duplicate in →", *names], ([of, *(cell(of, within) for within in names)] for of in names)
+    )
 
 
 def _cards(element: str, card: Callable[[Pair], Html], pairs: Sequence[Pair]) -> Html:
     return tag(element, in_parallel(card, pairs[:_PAIRS_SHOWN], "Drawing the report"))
 
 
-def _twin_card(pair: TwinPair, thumbnails: Thumbnails) -> Html:
-    twin = thumbnails.of_picture(pair.twin) if pair.twin_split else thumbnails.of_picture(pair.image_id, copy=pair.twin)
+def _duplicate_card(pair: DuplicatePair, thumbnails: Thumbnails) -> Html:
+    duplicate = (
+        thumbnails.of_image(pair.twin) if pair.twin_split else thumbnails.of_image(pair.image_id, copy=pair.twin)
+    )
     sides = (
-        (thumbnails.of_picture(pair.image_id), pair.image_id, pair.split),
-        (twin, pair.twin, pair.twin_split or "yours"),
+        (thumbnails.of_image(pair.image_id), pair.image_id, pair.split),
+        (duplicate, pair.twin, pair.twin_split or "yours"),
     )
     return tag(
         "figure.card",
         (
-            tag("div", picture, tag("figcaption", tag("span.band", split), tag("code", name)))
-            for picture, name, split in sides
+            tag("div", image, tag("figcaption", tag("span.band", split), tag("code", name)))
+            for image, name, split in sides
         ),
     )

@@ -1,6 +1,6 @@
-"""Recall, precision and speed of the twin finder, on copies and scenes made from real photographs.
+"""Recall, precision and speed of the near-duplicate finder, on copies and scenes made from real photographs.
 
-python benchmarks/twins.py PHOTOS [--only quality|speed] [--half tuning|report]
+python benchmarks/duplicates.py PHOTOS [--only quality|speed] [--half tuning|report]
 
 PHOTOS is a folder of unrelated photographs, searched recursively. The thresholds were chosen on the even-numbered
 files; figures are reported on the odd-numbered ones.
@@ -19,35 +19,35 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from mircaps_core.pictures.fingerprint import FINGERPRINT_BYTES, fingerprint
-from mircaps_core.pictures.twin_thumbnails import Bytes
-from mircaps_core.pictures.twins import find_twins
+from mircaps_core.images.duplicate_thumbnails import Bytes
+from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 
 Picture = Image.Image
 Random = np.random.Generator
 
 
-def fingerprints(pictures: Iterable[Picture | Bytes]) -> Bytes:
-    joined = b"".join(fingerprint(np.asarray(picture)) for picture in pictures)
+def fingerprints(images: Iterable[Picture | Bytes]) -> Bytes:
+    joined = b"".join(fingerprint(np.asarray(image)) for image in images)
     return np.frombuffer(joined, np.uint8).reshape(-1, FINGERPRINT_BYTES)
 
 
-def reencode(picture: Picture, rng: Random) -> Picture:
+def reencode(image: Picture, rng: Random) -> Picture:
     file = io.BytesIO()
-    picture.save(file, "JPEG", quality=int(rng.integers(30, 90)))
+    image.save(file, "JPEG", quality=int(rng.integers(30, 90)))
     return Image.open(file)
 
 
-def cut(picture: Picture, sides: Iterable[float]) -> Picture:
+def cut(image: Picture, sides: Iterable[float]) -> Picture:
     left, top, right, bottom = sides
-    width, height = picture.size
-    return picture.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
+    width, height = image.size
+    return image.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
 
 
-def mixed(picture: Picture, rng: Random) -> Picture:
+def mixed(image: Picture, rng: Random) -> Picture:
     for name in ("cropped", "stretched", "brightness scaled", "mirrored" if rng.random() < 0.5 else "resized"):
-        picture = EDITS[name](picture, rng)
-    return reencode(picture, rng)
+        image = EDITS[name](image, rng)
+    return reencode(image, rng)
 
 
 EDITS: dict[str, Callable[[Picture, Random], Picture]] = {
@@ -83,27 +83,27 @@ def scene(background: Picture, photos: list[Picture], rng: Random, frames: int =
     return result
 
 
-def plain_pictures(rng: Random, count: int) -> Iterator[Picture | Bytes]:
+def plain_images(rng: Random, count: int) -> Iterator[Picture | Bytes]:
     """In turn: a plain colour, a plain colour with a small shape, an aircraft on blue sky, and noise."""
     aircraft = np.array([(10, 0), (2, 1), (-2, 9), (-4, 9), (-2, 1), (-8, 1), (-10, 4), (-10, 0)], float)
     aircraft = np.concatenate([aircraft, aircraft[::-1] * [1, -1]])
     for _ in range(count // 4):
         yield Image.new("RGB", (64, 48), tuple(rng.integers(0, 256, 3).tolist()))
-        picture = Image.new("RGB", (160, 120), tuple(rng.integers(0, 256, 3).tolist()))
+        image = Image.new("RGB", (160, 120), tuple(rng.integers(0, 256, 3).tolist()))
         corner = rng.integers(0, 100, 2)
         box = [*corner.tolist(), *(corner + rng.integers(8, 30, 2)).tolist()]
-        ImageDraw.Draw(picture).rectangle(box, fill=tuple(rng.integers(0, 256, 3).tolist()))
-        yield picture
+        ImageDraw.Draw(image).rectangle(box, fill=tuple(rng.integers(0, 256, 3).tolist()))
+        yield image
         sky = rng.normal((100, 150, 220), 8) + np.linspace(0, rng.uniform(0, 25), 120)[:, None, None]
-        picture = Image.fromarray(sky.clip(0, 255).astype(np.uint8).repeat(160, axis=1))
+        image = Image.fromarray(sky.clip(0, 255).astype(np.uint8).repeat(160, axis=1))
         points = aircraft @ (rng.normal(0, 1, (2, 2)) + np.eye(2) * rng.uniform(1, 4)) + rng.normal((80, 60), 10)
-        ImageDraw.Draw(picture).polygon(points.ravel().tolist(), fill=(int(rng.integers(20, 255)),) * 3)
-        yield picture
+        ImageDraw.Draw(image).polygon(points.ravel().tolist(), fill=(int(rng.integers(20, 255)),) * 3)
+        yield image
         yield rng.integers(0, 256, (48, 64, 3), np.uint8)
 
 
 def collages(photos: list[Picture], rng: Random, count: int) -> Iterator[Bytes]:
-    """Unrelated pictures in any number: a sky, a ground and a subject, each from a random part of a random photo."""
+    """Unrelated images in any number: a sky, a ground and a subject, each from a random part of a random photo."""
     sheets = [np.asarray(photo.resize((side, side))) for photo in photos for side in (48, 64, 96)]
 
     def part() -> Bytes:
@@ -112,14 +112,14 @@ def collages(photos: list[Picture], rng: Random, count: int) -> Iterator[Bytes]:
         return sheet[top : top + 32, left : left + 32]
 
     for horizon, top, left, height, width in rng.integers((10, 4, 4, 8, 8), (22, 14, 14, 18, 18), (count, 5)):
-        picture = part().copy()
-        picture[horizon:] = part()[horizon:]
-        picture[top : top + height, left : left + width] = part()[:height, :width]
-        yield picture
+        image = part().copy()
+        image[horizon:] = part()[horizon:]
+        image[top : top + height, left : left + width] = part()[:height, :width]
+        yield image
 
 
 def planted(photos: list[Picture], rng: Random) -> Iterator[tuple[Picture | Bytes, str, str]]:
-    """Pictures with their family and kind. A family's first picture is the original, and the rest are its twins."""
+    """Images with their family and kind. A family's first image is the original, and the rest are its copies."""
     for number, photo in enumerate(photos):
         yield photo, f"photo {number}", "original"
         for kind, edit in EDITS.items():
@@ -129,14 +129,14 @@ def planted(photos: list[Picture], rng: Random) -> Iterator[tuple[Picture | Byte
             first, second = scene(photo, photos, rng)
             yield reencode(first, rng), f"camera {number} {take}", "original"
             yield reencode(second, rng), f"camera {number} {take}", "next frame"
-    for number, picture in enumerate(plain_pictures(rng, 2000)):
-        yield picture, f"plain {number}", "original"
+    for number, image in enumerate(plain_images(rng, 2000)):
+        yield image, f"plain {number}", "original"
 
 
 def quality(photos: list[Picture]) -> None:
     labelled = [(fingerprints([p]), family, kind) for p, family, kind in planted(photos, np.random.default_rng(0))]
     prints, families, kinds = zip(*labelled, strict=True)
-    pairs = {(i, j) for i, j in find_twins(np.concatenate(prints)).tolist()}
+    pairs = {(i, j) for i, j in find_duplicates(np.concatenate(prints)).tolist()}
     wanted, found = Counter[str](), Counter[str]()
     for index, kind in enumerate(kinds):
         if kind == "original":
@@ -159,13 +159,13 @@ def quality(photos: list[Picture]) -> None:
 
 def timed(name: str, new: Bytes, held: Bytes | None = None) -> set[tuple[int, int]]:
     start = time.perf_counter()
-    pairs = find_twins(new, held)
+    pairs = find_duplicates(new, held)
     print(f"{name:44} {time.perf_counter() - start:6.2f} s  {len(pairs):7,} pairs", flush=True)
     return {(i, j) for i, j in pairs.tolist()}
 
 
 def camera_frames(photos: list[Picture], rng: Random, cameras: int, scenes: int) -> Iterator[Picture]:
-    """Four pictures a scene: three consecutive frames and a cropped copy of the first."""
+    """Four images a scene: three consecutive frames and a cropped copy of the first."""
     small = [photo.resize((160, 120)) for photo in photos]
     for background in small[:cameras]:
         for _ in range(scenes):
@@ -191,7 +191,7 @@ def speed(photos: list[Picture]) -> None:
     still = np.asarray(small[0].resize((64, 48))).clip(4, 251) - 4
     timed("10,000 alike", fingerprints(still + rng.integers(0, 9, still.shape, np.uint8) for _ in range(10_000)))
     tracemalloc.start()
-    find_twins(unrelated)
+    find_duplicates(unrelated)
     print(f"peak memory for 141,000: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
 
 

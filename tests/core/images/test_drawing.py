@@ -4,7 +4,7 @@ from PIL import ImageColor
 
 import mircaps
 from mircaps_core import masks
-from mircaps_core.pictures.drawing import PALETTE, phrases
+from mircaps_core.images.drawing import PALETTE, phrases
 from mircaps_core.published import PUBLISHED
 from tests.builders import add_street, encoded, is_red
 
@@ -45,7 +45,7 @@ def test_boxes_are_drawn_around_their_objects(rows, config):
     assert rows[config]["image"].tobytes() == before
 
 
-def test_phrases_under_the_picture_have_their_objects_colours(rows):
+def test_phrases_under_the_image_have_their_objects_colours(rows):
     grounded, plain = (mircaps.show(rows[config]) for config in ("grounded", "image"))
 
     text, plain_text = (drawing.crop((0, 480, *drawing.size)) for drawing in (grounded, plain))
@@ -65,7 +65,7 @@ def test_a_mask_tints_its_pixels_and_no_others(rows):
     assert (xs.min(), xs.max(), ys.min(), ys.max()) == pytest.approx((620, 699, 400, 599), abs=2)
 
 
-def test_a_region_is_shown_beside_its_place_in_the_picture(rows):
+def test_a_region_is_shown_beside_its_place_in_the_image(rows):
     with_context = mircaps.show(rows["region"], text=False)
     alone = mircaps.show(published(rows["region"], "region"), text=False)
 
@@ -85,7 +85,7 @@ def test_a_restricted_row_without_boxes_still_shows_its_text(rows):
     assert has(mircaps.show(row), SECOND)
 
 
-def test_an_undecoded_picture_is_drawn_alike(rows):
+def test_an_undecoded_image_is_drawn_alike(rows):
     row = rows["image"]
     undecoded = row | {"image": {"bytes": encoded(row["image"], "PNG"), "path": "p0.png"}}
 

@@ -1,7 +1,7 @@
-"""A picture's fingerprint: a thumbnail from which twins are found without opening the picture again.
+"""An image's fingerprint: a thumbnail from which near-duplicates are found without opening the image again.
 
 Dataset folders keep fingerprints for ever, so the layout is frozen: 32 x 32 bytes of luma, then 8 x 8 of Cb and
-8 x 8 of Cr (full-range BT.601, as in JPEG), each row by row, with the picture stretched to a square.
+8 x 8 of Cr (full-range BT.601, as in JPEG), each row by row, with the image stretched to a square.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _MIDPOINTS = np.arange(1, 2 * LUMA_SIDE * _SAMPLES_PER_CELL, 2).reshape(LUMA_SID
 
 
 def fingerprint(rgb: NDArray[np.uint8]) -> bytes:
-    """The `FINGERPRINT_BYTES` bytes of an upright height x width x 3 picture, the same on every machine."""
+    """The `FINGERPRINT_BYTES` bytes of an upright height x width x 3 image, the same on every machine."""
     height, width, _ = rgb.shape
     rows, columns = _MIDPOINTS * height >> 9, _MIDPOINTS * width >> 9
     # Reading whole rows is only quick along memory, so a turned or mirrored view is read as it is stored.

@@ -1,6 +1,6 @@
-"""Pictures in an export: links to the originals, or files of its own where a reader would misread or rewrite one.
+"""Images in an export: links to the originals, or files of its own where a reader would misread or rewrite one.
 
-Each picture has its own symbolic link. Through a linked directory, a reader's caches and deletions would reach ours.
+Each image has its own symbolic link. Through a linked directory, a reader's caches and deletions would reach ours.
 """
 
 import io
@@ -14,7 +14,7 @@ from PIL import Image
 
 from mircaps_core.errors import MircapsError, full_disk_behind
 from mircaps_core.folder.files import read_small, replace_small
-from mircaps_core.pictures.reading import BadPicture, decode, encode_crop, read_header
+from mircaps_core.images.reading import BadImage, decode, encode_crop, read_header
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _METADATA_SEGMENT, _FIRST_SCAN = 0xE1, 0xDA
@@ -34,8 +34,8 @@ class _Plan(NamedTuple):
     reason: str = ""  # none for a link
 
 
-class Pictures:
-    """`verbatim` keeps every file's name and bytes. A picture with a side under `smallest` is enlarged."""
+class Images:
+    """`verbatim` keeps every file's name and bytes. An image with a side under `smallest` is enlarged."""
 
     def __init__(self, counts: Counter[str], *, copy: bool, verbatim: bool = False, smallest: int = 0) -> None:
         self._counts, self._copy, self._verbatim, self._smallest = counts, copy, verbatim, smallest
@@ -48,7 +48,7 @@ class Pictures:
             target = f"{directory}/{name}"
             if plan.reason or self._copy or not self._link(original, target):
                 self._write(original, target, plan)
-        except (FileNotFoundError, BadPicture) as error:
+        except (FileNotFoundError, BadImage) as error:
             raise damaged(original) from error
         return name
 
@@ -110,7 +110,7 @@ def upright_jpeg(original: str, counts: Counter[str]) -> bytes:
             return data
         counts["converted: to an upright JPEG, so that all samples have the same fields"] += 1
         return encode_crop(decode(data))
-    except (FileNotFoundError, BadPicture) as error:
+    except (FileNotFoundError, BadImage) as error:
         raise damaged(original) from error
 
 

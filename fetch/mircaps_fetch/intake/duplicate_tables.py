@@ -1,4 +1,4 @@
-"""Keeping a source's fingerprints, and its twins among all sources, up to date."""
+"""Keeping a source's fingerprints, and its near-duplicates among all sources, up to date."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from mircaps_core.columns import Column, is_in, positions, release_memory, table_of, texts
 from mircaps_core.folder.store import FINGERPRINTS_PER_GROUP, Folder
-from mircaps_core.pictures.fingerprint import FINGERPRINT_BYTES
-from mircaps_core.pictures.twins import find_twins
+from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES
 from mircaps_core.schemas import TABLES
 
 
@@ -31,25 +31,25 @@ def add_fingerprints(folder: Folder, source: str, hashes: Column, new: Mapping[s
         folder.set_table(source, "fingerprints", pieces())
 
 
-def update_twins(folder: Folder, source: str, hashes: Column, new_count: int) -> list[tuple[int, int]]:
-    """Store the twins, anywhere in the folder, of the pictures whose fingerprints were just added.
+def update_duplicates(folder: Folder, source: str, hashes: Column, new_count: int) -> list[tuple[int, int]]:
+    """Store the near-duplicates, anywhere in the folder, of the images whose fingerprints were just added.
 
-    `hashes` are those of all the source's pictures; returns the twins among them, as pairs of positions.
+    `hashes` are those of all the source's images; returns the near-duplicates among them, as pairs of positions.
     """
-    twins = folder.table(source, "twins")
+    duplicates = folder.table(source, "twins")
     if new_count:
         release_memory()
         owners, prints = _fingerprints(
             folder, [*(other for other in folder.manifest.sources if other != source), source]
         )
-        pairs = find_twins(prints[-new_count:], prints[:-new_count])
+        pairs = find_duplicates(prints[-new_count:], prints[:-new_count])
         pairs = (pairs - new_count) % len(prints)
-        found = table_of(TABLES["twins"], sha256=owners.take(pairs[:, 0]), twin=owners.take(pairs[:, 1]))
-        twins = pa.concat_tables([twins, found])
-    # A pair is stored with the picture that came later, and leaves with it.
-    twins = twins.filter(is_in(twins["sha256"], hashes))
-    folder.set_table(source, "twins", twins)
-    pairs = np.column_stack([positions(twins[name], hashes) for name in ("sha256", "twin")])
+        found = table_of(TABLES["twins"], sha256=owners.take(pairs[:, 0]), duplicate=owners.take(pairs[:, 1]))
+        duplicates = pa.concat_tables([duplicates, found])
+    # A pair is stored with the image that came later, and leaves with it.
+    duplicates = duplicates.filter(is_in(duplicates["sha256"], hashes))
+    folder.set_table(source, "twins", duplicates)
+    pairs = np.column_stack([positions(duplicates[name], hashes) for name in ("sha256", "twin")])
     return [(first, second) for first, second in pairs[(pairs >= 0).all(axis=1)].tolist()]
 
 

@@ -1,4 +1,4 @@
-"""Picture files as the user's `load_dataset` will see them: upright, and in RGB."""
+"""Image files as the user's `load_dataset` will see them: upright, and in RGB."""
 
 import io
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from mircaps_core.errors import MircapsError
 
 Pixels = NDArray[np.uint8]
 
-PICTURE_SUFFIXES = frozenset((
+IMAGE_SUFFIXES = frozenset((
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm",
 ))  # fmt: skip
 # Above this Pillow refuses a file, so a user could not load its row.
@@ -27,12 +27,12 @@ _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp
 _LOST_PIXELS = ("premature end of data segment", "bad Huffman code")
 
 
-class BadPicture(MircapsError):
-    """The bytes are no picture, or not a whole one."""
+class BadImage(MircapsError):
+    """The bytes are no image, or not a whole one."""
 
 
-class PictureTooLarge(BadPicture):
-    """The picture is past MOST_PIXELS or LONGEST_SIDE."""
+class ImageTooLarge(BadImage):
+    """The image is past MOST_PIXELS or LONGEST_SIDE."""
 
 
 class Header(NamedTuple):
@@ -53,7 +53,7 @@ def read_header(data: bytes) -> Header:
 
 
 def decode(data: bytes) -> Pixels:
-    """Upright 8-bit RGB pixels, height x width x 3. Raises BadPicture if any are missing."""
+    """Upright 8-bit RGB pixels, height x width x 3. Raises BadImage if any are missing."""
     image, header = _open(data)
     if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
         try:
@@ -61,7 +61,7 @@ def decode(data: bytes) -> Pixels:
         except ValueError as error:
             # It also objects to harmless oddities, such as stray bytes between markers; Pillow decides on those.
             if any(sign in str(error) for sign in _LOST_PIXELS):
-                raise BadPicture(str(error)) from None
+                raise BadImage(str(error)) from None
     try:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -72,7 +72,7 @@ def decode(data: bytes) -> Pixels:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files
-        raise BadPicture(str(error)) from None
+        raise BadImage(str(error)) from None
 
 
 def _open(data: bytes) -> tuple[Image.Image, Header]:
@@ -85,11 +85,11 @@ def _open(data: bytes) -> tuple[Image.Image, Header]:
         plain = image.format == "PNG" and not any(mark in data for mark in _PNG_ORIENTATION_MARKS)
         orientation = 1 if plain else image.getexif().get(ExifTags.Base.Orientation)
     except Image.DecompressionBombError:
-        raise PictureTooLarge(too_large) from None
+        raise ImageTooLarge(too_large) from None
     except UnidentifiedImageError:
-        raise BadPicture("not a picture" if data else "the file is empty") from None
+        raise BadImage("not an image" if data else "the file is empty") from None
     except Exception as error:
-        raise BadPicture(str(error)) from None
+        raise BadImage(str(error)) from None
     orientation = orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
     # For a TIFF, Pillow already gives the upright size.
     width, height = image.size[::-1] if orientation >= 5 and image.format != "TIFF" else image.size
@@ -107,7 +107,7 @@ def _rgb(image: Image.Image) -> Pixels:
     rows = max(1, _BAND_PIXELS // image.width)
     if image.height <= rows:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    # In one piece, Pillow would hold two more copies of the picture on the way.
+    # In one piece, Pillow would hold two more copies of the image on the way.
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     for top in range(0, image.height, rows):
         band = image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -124,7 +124,7 @@ def _upright(pixels: Pixels, orientation: int) -> Pixels:
 
 
 def _eight_bits(values: NDArray[np.generic]) -> Pixels:
-    """Pillow would clip deep values at 255, which turns most such pictures white."""
+    """Pillow would clip deep values at 255, which turns most such images white."""
     levels = np.nan_to_num(values.astype(np.float32)).clip(0, None)
     brightest = float(levels.max())
     # Cameras often put 8 or 12 bits into a 16-bit file; floating-point files often run from 0 to 1.
@@ -135,7 +135,7 @@ def _eight_bits(values: NDArray[np.generic]) -> Pixels:
 
 def encode_crop(pixels: Pixels) -> bytes:
     """A JPEG with no visible loss: quality 95, and colour at full resolution, which small crops need."""
-    # The encoder reads a window of a larger picture in place, unless that is a turned view.
+    # The encoder reads a window of a larger image in place, unless that is a turned view.
     in_place = pixels.strides[0] > 0 and pixels.strides[1:] == (3, 1)
     return bytes(
         simplejpeg.encode_jpeg(pixels if in_place else np.ascontiguousarray(pixels), 95, "RGB", "444", fastdct=False)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
-from mircaps_core.pictures.fingerprint import LUMA_SIDE
-from mircaps_core.pictures.twin_thumbnails import ORIENTATIONS, Bytes, Floats, Windows
+from mircaps_core.images.duplicate_thumbnails import ORIENTATIONS, Bytes, Floats, Windows
+from mircaps_core.images.fingerprint import LUMA_SIDE
 
 Sketches = NDArray[np.int8]
 
@@ -19,7 +19,7 @@ _NORM = 127
 # The dot product of a sketch with itself.
 SAME = _NORM**2
 
-# Every crop of up to 10% a side is near one of these windows: the whole picture, 5% off all round, and 16 extremes.
+# Every crop of up to 10% a side is near one of these windows: the whole image, 5% off all round, and 16 extremes.
 _SPANS = [(0.0, 1.0), (0.05, 0.95), *product((0.01, 0.09), (0.99, 0.91))]
 _SPAN_PAIRS = [(0, 0), (1, 1), *product(range(2, len(_SPANS)), repeat=2)]
 CROPS: Windows = np.array([[_SPANS[down], _SPANS[across]] for down, across in _SPAN_PAIRS])
@@ -64,7 +64,7 @@ def crop_sketches(luma: Bytes) -> Sketches:
 
 
 def oriented_sketches(sketches: Sketches) -> Sketches:
-    """From crop sketches, shape (n, ORIENTATIONS, LENGTH): the sketch of the whole picture in each orientation."""
+    """From crop sketches, shape (n, ORIENTATIONS, LENGTH): the sketch of the whole image in each orientation."""
     mirrored = sketches[:, :1] * _SIGNS
     return np.concatenate([mirrored, mirrored.take(_SWAPPED, axis=2)], axis=1)
 
@@ -79,5 +79,5 @@ def best_fit(inner: Sketches, outer: Sketches) -> tuple[Floats, Indices, Windows
 
 def fixed_directions(length: int, count: int) -> Floats:
     """Random directions, as columns, that are the same in every release of numpy."""
-    noise = np.frombuffer(hashlib.shake_128(b"mircaps twins").digest(length * count), np.int8)
+    noise = np.frombuffer(hashlib.shake_128(b"mircaps near-duplicates").digest(length * count), np.int8)
     return noise.reshape(length, count).astype(np.float32) * 2 + 1

@@ -1,4 +1,4 @@
-"""Suggest pairs worth checking, by hashing sketches so that alike pictures tend to share a bucket."""
+"""Suggest pairs worth checking, by hashing sketches so that alike images tend to share a bucket."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
+from mircaps_core.images.duplicate_sketches import CROPS, LENGTH, SAME, Sketches, fixed_directions, oriented_sketches
+from mircaps_core.images.duplicate_thumbnails import ORIENTATIONS, batches
 from mircaps_core.parallel import in_parallel
-from mircaps_core.pictures.twin_sketches import CROPS, LENGTH, SAME, Sketches, fixed_directions, oriented_sketches
-from mircaps_core.pictures.twin_thumbnails import ORIENTATIONS, batches
 
-# A picture with more look-alikes than this is part of a crowd, and is checked against the likeliest few only.
+# An image with more look-alikes than this is part of a crowd, and is checked against the likeliest few only.
 CROWD = 64
 
 _TABLES = 20
@@ -26,12 +26,12 @@ _NONE = 1 << 32
 @dataclass(frozen=True)
 class Suggestions:
     pairs: Indices
-    # For each picture in or next to a crowd, an earlier member or itself. For the others, -1.
+    # For each image in or next to a crowd, an earlier member or itself. For the others, -1.
     leaders: Indices
 
 
 def suggest(sketches: Sketches, new_count: int) -> Suggestions:
-    """Pairs of look-alikes with at least one of the first `new_count` pictures in them, in no order and repeated."""
+    """Pairs of look-alikes with at least one of the first `new_count` images in them, in no order and repeated."""
     oriented = np.empty((len(sketches), ORIENTATIONS, LENGTH), np.int8)
     for batch in batches(len(sketches), 4096):
         oriented[batch] = oriented_sketches(sketches[batch])
@@ -41,11 +41,13 @@ def suggest(sketches: Sketches, new_count: int) -> Suggestions:
     kept = [np.empty((0, 2), np.int64)]
     for offset, count, indexes in ((0, new_count, [new, held]), (new_count, len(sketches) - new_count, [new])):
         asked = {offset + batch.start: sketches[offset:][batch] for batch in batches(count, 512)}
-        answers = in_parallel(partial(_look_up, indexes=indexes, oriented=oriented), [*asked.values()], "Seeking twins")
+        answers = in_parallel(
+            partial(_look_up, indexes=indexes, oriented=oriented), [*asked.values()], "Seeking near-duplicates"
+        )
         for (first, queries), (own, other, score, overfull) in zip(asked.items(), answers, strict=True):
             crowded[first : first + len(queries)] = np.bincount(own, minlength=len(queries)) > CROWD
             own += first
-            # A held picture meets only new ones, so it learns from them that it is in a crowd.
+            # A held image meets only new ones, so it learns from them that it is in a crowd.
             crowded[own[overfull | ((own >= new_count) & crowded[other])]] = True
             _follow(leaders, own[crowded[own]], other[crowded[own]])
             order = np.flatnonzero(own != other)
@@ -59,7 +61,7 @@ def suggest(sketches: Sketches, new_count: int) -> Suggestions:
 
 
 def could_be_suggested(sketches: Sketches, few: Sketches) -> NDArray[np.bool_]:
-    """Which pictures score high enough with any of a few others. For a handful this is quicker than hashing."""
+    """Which images score high enough with any of a few others. For a handful this is quicker than hashing."""
     # Turning one sketch of a pair scores the same as turning the other back, so only the few need turning.
     turned = oriented_sketches(few.reshape(-1, 1, LENGTH)).reshape(len(few), len(CROPS), ORIENTATIONS, LENGTH)
     crops = sketches.astype(np.float32)

@@ -1,4 +1,4 @@
-"""A row as one picture: its boxes and masks, and under them its captions, each phrase in its object's colour."""
+"""A row as one image: its boxes and masks, and under them its captions, each phrase in its object's colour."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageFont
 
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
-from mircaps_core.pictures.reading import decode
+from mircaps_core.images.reading import decode
 
 Row = Mapping[str, Any]
 
@@ -70,8 +70,8 @@ def show(row: Row, *, size: int = 720, text: bool = True) -> Image.Image:
 
     Args:
         row: One row, such as `dataset[0]`.
-        size: The width of the drawing, and the greatest height of the picture in it.
-        text: Write the captions under the picture.
+        size: The width of the drawing, and the greatest height of the image in it.
+        text: Write the captions under the image.
 
     Returns:
         The drawing, which `save` writes to a file.
@@ -83,27 +83,27 @@ def show(row: Row, *, size: int = 720, text: bool = True) -> Image.Image:
         )
     if size < _NARROWEST:
         raise MircapsError(f"A drawing cannot be {size} pixels wide. Give a size of {_NARROWEST} or more.")
-    picture = _region_view(row, size) if "bbox" in row else _picture_view(row, size)
-    drawing = _with_text(picture, list(_paragraphs(row)), size) if text else picture
+    image = _region_view(row, size) if "bbox" in row else _image_view(row, size)
+    drawing = _with_text(image, list(_paragraphs(row)), size) if text else image
     _display_in_notebook(drawing)
     return drawing
 
 
 def _opened(cell: Any) -> Image.Image | None:
-    """A picture as `datasets` gives it, decoded or not. Restricted rows have none."""
+    """An image as `datasets` gives it, decoded or not. Restricted rows have none."""
     if isinstance(cell, Mapping):
         try:
             cell = decode(cell.get("bytes") or Path(cell["path"]).read_bytes())
         except OSError as error:
-            raise MircapsError(f"The row's picture cannot be read ({error}). Load the dataset again.") from None
+            raise MircapsError(f"The row's image cannot be read ({error}). Load the dataset again.") from None
     if isinstance(cell, np.ndarray):
         cell = Image.fromarray(cell)
     if cell is not None and not isinstance(cell, Image.Image):
-        raise MircapsError(f"The row's picture is a {type(cell).__name__}. Take it from dataset.with_format(None).")
+        raise MircapsError(f"The row's image is a {type(cell).__name__}. Take it from dataset.with_format(None).")
     return cell and cell.convert("RGB")
 
 
-def _picture_view(row: Row, size: int) -> Image.Image:
+def _image_view(row: Row, size: int) -> Image.Image:
     objects = row.get("objects") or {"bbox": [], "category": []}
     rles = objects.get("mask", [None] * len(objects["bbox"]))
     outlines = [
@@ -111,13 +111,13 @@ def _picture_view(row: Row, size: int) -> Image.Image:
         for number, (bbox, category, rle) in enumerate(zip(objects["bbox"], objects["category"], rles, strict=True))
         if bbox is not None
     ]
-    picture = _opened(row.get("image"))
-    frame = (row["width"], row["height"]) if "width" in row and "height" in row else picture and picture.size
-    return _drawn(picture, frame or _frame_around(outlines), outlines, (size, size))
+    image = _opened(row.get("image"))
+    frame = (row["width"], row["height"]) if "width" in row and "height" in row else image and image.size
+    return _drawn(image, frame or _frame_around(outlines), outlines, (size, size))
 
 
 def _region_view(row: Row, size: int) -> Image.Image:
-    """The crop, and beside it the whole picture with the box, where the row has that."""
+    """The crop, and beside it the whole image with the box, where the row has that."""
     crop, context = _opened(row.get("image")), _opened(row.get("context"))
     half = (size - _MARGIN) // 2
     views = [_drawn(crop, crop.size if crop else (4, 3), [], (half, half))]
@@ -135,14 +135,14 @@ def _frame_around(outlines: list[_Outline]) -> tuple[float, float]:
 
 
 def _drawn(
-    picture: Image.Image | None, frame: tuple[float, float], outlines: list[_Outline], within: tuple[int, int]
+    image: Image.Image | None, frame: tuple[float, float], outlines: list[_Outline], within: tuple[int, int]
 ) -> Image.Image:
     scale = min(within[0] / frame[0], within[1] / frame[1])
     size = (max(1, round(frame[0] * scale)), max(1, round(frame[1] * scale)))
-    canvas = picture.resize(size, reducing_gap=3) if picture else Image.new("RGB", size, _BLANK)
+    canvas = image.resize(size, reducing_gap=3) if image else Image.new("RGB", size, _BLANK)
     pen, font = ImageDraw.Draw(canvas), _font(_LABEL_SIZE)
-    if picture is None:
-        pen.text((size[0] / 2, size[1] / 2), "This row has no picture", _SOFT, font, "mm")
+    if image is None:
+        pen.text((size[0] / 2, size[1] / 2), "This row has no image", _SOFT, font, "mm")
     outlines = sorted(outlines, key=lambda outline: -outline.bbox[2] * outline.bbox[3])
     for outline in outlines:
         if outline.mask is not None:
@@ -166,7 +166,7 @@ def _drawn(
 
 
 def _paint_mask(canvas: Image.Image, rle: masks.Rle, colour: str) -> None:
-    """Only the window around the mask is decoded: a crowd has hundreds of small masks on a large picture."""
+    """Only the window around the mask is decoded: a crowd has hundreds of small masks on a large image."""
     window = masks.bounds(rle)
     if window[2] == 0:
         return
@@ -195,8 +195,8 @@ def _paragraphs(row: Row) -> Iterator[tuple[list[_Run], str]]:
     yield [(" \N{MIDDLE DOT} ".join(filter(None, credits)), None)], _SOFT
 
 
-def _with_text(picture: Image.Image, paragraphs: list[tuple[list[_Run], str]], width: int) -> Image.Image:
-    placed, y = [], picture.height + _MARGIN
+def _with_text(image: Image.Image, paragraphs: list[tuple[list[_Run], str]], width: int) -> Image.Image:
+    placed, y = [], image.height + _MARGIN
     for runs, ink in paragraphs:
         font, x = _font(_LABEL_SIZE if ink == _SOFT else _TEXT_SIZE), float(_MARGIN)
         for word, colour in _words(runs, font, width - 2 * _MARGIN):
@@ -206,7 +206,7 @@ def _with_text(picture: Image.Image, paragraphs: list[tuple[list[_Run], str]], w
             x += font.getlength(word)
         y += _LINE + 2
     page = Image.new("RGB", (width, y + _MARGIN // 2), _PAPER)
-    page.paste(picture, ((width - picture.width) // 2, 0))
+    page.paste(image, ((width - image.width) // 2, 0))
     pen = ImageDraw.Draw(page)
     for x, y, word, font, ink, colour in placed:
         if colour:

@@ -6,17 +6,17 @@ import pytest
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from mircaps_core.errors import MircapsError
-from mircaps_core.pictures.fingerprint import FINGERPRINT_BYTES, fingerprint
-from mircaps_core.pictures.twins import find_twins
+from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 
 
-def prints(pictures):
-    joined = b"".join(fingerprint(np.asarray(picture)) for picture in pictures)
+def prints(images):
+    joined = b"".join(fingerprint(np.asarray(image)) for image in images)
     return np.frombuffer(joined, np.uint8).reshape(-1, FINGERPRINT_BYTES)
 
 
-def twins(new, held=None):
-    return {(i, j) for i, j in find_twins(new, held).tolist()}
+def duplicates(new, held=None):
+    return {(i, j) for i, j in find_duplicates(new, held).tolist()}
 
 
 def texture(seed, size=(160, 120)):
@@ -26,15 +26,15 @@ def texture(seed, size=(160, 120)):
     return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
 
 
-def jpeg(picture):
+def jpeg(image):
     file = io.BytesIO()
-    picture.save(file, "JPEG", quality=40)
+    image.save(file, "JPEG", quality=40)
     return Image.open(file)
 
 
-def cut(picture, left, top, right, bottom):
-    width, height = picture.size
-    return picture.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
+def cut(image, left, top, right, bottom):
+    width, height = image.size
+    return image.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
 
 
 def street(background, seed, moved=0):
@@ -72,13 +72,13 @@ EDITS = {
 
 
 def test_fingerprint_layout_never_changes():
-    picture = np.zeros((48, 64, 3), np.uint8)
-    picture[:24, :32], picture[24:] = (255, 0, 0), (255, 255, 255)
+    image = np.zeros((48, 64, 3), np.uint8)
+    image[:24, :32], image[24:] = (255, 0, 0), (255, 255, 255)
 
     def quarters(side, top_left, top_right, bottom):
         return bytes(([top_left] * side + [top_right] * side) * side + [bottom] * 2 * side * side)
 
-    assert fingerprint(picture) == quarters(16, 77, 0, 255) + quarters(4, 85, 128, 128) + quarters(4, 255, 128, 128)
+    assert fingerprint(image) == quarters(16, 77, 0, 255) + quarters(4, 85, 128, 128) + quarters(4, 255, 128, 128)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 700), (31, 33), (512, 1024), (1500, 2)])
@@ -91,32 +91,32 @@ def test_a_view_has_the_fingerprint_of_its_copy(shape):
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_copy_is_a_twin_of_its_original_only(edit):
+def test_an_edited_copy_is_a_duplicate_of_its_original_only(edit):
     originals = [texture(seed) for seed in range(6)]
 
-    assert twins(prints(originals), prints(map(EDITS[edit], originals))) == {(i, i + 6) for i in range(6)}
+    assert duplicates(prints(originals), prints(map(EDITS[edit], originals))) == {(i, i + 6) for i in range(6)}
 
 
 def test_nearly_all_copies_of_real_photographs_are_found(shared_data):
     photos = [ImageOps.scale(photo, 0.5) for photo in real(shared_data.glob("coco/images/*.jpg"))[1::4]]
     count = len(photos) * len(EDITS)
 
-    found = twins(prints(photos), prints(edit(photo) for edit in EDITS.values() for photo in photos))
+    found = duplicates(prints(photos), prints(edit(photo) for edit in EDITS.values() for photo in photos))
 
     assert all(i == j % len(photos) for i, j in found)
     assert len(found) >= 0.95 * count > 0
 
 
 @pytest.mark.parametrize("source", ["traffic_cctv", "fire_smoke", "ships"])
-def test_real_scenes_that_share_a_camera_or_padding_are_not_twins(shared_data, source):
+def test_real_scenes_that_share_a_camera_or_padding_are_not_duplicates(shared_data, source):
     scenes = real(shared_data.glob(f"{source}/*/images/*.jpg"))
-    assert scenes and twins(prints(scenes)) == set()
+    assert scenes and duplicates(prints(scenes)) == set()
 
 
-def test_neighbouring_frames_are_twins_but_other_scenes_from_the_camera_are_not():
+def test_neighbouring_frames_are_duplicates_but_other_scenes_from_the_camera_are_not():
     background = texture(0)
 
-    found = twins(prints(street(background, seed, moved) for seed in range(12) for moved in (0, 2)))
+    found = duplicates(prints(street(background, seed, moved) for seed in range(12) for moved in (0, 2)))
 
     assert found == {(i, i + 1) for i in range(0, 24, 2)}
 
@@ -125,24 +125,22 @@ def test_cropped_copies_are_found_among_a_thousand_scenes_from_one_camera():
     background = texture(0)
     scenes = [street(background, seed) for seed in range(1000)]
 
-    found = twins(prints(cut(scene, 0.06, 0.02, 0.03, 0.08) for scene in scenes[:100]), prints(scenes))
+    found = duplicates(prints(cut(scene, 0.06, 0.02, 0.03, 0.08) for scene in scenes[:100]), prints(scenes))
 
     assert sum((i, i + 100) in found for i in range(100)) >= 95
     assert len(found) <= 102
 
 
-def test_plain_colours_small_shapes_and_noise_are_twins_only_of_their_copies():
+def test_plain_colours_small_shapes_and_noise_are_duplicates_only_of_their_copies():
     rng = np.random.default_rng(0)
-    pictures = [
-        Image.new("RGB", (64, 48), colour) for colour in ("black", "white", "red", "green", "#828282", "#808080")
-    ]
+    images = [Image.new("RGB", (64, 48), colour) for colour in ("black", "white", "red", "green", "#828282", "#808080")]
     for ground, ink in (("white", "red"), ("white", "blue"), ("skyblue", "red"), ("gray", "black")):
         for x in (10, 13, 16, 25):
-            pictures.append(Image.new("RGB", (100, 100), ground))
-            ImageDraw.Draw(pictures[-1]).rectangle((x, 20, x + 15, 35), fill=ink)
-    pictures += [rng.integers(0, 256, (side, side, 3), np.uint8) for side in (8, 64, 300) for _ in range(10)]
+            images.append(Image.new("RGB", (100, 100), ground))
+            ImageDraw.Draw(images[-1]).rectangle((x, 20, x + 15, 35), fill=ink)
+    images += [rng.integers(0, 256, (side, side, 3), np.uint8) for side in (8, 64, 300) for _ in range(10)]
 
-    assert twins(prints(pictures * 2)) == {(i, i + len(pictures)) for i in range(len(pictures))}
+    assert duplicates(prints(images * 2)) == {(i, i + len(images)) for i in range(len(images))}
 
 
 @pytest.mark.parametrize("new_count", [1, 20, 90])
@@ -150,10 +148,10 @@ def test_a_pair_does_not_depend_on_order_company_or_which_is_new(new_count):
     rng = np.random.default_rng(new_count)
     # Crops of up to 16% put many pairs near the thresholds.
     everything = prints(cut(texture(i % 12), *rng.uniform(0, 0.16, 4)) for i in range(144))
-    expected = twins(everything)
+    expected = duplicates(everything)
     chosen = rng.permutation(144)[:120].tolist()
 
-    found = twins(everything[chosen[:new_count]], everything[chosen[new_count:]])
+    found = duplicates(everything[chosen[:new_count]], everything[chosen[new_count:]])
 
     assert 200 < len(expected) < 12 * 66
     pairs = (pair for pair in combinations(range(120), 2) if pair[0] < new_count)
@@ -170,7 +168,7 @@ def test_a_huge_cluster_stays_connected_with_few_pairs(kind, new_count):
     if kind == "batches of copies":
         cluster += rng.integers(0, 4, (6, FINGERPRINT_BYTES), np.uint8).repeat(100, axis=0)
 
-    found = twins(cluster[:new_count], cluster[new_count:])
+    found = duplicates(cluster[:new_count], cluster[new_count:])
 
     assert len(set(groups(600, found))) == 1
     assert len(found) <= 10 * 600
@@ -180,9 +178,9 @@ def test_a_huge_cluster_stays_connected_with_few_pairs(kind, new_count):
 def test_nothing_new_gives_no_pairs():
     held = prints([texture(0)] * 2)
 
-    assert find_twins(held[:0], held).shape == find_twins(held[:1]).shape == (0, 2)
+    assert find_duplicates(held[:0], held).shape == find_duplicates(held[:1]).shape == (0, 2)
 
 
 def test_rows_of_another_length_are_refused():
     with pytest.raises(MircapsError, match="one row of 1152"):
-        find_twins(np.zeros((3, 64), np.uint8))
+        find_duplicates(np.zeros((3, 64), np.uint8))

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
-from mircaps_core.pictures.fingerprint import CHROMA_SIDE, LUMA_SIDE
+from mircaps_core.images.fingerprint import CHROMA_SIDE, LUMA_SIDE
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-# Shape (n, 2, 2): top and bottom, then left and right, as fractions of the picture.
+# Shape (n, 2, 2): top and bottom, then left and right, as fractions of the image.
 Windows = NDArray[np.float64]
 
 # An orientation is three bits: 1 mirrors left and right, 2 mirrors top and bottom, 4 then swaps the axes.
@@ -56,7 +56,7 @@ def part(windows: Windows, share: float) -> Windows:
 
 
 def seen_from(windows: Windows, regions: Windows) -> Windows:
-    """Regions of a picture, as fractions of what each window cuts out of it."""
+    """Regions of an image, as fractions of what each window cuts out of it."""
     return (regions - windows[..., :1]) / np.diff(windows)
 
 
@@ -90,7 +90,7 @@ def _weights(cells: int, blur: float) -> Floats:
 def _bar_width(lines: Bytes) -> Indices:
     """How many leading lines are padding: of one shade, and ending in an edge that runs most of the way across."""
     widths = np.zeros(len(lines), np.int64)
-    # Three cells rule out most pictures before whole lines are read.
+    # Three cells rule out most images before whole lines are read.
     probes = lines[:, 0, [0, LUMA_SIDE // 2, -1]].astype(np.int16).T
     maybe = np.flatnonzero((abs(probes[1:] - probes[0]) <= _PADDING_NOISE).all(axis=0))
     difference = abs(lines[maybe, : _WIDEST_PADDING + 2].astype(np.int16) - probes[0, maybe, None, None])

@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
-from mircaps_core.pictures.fingerprint import CHROMA_SIDE
-from mircaps_core.pictures.twin_sketches import Sketches, best_fit
-from mircaps_core.pictures.twin_thumbnails import (
+from mircaps_core.images.duplicate_sketches import Sketches, best_fit
+from mircaps_core.images.duplicate_thumbnails import (
     WHOLE,
     Bytes,
     Floats,
@@ -17,6 +16,7 @@ from mircaps_core.pictures.twin_thumbnails import (
     seen_from,
     thumbnails,
 )
+from mircaps_core.images.fingerprint import CHROMA_SIDE
 
 _COARSE = 16
 _FINE = 30
@@ -38,7 +38,7 @@ _BARE_LEVELS = 5
 _BARE_SHIFT = 0.005
 
 
-def are_twins(a: Bytes, b: Bytes, sketches_a: Sketches, sketches_b: Sketches) -> NDArray[np.bool_]:
+def are_duplicates(a: Bytes, b: Bytes, sketches_a: Sketches, sketches_b: Sketches) -> NDArray[np.bool_]:
     """The verdict on each pair of fingerprints, the same whichever is given first."""
     (score_a, *fit_a), (score_b, *fit_b) = best_fit(sketches_a, sketches_b), best_fit(sketches_b, sketches_a)
     first_difference = np.arange(len(a)), (a != b).argmax(axis=1)
@@ -56,12 +56,12 @@ def are_twins(a: Bytes, b: Bytes, sketches_a: Sketches, sketches_b: Sketches) ->
     strength_a, strength_b = _size(edges_a), _size(edges_b)
     agreement = _dot(edges_a, edges_b) / (strength_a * strength_b * edges_a.shape[1] + 1e-6)
     unexplained, contrast = _unexplained(view_a.reshape(len(a), -1), view_b.reshape(len(a), -1))
-    twins: NDArray[np.bool_] = agreement > _LEAST_EDGE_AGREEMENT
-    twins &= unexplained < np.minimum(_MOST_UNEXPLAINED_SHARE * contrast, _MOST_UNEXPLAINED_LEVELS)
+    duplicates: NDArray[np.bool_] = agreement > _LEAST_EDGE_AGREEMENT
+    duplicates &= unexplained < np.minimum(_MOST_UNEXPLAINED_SHARE * contrast, _MOST_UNEXPLAINED_LEVELS)
 
     detail = np.minimum(_detail(edges_a), _detail(edges_b))
     faint = np.minimum(strength_a, strength_b) < _SPARSE_EDGE_LEVELS
-    few = np.flatnonzero(twins & ((detail < _SPARSE_DETAIL) | faint))
+    few = np.flatnonzero(duplicates & ((detail < _SPARSE_DETAIL) | faint))
     colours_a, colours_b = (
         np.stack([resample(chroma[few, plane], window[few], CHROMA_SIDE, blur=0.5) for plane in (0, 1)], axis=1)
         for chroma, window in ((inner_chroma, in_inner), (outer_chroma, in_outer))
@@ -74,16 +74,16 @@ def are_twins(a: Bytes, b: Bytes, sketches_a: Sketches, sketches_b: Sketches) ->
         & (np.maximum(colour_change, abs((view_a[few] - view_b[few]).mean(axis=(1, 2)))) < _BARE_LEVELS)
     )
     close = (agreement[few] > _SPARSE_EDGE_AGREEMENT) & (colour_change < _SPARSE_CHROMA_LEVELS)
-    twins[few] = np.where(detail[few] < _BARE_DETAIL, untouched, close)
-    twins |= (a == b).all(axis=1)
-    return twins
+    duplicates[few] = np.where(detail[few] < _BARE_DETAIL, untouched, close)
+    duplicates |= (a == b).all(axis=1)
+    return duplicates
 
 
 def align(inner: Bytes, outer: Bytes, windows: Windows) -> Windows:
     """Improve a guess at the window of `outer` that `inner` shows, by Gauss-Newton steps on its four edges."""
     count = len(inner)
     source = outer.astype(np.float32)
-    # Rows: the effect of moving each of the four edges, then the outer picture, a constant and the inner picture.
+    # Rows: the effect of moving each of the four edges, then the outer image, a constant and the inner image.
     terms = np.ones((count, 7, _COARSE * _COARSE), np.float32)
     terms[:, 6] = _centred(resample(inner, part(WHOLE, _INSET), _COARSE, blur=1.0))
     interior = np.pad(np.ones((_COARSE - 2, _COARSE - 2), np.float32), 1)
@@ -102,15 +102,15 @@ def align(inner: Bytes, outer: Bytes, windows: Windows) -> Windows:
 
 
 def _unexplained(a: Floats, b: Floats) -> tuple[Floats, Floats]:
-    """What differs between aligned pictures, tone and slight motion aside, and their contrast, in grey levels."""
-    # Clipped highlights or shadows can be predicted from the other picture, but not the other way round.
+    """What differs between aligned images, tone and slight motion aside, and their contrast, in grey levels."""
+    # Clipped highlights or shadows can be predicted from the other image, but not the other way round.
     swap = (_clipped(a) < _clipped(b))[:, None]
     target, source = _centred(np.where(swap, b, a)), _centred(np.where(swap, a, b))
     source /= _size(source)[:, None] + 0.01
     square = source * source
     terms = np.stack([np.ones_like(source), source, square, square * source, target], axis=1)
     predicted = (_least_squares(terms, damping=0.01).astype(np.float32)[:, None] @ terms[:, :-1])[:, 0]
-    # Where something has only moved a little, each picture's value lies among the other's neighbouring values.
+    # Where something has only moved a little, each image's value lies among the other's neighbouring values.
     difference = target - predicted
     rise_a, fall_a = _neighbour_range(target)
     rise_b, fall_b = _neighbour_range(predicted)

@@ -1,4 +1,4 @@
-"""A picture on its way through the stages, as plain values that can be sent to another process."""
+"""An image on its way through the stages, as plain values that can be sent to another process."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +50,7 @@ class Picture:
     items: list[Item] = field(default_factory=list)
     wants_discovery: bool = False
     wants_scene: bool = False
-    # A restricted picture is shown to no model on another machine.
+    # A restricted image is shown to no model on another machine.
     withheld: bool = False
 
     @property

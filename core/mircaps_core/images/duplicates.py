@@ -1,4 +1,4 @@
-"""Find twins: re-encoded, resized, flipped or lightly cropped copies of one picture, and neighbouring frames."""
+"""Find near-duplicates: re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,13 +10,13 @@ from threadpoolctl import threadpool_limits
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.groups import connected
+from mircaps_core.images.duplicate_check import are_duplicates
+from mircaps_core.images.duplicate_crowds import crowd_pairs
+from mircaps_core.images.duplicate_index import CROWD, could_be_suggested, run_starts, suggest
+from mircaps_core.images.duplicate_sketches import CROPS, LENGTH, Sketches, crop_sketches
+from mircaps_core.images.duplicate_thumbnails import Bytes, batches, thumbnails
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, LUMA_SIDE
 from mircaps_core.parallel import in_parallel
-from mircaps_core.pictures.fingerprint import FINGERPRINT_BYTES, LUMA_SIDE
-from mircaps_core.pictures.twin_check import are_twins
-from mircaps_core.pictures.twin_crowds import crowd_pairs
-from mircaps_core.pictures.twin_index import CROWD, could_be_suggested, run_starts, suggest
-from mircaps_core.pictures.twin_sketches import CROPS, LENGTH, Sketches, crop_sketches
-from mircaps_core.pictures.twin_thumbnails import Bytes, batches, thumbnails
 
 _HANDFUL = 32
 _CHECKED_FIRST = 3
@@ -24,19 +24,19 @@ _LARGE_CLUSTER = 32
 _BLANK_RANGE = 2
 
 
-def find_twins(new: NDArray[np.uint8], held: NDArray[np.uint8] | None = None) -> NDArray[np.int64]:
-    """Sorted pairs (i, j) of twins with i < j, where i indexes `new` and j indexes `new` followed by `held`.
+def find_duplicates(new: NDArray[np.uint8], held: NDArray[np.uint8] | None = None) -> NDArray[np.int64]:
+    """Sorted pairs (i, j) of near-duplicates with i < j, where i indexes `new` and j indexes `new` followed by `held`.
 
-    Both are arrays of shape (n, FINGERPRINT_BYTES). Pairs of two held pictures are not sought. Whether a pair is
-    found depends on those two pictures alone, except among more than 32 twins or about 64 look-alikes: there each
-    picture is paired with a few, which keeps a cluster of twins connected, held members included.
+    Both are arrays of shape (n, FINGERPRINT_BYTES). Pairs of two held images are not sought. Whether a pair is
+    found depends on those two images alone, except among more than 32 copies or about 64 look-alikes: there each
+    image is paired with a few, which keeps a cluster of near-duplicates connected, held members included.
     """
     old = new[:0] if held is None else held
     for given in (new, old):
         if given.dtype != np.uint8 or given.shape[1:] != (FINGERPRINT_BYTES,):
             raise MircapsError(
-                f"Cannot look for twins in an array of {given.dtype} with shape {given.shape}. "
-                f"Give one row of {FINGERPRINT_BYTES} uint8 for each picture, as made by fingerprint()."
+                f"Cannot look for near-duplicates in an array of {given.dtype} with shape {given.shape}. "
+                f"Give one row of {FINGERPRINT_BYTES} uint8 for each image, as made by fingerprint()."
             )
     if not len(new):
         return np.empty((0, 2), np.int64)
@@ -60,21 +60,21 @@ def _search(new: Bytes, old: Bytes) -> Indices:
     def confirmed(candidates: Indices) -> Indices:
         def check(batch: slice) -> Indices:
             a, b = candidates[batch].T
-            return candidates[batch][are_twins(fingerprints(a), fingerprints(b), sketches[a], sketches[b])]
+            return candidates[batch][are_duplicates(fingerprints(a), fingerprints(b), sketches[a], sketches[b])]
 
-        checked = in_parallel(check, list(batches(len(candidates), 128)), "Checking possible twins")
+        checked = in_parallel(check, list(batches(len(candidates), 128)), "Checking possible near-duplicates")
         return np.concatenate([candidates[:0], *checked])
 
-    # A few pairs of each picture show the large clusters. Checking all pairs within those would link nothing more.
+    # A few pairs of each image show the large clusters. Checking all pairs within those would link nothing more.
     early = np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0]) < _CHECKED_FIRST
-    twins, rest = confirmed(pairs[early]), pairs[~early]
-    cluster = connected(len(numbers), twins[twins[:, 1] < new_count])
+    duplicates, rest = confirmed(pairs[early]), pairs[~early]
+    cluster = connected(len(numbers), duplicates[duplicates[:, 1] < new_count])
     linked = (cluster[rest[:, 0]] == cluster[rest[:, 1]]) & (np.bincount(cluster)[cluster[rest[:, 0]]] > _LARGE_CLUSTER)
-    return _tidy([numbers[twins], numbers[confirmed(rest[~linked])], *_blank_pairs(blanks, len(new))])
+    return _tidy([numbers[duplicates], numbers[confirmed(rest[~linked])], *_blank_pairs(blanks, len(new))])
 
 
 def _survey(new: Bytes, held: Bytes) -> tuple[Indices, Sketches, list[list[int]]]:
-    """The numbers and sketches of the pictures to search, and groups of blank pictures of one colour."""
+    """The numbers and sketches of the images to search, and groups of blank images of one colour."""
     numbers = np.empty(len(new) + len(held), np.int64)
     sketches = np.empty((len(numbers), len(CROPS), LENGTH), np.int8)
     blanks: dict[bytes, list[int]] = {}
@@ -82,7 +82,7 @@ def _survey(new: Bytes, held: Bytes) -> tuple[Indices, Sketches, list[list[int]]
     for offset, given in ((0, new), (len(new), held)):
         few = sketches[:count] if offset and count <= _HANDFUL else None
         parts = list(batches(len(given), 128))
-        results = in_parallel(partial(_sketch, few=few), [given[batch] for batch in parts], "Sketching pictures")
+        results = in_parallel(partial(_sketch, few=few), [given[batch] for batch in parts], "Sketching images")
         for batch, (wanted, made, colours) in zip(parts, results, strict=True):
             for row, colour in colours.items():
                 blanks.setdefault(colour, []).append(offset + batch.start + row)
@@ -117,7 +117,7 @@ def _blank_pairs(groups: list[list[int]], new_count: int) -> Iterator[Indices]:
 
 
 def _tidy(parts: list[Indices]) -> Indices:
-    """Each pair of two different pictures once, lower number first, in order."""
+    """Each pair of two different images once, lower number first, in order."""
     a, b = np.concatenate(parts).T
     codes = np.sort((np.minimum(a, b) << 32 | np.maximum(a, b))[a != b])
     return np.stack(np.divmod(codes[run_starts(codes)], 1 << 32), axis=1)

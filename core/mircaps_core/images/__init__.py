@@ -1,0 +1,1 @@
+"""Pixels: reading, cropping, drawing and finding near-duplicates."""

@@ -1,1 +1,0 @@
-"""Pixels: reading, cropping, drawing and finding twins."""
