@@ -42,7 +42,7 @@ def report_html(assessment: Assessment, folder: Folder, thumbnails: Thumbnails) 
 def _summary(assessment: Assessment, folder: Folder) -> Content:
     overall, counts = assessment.overall, assessment.overall.counts
     tiles: list[tuple[str, str, str | None]] = [
-        ("Images", f"{counts.pictures:,}", f"{ABSTRACT_TOTAL.pictures:,}"),
+        ("Images", f"{counts.pictures:,}", f"{ABSTRACT_TOTAL.images:,}"),
         ("Boxes", f"{counts.boxes:,}", f"{ABSTRACT_BOXES:,}"),
         ("Captions", f"{counts.captions:,}", f"{ABSTRACT_TOTAL.captions:,}"),
         ("Region captions", f"{counts.region_captions:,}", f"{ABSTRACT_TOTAL.region_captions:,}"),
