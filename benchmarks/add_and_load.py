@@ -32,6 +32,7 @@ from mircaps_core.folder.layout import class_list, label_files
 from mircaps_core.report import Report
 from mircaps_fetch import add
 from mircaps_fetch.intake.incoming import read_incoming
+from mircaps_fetch.intake.label_rows import boxes_table
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.labels.formats import read_labels
@@ -99,7 +100,7 @@ def labels(bench):
             folder.manifest.folders["x"] = "14_x"
             incoming = read_incoming(folder, spec, read_labels(members, report), Staging(folder, spec), report)
             rows = incoming.targets.rows
-            boxes = rows.table(np.flatnonzero(rows.kept), incoming.image_ids, "source")
+            boxes = boxes_table(rows, np.flatnonzero(rows.kept), incoming.image_ids, "source")
             content = Chunk(incoming.images, boxes, TABLES["captions"].empty_table())
             for name, text in label_files(content, class_list(boxes)):
                 write_small(f"{directory}/unified/{name}", text)

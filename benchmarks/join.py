@@ -31,7 +31,7 @@ from mircaps_fetch.intake.frames import Placement
 from mircaps_fetch.intake.label_rows import frames_of, unify_rows
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Probe
-from mircaps_fetch.labels.model import Box, Labelled, Picture
+from mircaps_fetch.labels.model import Box, Labelled, LabelledImage
 from mircaps_fetch.release import JoinSettings
 from mircaps_fetch.release.layout import SourceFiles
 from mircaps_fetch.release.paper import Part
@@ -62,7 +62,7 @@ def make_source(source, directory, key, scale, chance):
     categories = texts(source.categories).take(chance.integers(0, len(source.categories), total))
     corners = chance.integers(0, 900, (total, 2))
     corners = np.hstack([corners, corners + chance.integers(10, 100, (total, 2))])
-    images = [Picture(Member(name, 0, "", ""), []) for name in names.to_pylist()]
+    images = [LabelledImage(Member(name, 0, "", ""), []) for name in names.to_pylist()]
     for owner, category, box in zip(owners.tolist(), categories.to_pylist(), corners.tolist(), strict=True):
         images[owner].boxes.append(Box(category, *box))
 

@@ -13,8 +13,7 @@ from mircaps_core.folder.store import Root, digest
 from mircaps_core.licences import UNKNOWN, stated_licence
 from mircaps_core.report import Report
 from mircaps_core.schemas import DOMAINS, SOURCE_NAME
-from mircaps_fetch.captions.by_coordinates import BBOX_FORMATS
-from mircaps_fetch.captions.by_index import Counting
+from mircaps_fetch.captions.boxes import BBOX_FORMATS, Counting
 from mircaps_fetch.captions.join import FileCaptions, JoinOptions
 from mircaps_fetch.captions.reading import CaptionFile
 from mircaps_fetch.intake.more_captions import store_more_captions

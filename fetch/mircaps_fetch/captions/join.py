@@ -12,13 +12,10 @@ from mircaps_core.categories import category_of
 from mircaps_core.columns import Column, Indices, distinct, joined, numbers, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.captions.by_coordinates import coordinates_in, rows_by_coordinates
-from mircaps_fetch.captions.by_index import Counting, rows_by_index
-from mircaps_fetch.captions.categories import StatedCategories
-from mircaps_fetch.captions.crop_names import parse_crop_name
-from mircaps_fetch.captions.misses import Miss
+from mircaps_fetch.captions.boxes import Counting, coordinates_in, rows_by_coordinates, rows_by_index
+from mircaps_fetch.captions.names import Miss, parse_crop_name
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
-from mircaps_fetch.captions.targets import Targets
+from mircaps_fetch.captions.targets import StatedCategories, Targets
 
 _BOX_KEYS = ("crop", "index", "bbox", "x", "y", "width", "height", "right", "bottom", "category")
 
@@ -45,7 +42,7 @@ class Joined:
         keys = {meaning: column.take(records) for meaning, column in self.rows.keys.items()}
         given = [meaning for meaning in _BOX_KEYS if meaning in keys and self.label_row is not None]
         parts = [part for meaning in given for part in (f" {meaning}=", keys[meaning])]
-        return keys.get("picture", keys.get("crop")), pc.utf8_ltrim_whitespace(joined(*parts)) if parts else ""
+        return keys.get("image", keys.get("crop")), pc.utf8_ltrim_whitespace(joined(*parts)) if parts else ""
 
 
 class Captions(Protocol):
@@ -69,7 +66,7 @@ class FileCaptions:
         if self.file.level == "region":
             return join_regions(rows, targets, self.options, report)
         if (
-            "picture" not in rows.keys
+            "image" not in rows.keys
             or rows.headers.get("index") == "boxindex"
             or coordinates_in(rows.keys, rows.headers)
         ):
@@ -81,7 +78,7 @@ class FileCaptions:
 
 
 def find_images(rows: CaptionRows, targets: Targets) -> Indices:
-    return targets.names.find_all(rows.keys["picture"], rows.file.within, rows.headers["picture"].endswith("id"))
+    return targets.names.find_all(rows.keys["image"], rows.file.within, rows.headers["image"].endswith("id"))
 
 
 def region_keys(rows: CaptionRows, targets: Targets) -> tuple[Indices, Indices, dict[str, Column]]:
@@ -97,13 +94,13 @@ def region_keys(rows: CaptionRows, targets: Targets) -> tuple[Indices, Indices, 
 def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str, Column]]:
     """Each record's image, and its keys with those that a crop's name holds spelled out."""
     keys = dict(rows.keys)
-    images = find_images(rows, targets) if "picture" in keys else None
+    images = find_images(rows, targets) if "image" in keys else None
     # If none of the names is an image's, they may be crops'.
     named = images is not None and (images != Miss.UNKNOWN_IMAGE).any()
     if images is not None and named and ("index" in keys or coordinates_in(keys, rows.headers)):
         return images, keys
     classes = {category_of(name) for name in (*targets.rows.class_names, *filter(None, targets.rows.categories))}
-    names, codes = distinct(keys.get("crop", keys.get("picture")))
+    names, codes = distinct(keys.get("crop", keys.get("image")))
     found: dict[str, int] = {}
 
     def find(name: str) -> int:
@@ -160,7 +157,7 @@ def _refuse_other_numbers(index: Indices, box_counts: Indices, plain: bool, file
         raise MircapsError(
             f"{file}: {beyond:,} of {len(index):,} box numbers find no box, so they are not positions in these label "
             "files. Nothing was added. Give the labels that they count over, or a box_index column that counts each "
-            "picture's boxes, or coordinates. `--columns index=` passes the column over."
+            "image's boxes, or coordinates. `--columns index=` passes the column over."
         )
 
 

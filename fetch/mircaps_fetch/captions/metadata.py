@@ -10,11 +10,10 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN
 from mircaps_core.report import Report
-from mircaps_fetch.captions.cells import read_cells
-from mircaps_fetch.captions.headers import image_column, squeezed
-from mircaps_fetch.captions.misses import REASONS, Miss
-from mircaps_fetch.captions.names import ImageNames
-from mircaps_fetch.labels.model import Picture, own_licence
+from mircaps_fetch.captions.names import REASONS, ImageNames, Miss
+from mircaps_fetch.labels.model import LabelledImage, own_licence
+from mircaps_fetch.tables.cells import read_cells
+from mircaps_fetch.tables.headers import image_column, squeezed
 from mircaps_fetch.tree import Member
 
 LONGEST_FACT = 1_000_000
@@ -24,7 +23,7 @@ def apply_metadata(
     file: Member,
     within: str,
     columns: Mapping[str, str],
-    images: list[Picture],
+    images: list[LabelledImage],
     keepers: Indices,
     names: ImageNames,
     report: Report,
@@ -41,7 +40,7 @@ def apply_metadata(
     header = cells.header or ["file_name", *(f"{topic}_{n}" if n > 1 else topic for n in range(1, len(cells.columns)))]
     key = image_column(header, columns)
     if key is None:
-        raise MircapsError(f"{file.path} has the columns {', '.join(header)}. Name the image's: --columns picture=NAME")
+        raise MircapsError(f"{file.path} has the columns {', '.join(header)}. Name the image's: --columns image=NAME")
     by_number = squeezed(header[key]).endswith("id")
     values: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
     for row in zip(*(column.to_pylist() for column in cells.columns), strict=True):
@@ -62,7 +61,7 @@ def apply_metadata(
         _set(images[at], name, list(own))
 
 
-def _set(image: Picture, name: str, values: list[str]) -> None:
+def _set(image: LabelledImage, name: str, values: list[str]) -> None:
     value = "; ".join(values)
     if name in ("license", "licence"):
         image.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or image.license

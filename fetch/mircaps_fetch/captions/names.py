@@ -1,8 +1,10 @@
-"""Which image a name in a caption file means."""
+"""Which image a name in a caption file means, or why a caption finds none."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +13,39 @@ import pyarrow.compute as pc
 from mircaps_core.columns import Column, Indices, distinct, numbers, positions, runs, texts
 from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.splits import without_roboflow_suffix
-from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.labels.pairing import Namesakes, folded, place_of
+
+
+class Miss(IntEnum):
+    """Stands where a position would, for a caption that has none."""
+
+    UNKNOWN_IMAGE = -1
+    SEVERAL_IMAGES = -2
+    IMAGE_DROPPED = -3
+    NO_KEY = -4
+    NO_SUCH_BOX = -5
+    SEVERAL_BOXES = -6
+    OTHER_CATEGORY = -7
+    BOX_DROPPED = -8
+    BOX_GONE = -9
+    ORDER_UNKNOWN = -10
+
+
+# Stored with each unmatched caption, so their wording stays.
+REASONS = {
+    Miss.UNKNOWN_IMAGE: "no picture has that name",
+    Miss.SEVERAL_IMAGES: "several pictures have that name",
+    Miss.IMAGE_DROPPED: "its picture was dropped",
+    Miss.NO_KEY: "its box key is missing or not a number",
+    Miss.NO_SUCH_BOX: "the picture has no such box",
+    Miss.SEVERAL_BOXES: "it fits several boxes",
+    Miss.OTHER_CATEGORY: "its category is not that box's",
+    Miss.BOX_DROPPED: "its box was dropped",
+    Miss.BOX_GONE: "its box is no longer in the labels",
+    Miss.ORDER_UNKNOWN: "the order of the boxes that it counts is unknown",
+}
+
 
 _CAPTION_NUMBER = re.compile(r"#\d+$")
 
@@ -24,7 +56,7 @@ class ImageNames:
     `contents` are equal for images with equal bytes, and `ids` are the image ids; both are "" where unknown.
     """
 
-    def __init__(self, images: Sequence[Picture], contents: Sequence[str], ids: Sequence[str]) -> None:
+    def __init__(self, images: Sequence[LabelledImage], contents: Sequence[str], ids: Sequence[str]) -> None:
         self._images, self._contents, self._ids = images, contents, ids
         self._namesakes = Namesakes[int](lambda at: images[at].member.directory)
 
@@ -125,3 +157,51 @@ class ImageNames:
             if (number := image.number or image.member.stem).isdecimal():
                 numbers[number.lstrip("0")].append(at)
         return numbers
+
+
+_SEPARATOR = re.compile(r"[_#.-]")
+_FILLER = r"(?:crop|region|box|bbox|obj|object|roi|det|id|idx)"
+_WORDS = r"[^\W\d_]+(?:[ _-][^\W\d_]+){0,3}"
+_TAILS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})(?:[_-]{_FILLER})?",
+        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})[_-](?:class|cls)[_-]?(?P<category>\d+)",
+        rf"(?:class|cls)[_-]?(?P<category>\d+)[_-](?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})",
+        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})[_-](?P<category>{_WORDS})",
+        rf"(?:{_FILLER}[_-])?(?P<category>{_WORDS}?)(?:[_-]{_FILLER})?[_-]?(?P<index>\d{{1,9}})",
+        rf"(?:{_FILLER}[_-])?(?P<bbox>\d+(?:[_-]\d+){{3}})",
+    )
+]
+_LONGEST_TAIL = 80
+
+
+@dataclass(frozen=True)
+class CropName:
+    image: int
+    index: str = ""
+    category: str = ""
+    bbox: str = ""
+
+
+def parse_crop_name(name: str, find_image: Callable[[str], int], is_class: Callable[[str], bool]) -> CropName:
+    """Split the name where the start names an image and the rest a box. Two such places make it ambiguous."""
+    stem, dot, suffix = name.rpartition(".")
+    stem = stem if dot + suffix.lower() in IMAGE_SUFFIXES else name
+    readings = set()
+    for separator in _SEPARATOR.finditer(stem, max(0, len(stem) - _LONGEST_TAIL)):
+        rest = stem[separator.end() :]
+        if not (tail := next(filter(None, (pattern.fullmatch(rest) for pattern in _TAILS)), None)):
+            continue
+        parts = tail.groupdict()
+        category = parts.get("category", "")
+        if category and not category.isdecimal():
+            # Names with spaces are saved with underscores.
+            category = next(filter(is_class, (category, category.replace("_", " "))), "")
+            if not category:
+                continue
+        if (image := find_image(stem[: separator.start()])) != Miss.UNKNOWN_IMAGE:
+            readings.add(CropName(image, parts.get("index", ""), category, re.sub("[_-]", " ", parts.get("bbox", ""))))
+    if len(readings) == 1:
+        return readings.pop()
+    return CropName(Miss.SEVERAL_IMAGES if readings else Miss.UNKNOWN_IMAGE)

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Indices, map_distinct, numbers, owners_of, texts
 from mircaps_core.errors import MircapsError
-from mircaps_fetch.captions.cells import Cells, read_cells
-from mircaps_fetch.captions.headers import Meanings, aspect_named, meanings_of, squeezed
+from mircaps_fetch.tables.cells import Cells, read_cells
+from mircaps_fetch.tables.headers import Meanings, aspect_named, meanings_of, squeezed
 from mircaps_fetch.tree import Member
 
 LONGEST_CAPTION = 20_000
@@ -54,16 +54,16 @@ class CaptionRows:
 def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRows:
     def is_header(row: Sequence[str]) -> bool:
         found = meanings_of(row, overrides)
-        return bool(found.captions and found.columns.keys() & {"picture", "crop"})
+        return bool(found.captions and found.columns.keys() & {"image", "crop"})
 
     cells = read_cells(file.member, is_header)
     if not cells.columns:
-        return CaptionRows(file, {"picture": texts([])}, {"picture": ""}, np.empty(0, np.int64), texts([]), texts([]))
+        return CaptionRows(file, {"image": texts([])}, {"image": ""}, np.empty(0, np.int64), texts([]), texts([]))
     header = cells.header or _implied_header(cells, file)
     if not is_header(header):
         raise MircapsError(
             f"{file.member.path} has the columns {', '.join(header)}. Which names the image, and which holds the "
-            "caption? Say so with --columns picture=NAME,caption=NAME."
+            "caption? Say so with --columns image=NAME,caption=NAME."
         )
     found = meanings_of(header, overrides)
     foreign = {number for number, name in enumerate(header) if squeezed(name).startswith(_OTHER_LEVEL[file.level])}

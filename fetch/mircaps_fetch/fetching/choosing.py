@@ -6,9 +6,8 @@ from mircaps_core.columns import texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_core.splits import without_roboflow_suffix
-from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.captions.names import ImageNames
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.captions.names import ImageNames, Miss
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member
 
@@ -19,7 +18,7 @@ _MOST_UNKNOWN_NUMBERS = 0.01
 
 
 def choose_images(
-    source: Source, images: Sequence[Picture], names: Sequence[str], report: Report, *, rebuilt: bool
+    source: Source, images: Sequence[LabelledImage], names: Sequence[str], report: Report, *, rebuilt: bool
 ) -> int:
     """Rename the images as the paper does, drop those that no name can mean, and count the names not found."""
     renamings = source.renamings if rebuilt else ()
@@ -34,7 +33,7 @@ def choose_images(
         raise MircapsError(
             f"None of the {len(names):,} images that the release names (such as {', '.join(names[:3])}) is among "
             f"the {len(images):,} found (such as {', '.join(ours) or 'none'}). Give the right files with --archive "
-            "FILE, or the column of file names with --columns picture=NAME."
+            "FILE, or the column of file names with --columns image=NAME."
         )
     repeats = source.numbered and len({image.member.name for image in images}) < len(images)
     if rebuilt and repeats and unknown > len(names) * _MOST_UNKNOWN_NUMBERS:
@@ -57,7 +56,7 @@ def choose_images(
     return unknown
 
 
-def _find(images: Sequence[Picture], names: Sequence[str], renaming: Callable[[Member], str] | None) -> list[int]:
+def _find(images: Sequence[LabelledImage], names: Sequence[str], renaming: Callable[[Member], str] | None) -> list[int]:
     if renaming:
         for image in images:
             image.renamed = renaming(image.member)

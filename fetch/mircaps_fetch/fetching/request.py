@@ -11,10 +11,10 @@ from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.manifest import SourceEntry
 from mircaps_core.folder.store import digest
-from mircaps_fetch.captions.headers import squeezed
 from mircaps_fetch.release import JoinSettings
 from mircaps_fetch.sources import SOURCES
 from mircaps_fetch.sources.declaration import fits
+from mircaps_fetch.tables.headers import squeezed
 
 
 class Given(msgspec.Struct, frozen=True):

@@ -27,7 +27,7 @@ from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_core.text.cleanse import cleanse_all
 from mircaps_fetch.captions.join import Joined
-from mircaps_fetch.captions.misses import REASONS, Miss
+from mircaps_fetch.captions.names import REASONS, Miss
 from mircaps_fetch.captions.targets import Targets
 
 

@@ -8,7 +8,7 @@ from mircaps_core.images.reading import Header
 from mircaps_core.report import Report
 from mircaps_fetch.intake.spec import BoxFrame
 from mircaps_fetch.intake.staging import Probe
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.labels.model import LabelledImage
 
 # Tools disagree by a pixel or so about an image's size.
 _SLACK = 2
@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 def place_boxes(
-    images: Sequence[Picture], probes: Sequence[Probe], forced: BoxFrame | None, report: Report
+    images: Sequence[LabelledImage], probes: Sequence[Probe], forced: BoxFrame | None, report: Report
 ) -> list[Placement]:
     """A placement for each image. One whose labels were made for another image's size gets `dropped`."""
     evident = [
@@ -57,7 +57,7 @@ def place_boxes(
     return placements
 
 
-def _evident_frame(image: Picture, header: Header) -> BoxFrame | None:
+def _evident_frame(image: LabelledImage, header: Header) -> BoxFrame | None:
     """Only a quarter turn of an image that is not square leaves evidence."""
     if header.orientation < 5 or image.normalised:
         return None

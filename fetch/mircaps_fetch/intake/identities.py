@@ -15,7 +15,7 @@ from mircaps_core.folder.files import names_in, sha256_of
 from mircaps_core.report import Report
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Probe
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.labels.pairing import folded
 
 # What Windows forbids, `#` (which starts a region id) and `::` (which fsspec reads as a chained URL).
@@ -30,7 +30,7 @@ class Identity(NamedTuple):
     held: int = -1
 
 
-def choose_keepers(images: Sequence[Picture], probes: Sequence[Probe], report: Report) -> list[int]:
+def choose_keepers(images: Sequence[LabelledImage], probes: Sequence[Probe], report: Report) -> list[int]:
     """For each image, the one that stands for its bytes: the copy with the most boxes, then the first; or -1."""
     best: dict[str, int] = {}
     for at, probe in enumerate(probes):
@@ -48,7 +48,7 @@ def choose_keepers(images: Sequence[Picture], probes: Sequence[Probe], report: R
 
 
 def identify(
-    images: Sequence[Picture],
+    images: Sequence[LabelledImage],
     probes: Sequence[Probe],
     keepers: Indices,
     held: pa.Table,
@@ -101,7 +101,7 @@ def identify(
     return [identities.get(keeper, Identity()) for keeper in keepers.tolist()]
 
 
-def _stem_and_suffix(image: Picture) -> tuple[str, str]:
+def _stem_and_suffix(image: LabelledImage) -> tuple[str, str]:
     stem, _, suffix = (image.renamed or image.member.name).rpartition(".")
     stem = _UNSAFE.sub("_", unicodedata.normalize("NFC", stem))
     return stem.encode()[:_LONGEST_STEM_BYTES].decode(errors="ignore"), f".{suffix}"

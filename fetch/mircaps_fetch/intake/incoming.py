@@ -16,21 +16,21 @@ from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_fetch.captions.metadata import apply_metadata
 from mircaps_fetch.captions.names import ImageNames
-from mircaps_fetch.captions.targets import Targets
+from mircaps_fetch.captions.targets import LabelRows, Targets
 from mircaps_fetch.intake.frames import place_boxes
 from mircaps_fetch.intake.identities import Identity, choose_keepers, identify
-from mircaps_fetch.intake.label_rows import LabelRows, frames_of, map_classes, unify_rows
+from mircaps_fetch.intake.label_rows import frames_of, map_classes, unify_rows
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Probe, Staging
 from mircaps_fetch.intake.strips import hidden_bottoms
-from mircaps_fetch.labels.model import Labelled, Picture
+from mircaps_fetch.labels.model import Labelled, LabelledImage
 
 
 @dataclass
 class Incoming:
     """Lists have an entry for every image that the reader listed; `kept` are the positions of those that stay."""
 
-    listed: list[Picture]
+    listed: list[LabelledImage]
     probes: list[Probe]
     identities: list[Identity]
     kept: Indices
@@ -81,7 +81,7 @@ def _note_classes(rows: LabelRows, report: Report) -> None:
 
 
 def _images_table(
-    folder: Folder, kept: list[tuple[Picture, Probe, Identity]], held: pa.Table, spec: SourceSpec
+    folder: Folder, kept: list[tuple[LabelledImage, Probe, Identity]], held: pa.Table, spec: SourceSpec
 ) -> pa.Table:
     images, probes, identities = zip(*kept, strict=True) if kept else ((), (), ())
     before = held.take(pa.array([None if identity.held < 0 else identity.held for identity in identities], pa.int64()))

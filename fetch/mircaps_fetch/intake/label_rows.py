@@ -1,69 +1,37 @@
 """Every row of every label file as columns, dropped rows included, so that an index always finds its row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 
-from mircaps_core.boxes import Floats, Keys, box_keys, fit_to_frame, turn_upright
+from mircaps_core.boxes import Floats, box_keys, fit_to_frame, turn_upright
 from mircaps_core.categories import category_of
 from mircaps_core.columns import Indices, Mask, first_of_each, joined, offsets_of, table_of, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_core.schemas import BBOX, TABLES
+from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.intake.frames import Placement
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Probe
 from mircaps_fetch.labels.model import MALFORMED, Box, Labelled
 
 
-@dataclass
-class LabelRows:
-    """Rows are in file order, image by image. `categories[code]` is None for a class that is not kept."""
-
-    image: Indices
-    offsets: Indices
-    class_codes: Indices
-    class_names: list[str]
-    categories: list[str | None]
-    class_numbers: dict[str, str]
-    # Corners in pixels, as the file gives them; then upright, clipped and rounded.
-    given: Floats
-    bbox: Floats
-    # 0 for a row that is no box. A repeated row has its first's key, and is not `kept`.
-    keys: Keys
-    kept: Mask
-
-    @cached_property
-    def category_code_of_class(self) -> Indices:
-        names = [category or name for name, category in zip(self.class_names, self.categories, strict=True)]
-        return np.unique(np.array(names, str), return_inverse=True)[1].astype(np.int64)
-
-    def nth_of_category(self, images: Indices, category_codes: Indices, n: Indices) -> Indices:
-        """The row that is the image's n-th (from 0) of the category, or -1."""
-        width = len(self.class_names)
-        groups = self.image * width + self.category_code_of_class[self.class_codes]
-        order = np.append(np.argsort(groups, kind="stable"), -1)
-        wanted = images * width + category_codes
-        first, end = (np.searchsorted(groups[order[:-1]], wanted, side) for side in ("left", "right"))
-        return order[np.where((category_codes >= 0) & (n >= 0) & (first + n < end), first + n, -1)]
-
-    def table(self, chosen: Indices, image_ids: pa.Array, origin: str) -> pa.Table:
-        """These rows as a `boxes` table; `image_ids` has an id for each image."""
-        images, codes = self.image[chosen], self.class_codes[chosen]
-        return table_of(
-            TABLES["boxes"],
-            image_id=image_ids.take(images),
-            box=self.keys[chosen],
-            row=chosen - self.offsets[images],
-            **dict(zip(BBOX, self.bbox[chosen].T, strict=True)),
-            category=texts(self.categories).take(codes),
-            source_class=texts(self.class_names).take(codes),
-            origin=origin,
-        )
+def boxes_table(rows: LabelRows, chosen: Indices, image_ids: pa.Array, origin: str) -> pa.Table:
+    """These rows as a `boxes` table; `image_ids` has an id for each image."""
+    images, codes = rows.image[chosen], rows.class_codes[chosen]
+    return table_of(
+        TABLES["boxes"],
+        image_id=image_ids.take(images),
+        box=rows.keys[chosen],
+        row=chosen - rows.offsets[images],
+        **dict(zip(BBOX, rows.bbox[chosen].T, strict=True)),
+        category=texts(rows.categories).take(codes),
+        source_class=texts(rows.class_names).take(codes),
+        origin=origin,
+    )
 
 
 def map_classes(labelled: Labelled, names: Sequence[str], spec: SourceSpec) -> list[str | None]:

@@ -24,6 +24,7 @@ from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_fetch.intake.caption_tables import Resolved, follow_boxes, merged_captions, set_aside, unmatched_table
 from mircaps_fetch.intake.incoming import Incoming
+from mircaps_fetch.intake.label_rows import boxes_table
 from mircaps_fetch.intake.spec import SourceSpec
 
 _IMAGES_PER_PIECE = 8192
@@ -99,7 +100,7 @@ class Merge:
                 if stays.all() and not len(own):
                     yield before
                     continue
-                arriving = rows.table(own, incoming.image_ids, self._spec.box_origin)
+                arriving = boxes_table(rows, own, incoming.image_ids, self._spec.box_origin)
                 boxes = pa.concat_tables([before.filter(stays), arriving])
                 gone.append(before.filter(~is_in(before["box"], boxes["box"])))
                 successors.append(boxes.filter(is_in(boxes["image_id"], gone[-1]["image_id"])))

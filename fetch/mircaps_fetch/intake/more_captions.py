@@ -12,17 +12,15 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
-from mircaps_fetch.captions.by_coordinates import coordinates_in
+from mircaps_fetch.captions.boxes import coordinates_in
 from mircaps_fetch.captions.join import FileCaptions, Joined, region_keys
-from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.captions.names import ImageNames
+from mircaps_fetch.captions.names import ImageNames, Miss
 from mircaps_fetch.captions.reading import CaptionRows, read_captions
-from mircaps_fetch.captions.targets import Targets
+from mircaps_fetch.captions.targets import LabelRows, Targets
 from mircaps_fetch.intake.caption_tables import resolve
-from mircaps_fetch.intake.label_rows import LabelRows
 from mircaps_fetch.intake.merging import Merge
 from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.tree import Member
 
 
@@ -45,7 +43,7 @@ def store_more_captions(folder: Folder, spec: SourceSpec, files: Sequence[FileCa
 def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
     columns = ("original_path", "file_name", "sha256", "image_id")
     paths, names, hashes, ids = (images[name].to_pylist() for name in columns)
-    pictures = [Picture(Member(path, 0, "", ""), renamed=name) for path, name in zip(paths, names, strict=True)]
+    pictures = [LabelledImage(Member(path, 0, "", ""), renamed=name) for path, name in zip(paths, names, strict=True)]
     owners, bbox = positions(boxes["image_id"], images["image_id"]), bbox_of(boxes)
     pairs, codes = distinct(joined(boxes["source_class"].fill_null(""), "\n", boxes["category"]))
     classes, _, categories = zip(*(pair.rpartition("\n") for pair in pairs), strict=True) if pairs else ((), (), ())
@@ -67,8 +65,8 @@ def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
 def _join(file: FileCaptions, targets: Targets, boxes: pa.Table, report: Report) -> Joined:
     """The label files are not at hand, so neither are their ids, nor the rows that were dropped."""
     rows, labels = read_captions(file.file, file.options.columns), targets.rows
-    if rows.headers.get("picture", "").endswith("id"):
-        _refuse_ids(rows, "images", rows.keys["picture"], ())
+    if rows.headers.get("image", "").endswith("id"):
+        _refuse_ids(rows, "images", rows.keys["image"], ())
     if file.file.level == "image":
         return file.join_rows(rows, targets, report)
     keys = region_keys(rows, targets)[2]

@@ -17,7 +17,7 @@ from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
 from mircaps_core.splits import assign_splits
 from mircaps_fetch.captions.join import Captions
-from mircaps_fetch.captions.misses import Miss
+from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.intake.caption_tables import Resolved, resolve
 from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
 from mircaps_fetch.intake.incoming import Incoming, read_incoming

@@ -12,7 +12,7 @@ from mircaps_core.folder.journal import resumable
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.reading import BadImage, Header, ImageTooLarge, read_header
 from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.labels.model import Picture
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.space import require_space
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -36,7 +36,7 @@ class Staging:
     def path(self, sha256: str) -> str:
         return f"{self._directory}/{sha256}"
 
-    def read(self, images: Sequence[Picture], in_place: Container[str]) -> list[Probe]:
+    def read(self, images: Sequence[LabelledImage], in_place: Container[str]) -> list[Probe]:
         """A probe for each image. Unchanged files whose hashes are `in_place` or staged are not read again."""
         members = [image.member for image in images if not image.dropped]
         keys = [xxh3_128_hexdigest(f"{self._spec.input}|{each.path}|{each.stamp}".encode()) for each in members]

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.captions.cells import read_cells
-from mircaps_fetch.captions.headers import meanings_of, squeezed
-from mircaps_fetch.labels.listing import Entry, read_listed
 from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, number
+from mircaps_fetch.labels.pairing import Entry, read_listed
+from mircaps_fetch.tables.cells import read_cells
+from mircaps_fetch.tables.headers import meanings_of, squeezed
 from mircaps_fetch.tree import Member
 
-_NEEDED = ("picture", "category", "x", "y", "right", "bottom")
+_NEEDED = ("image", "category", "x", "y", "right", "bottom")
 # RetinaNet's files have no header.
 _RETINANET = ("file_name", "xmin", "ymin", "xmax", "ymax", "class")
 
@@ -54,11 +54,11 @@ def _rows(file: Member) -> Iterator[dict[str, str]]:
 def _entries(file: Member) -> Iterator[Entry]:
     entries: dict[str, tuple[list[Box], tuple[float, float] | None]] = {}
     for row in _rows(file):
-        if row["picture"] not in entries:
-            entries[row["picture"]] = [], _size(row)
+        if row["image"] not in entries:
+            entries[row["image"]] = [], _size(row)
         # A row with only a name says that its image has no objects.
         if any(row[meaning] for meaning in _NEEDED[1:]):
-            entries[row["picture"]][0].append(_box(row))
+            entries[row["image"]][0].append(_box(row))
     return (Entry(name, boxes, size) for name, (boxes, size) in entries.items())
 
 

@@ -10,20 +10,19 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN
 from mircaps_core.report import Report
-from mircaps_fetch.labels.listing import Listing, Listings
 from mircaps_fetch.labels.model import (
     CROWD,
     MALFORMED,
     UNNAMED_CLASS,
     Box,
     Labelled,
-    Picture,
+    LabelledImage,
     box_around,
     own_licence,
     turned_box,
     uploader_note,
 )
-from mircaps_fetch.labels.pairing import folded
+from mircaps_fetch.labels.pairing import Listing, Listings, folded
 from mircaps_fetch.tree import Member
 
 Id = int | str | None
@@ -31,7 +30,7 @@ Id = int | str | None
 _NOT_LISTED = "image dropped: not in the COCO file"
 
 
-class _Image(msgspec.Struct, gc=False):
+class _CocoImage(msgspec.Struct, gc=False):
     id: Id = None
     file_name: str = ""
     width: float | None = None
@@ -41,17 +40,17 @@ class _Image(msgspec.Struct, gc=False):
     flickr_url: str | None = None
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _CocoAnnotation(msgspec.Struct, gc=False):
     image_id: Id = None
     category_id: Id = None
     bbox: tuple[Any, ...] | None = None
     iscrowd: bool | None = False
-    segments_info: "list[_Annotation] | None" = None
+    segments_info: "list[_CocoAnnotation] | None" = None
     file_name: str = ""  # of a panoptic mask
     attributes: Any = None
 
 
-class _Outline(msgspec.Struct):
+class _CocoOutline(msgspec.Struct):
     segmentation: list[list[float]]
 
 
@@ -63,7 +62,7 @@ class _Named(msgspec.Struct):
 
 
 class _Dataset(msgspec.Struct):
-    images: list[_Image]
+    images: list[_CocoImage]
     # Decoded one at a time, so that millions of them never exist twice.
     annotations: list[msgspec.Raw] | None = None
     categories: list[_Named] = []
@@ -111,7 +110,7 @@ def read_coco(members: Sequence[Member], report: Report) -> Labelled:
     return Labelled(
         "coco",
         [
-            found[member.path].image if member.path in found else Picture(member, dropped=_NOT_LISTED)
+            found[member.path].image if member.path in found else LabelledImage(member, dropped=_NOT_LISTED)
             for member in listings.images
             if member.path in found or folded(member.name) not in masks
         ],
@@ -138,7 +137,7 @@ def _not_coco(file: Member, error: Exception) -> MircapsError:
 
 def _boxes_by_image(file: Member, dataset: _Dataset, names: dict[str, str], masks: set[str]) -> dict[str, list[Box]]:
     boxes: dict[str, list[Box]] = defaultdict(list)
-    decode = msgspec.json.Decoder(_Annotation, strict=False).decode
+    decode = msgspec.json.Decoder(_CocoAnnotation, strict=False).decode
     for number, raw in enumerate(_consumed(dataset.annotations or [])):
         try:
             annotation = decode(raw)
@@ -159,7 +158,7 @@ def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
         yield items.pop()
 
 
-def _box(annotation: _Annotation, names: dict[str, str], raw: msgspec.Raw) -> Box:
+def _box(annotation: _CocoAnnotation, names: dict[str, str], raw: msgspec.Raw) -> Box:
     name = names.get(str(annotation.category_id))
     dropped = CROWD if annotation.iscrowd else "" if name else UNNAMED_CLASS
     name = name or str(annotation.category_id)
@@ -169,7 +168,7 @@ def _box(annotation: _Annotation, names: dict[str, str], raw: msgspec.Raw) -> Bo
             degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else 0
             box = turned_box(name, x, y, width, height, float(degrees or 0))
         else:
-            outlines = msgspec.json.decode(raw, type=_Outline).segmentation
+            outlines = msgspec.json.decode(raw, type=_CocoOutline).segmentation
             box = box_around(name, [value for outline in outlines for value in outline])
         box.dropped = box.dropped or dropped
         return box
@@ -198,9 +197,9 @@ def _licences(dataset: _Dataset, report: Report) -> dict[str, str]:
     return licences
 
 
-def _image(member: Member, image: _Image, boxes: list[Box] | None, licences: dict[str, str]) -> Picture:
+def _image(member: Member, image: _CocoImage, boxes: list[Box] | None, licences: dict[str, str]) -> LabelledImage:
     in_words = isinstance(image.license, str) and not image.license.isdecimal()
-    return Picture(
+    return LabelledImage(
         member,
         boxes,
         declared_size=(image.width, image.height) if image.width and image.height else None,

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.listing import Entry, read_listed
 from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, box_around, number, turned_box
+from mircaps_fetch.labels.pairing import Entry, read_listed
 from mircaps_fetch.labels.xml_text import elements_of
 from mircaps_fetch.tree import Member, Unreadable
 

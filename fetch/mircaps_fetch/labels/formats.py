@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, voc, yolo
-from mircaps_fetch.labels.model import UNNAMED_CLASS, Labelled, Picture
+from mircaps_fetch.labels.model import UNNAMED_CLASS, Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import folded, images_in
 from mircaps_fetch.tree import Member
 
@@ -85,7 +85,7 @@ def _read(format: str, members: Sequence[Member], report: Report, class_names: M
         case "csv":
             return box_table.read_box_table(members, report)
         case "images":
-            return Labelled("images", [Picture(member) for member in images_in(members)])
+            return Labelled("images", [LabelledImage(member) for member in images_in(members)])
     raise MircapsError(f"There is no format named {format!r}. Choose from: {', '.join(FORMATS)}.")
 
 

@@ -13,8 +13,8 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
-from mircaps_fetch.labels.listing import Entry, read_listed
 from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, box_around
+from mircaps_fetch.labels.pairing import Entry, read_listed
 from mircaps_fetch.tree import Member
 
 _UPLOAD_PREFIX = re.compile(r"^/data/upload/(?:\d+/)?[0-9a-f]{8}-")
@@ -28,7 +28,7 @@ class _Result(msgspec.Struct, gc=False):
     value: dict[str, Any] = {}
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _Submission(msgspec.Struct, gc=False):
     result: list[_Result] = []
     was_cancelled: bool | None = False
     ground_truth: bool | None = False
@@ -36,7 +36,7 @@ class _Annotation(msgspec.Struct, gc=False):
 
 class _Task(msgspec.Struct, gc=False):
     data: dict[str, Any]
-    annotations: list[_Annotation] = []
+    annotations: list[_Submission] = []
 
 
 def label_files(members: Sequence[Member]) -> list[Member]:

@@ -7,7 +7,7 @@ import msgspec
 
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, Picture, box_around, classes_of
+from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, LabelledImage, box_around, classes_of
 from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -33,7 +33,7 @@ def read_labelme(members: Sequence[Member], report: Report) -> Labelled:
     return Labelled("labelme", images, classes_of(images))
 
 
-def _read(image: Picture, label: Member) -> None:
+def _read(image: LabelledImage, label: Member) -> None:
     try:
         labels: _Labels = decode_json(label.text().encode(), _Labels)
     except ValueError as error:

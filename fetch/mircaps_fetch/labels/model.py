@@ -30,7 +30,7 @@ class Box(msgspec.Struct, gc=False):
     dropped: str = ""  # the reason, as the report words it
 
 
-class Picture(msgspec.Struct, gc=False):
+class LabelledImage(msgspec.Struct, gc=False):
     member: Member
     boxes: list[Box] | None = None  # None: nobody labelled it. Empty: it has no objects.
     normalised: bool = False  # corners are fractions of the frame, not pixels
@@ -46,7 +46,7 @@ class Picture(msgspec.Struct, gc=False):
 @dataclass
 class Labelled:
     format: str
-    images: list[Picture]
+    images: list[LabelledImage]
     # Every class that the source labels, used or not.
     classes: list[str] = field(default_factory=list)
     # The class that each number in the label files stands for.
@@ -74,7 +74,7 @@ def turned_box(class_name: str, x: float, y: float, width: float, height: float,
     return Box(class_name, x, y, x + width, y + height)
 
 
-def classes_of(images: Iterable[Picture]) -> list[str]:
+def classes_of(images: Iterable[LabelledImage]) -> list[str]:
     """For formats that have no list of their classes."""
     boxes = (box for image in images for box in image.boxes or ())
     return sorted({box.class_name for box in boxes if box.dropped != NO_AREA} - {""})

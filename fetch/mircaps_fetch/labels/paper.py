@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.report import Report
 from mircaps_fetch.labels import yolo
-from mircaps_fetch.labels.model import Labelled, Picture
+from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.tree import Member
 
@@ -17,7 +17,7 @@ _CAPTIONS = re.compile(r"\d+_.*_(global|region)_captions\.csv")
 _OTHER_CSV = re.compile(r"\d+_.*\.csv")
 
 
-class SourceFiles(NamedTuple):
+class PaperTables(NamedTuple):
     """The CSVs in one source's directory."""
 
     captions: list[Member]
@@ -25,10 +25,10 @@ class SourceFiles(NamedTuple):
     metadata: list[Member]
 
 
-def source_directories(members: Sequence[Member]) -> dict[str, SourceFiles]:
+def source_directories(members: Sequence[Member]) -> dict[str, PaperTables]:
     """The directories that hold a caption file named as in the paper."""
     found = {
-        member.directory: SourceFiles([], [], []) for member in members if _CAPTIONS.fullmatch(member.name.lower())
+        member.directory: PaperTables([], [], []) for member in members if _CAPTIONS.fullmatch(member.name.lower())
     }
     for member in members:
         if member.directory in found and _OTHER_CSV.fullmatch(name := member.name.lower()):
@@ -43,7 +43,7 @@ def read_paper(members: Sequence[Member], report: Report) -> Labelled:
     for directory in source_directories(members) or [""]:
         own = [member for member in members if member.path.startswith(directory and f"{directory}/")]
         if not yolo.label_files(own):
-            result.images += map(Picture, images_in(own))
+            result.images += map(LabelledImage, images_in(own))
             continue
         result.images += yolo.read_yolo(own, report, UNIFIED_NAMES).images
     read = {image.member.path for image in result.images}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, Picture, classes_of, number
+from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, LabelledImage, classes_of, number
 from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.labels.xml_text import root_of
 from mircaps_fetch.tree import Member, Unreadable
@@ -19,7 +19,7 @@ def read_voc(members: Sequence[Member], report: Report) -> Labelled:
     return Labelled("voc", images, classes_of(images))
 
 
-def _read(image: Picture, label: Member) -> None:
+def _read(image: LabelledImage, label: Member) -> None:
     image.boxes, image.declared_size = parse_annotation(label.read())
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, UNNAMED_CLASS, Box, Labelled, Picture, box_around, uploader_note
+from mircaps_fetch.labels.model import MALFORMED, UNNAMED_CLASS, Box, Labelled, LabelledImage, box_around, uploader_note
 from mircaps_fetch.labels.pairing import images_in, read_pairs
 from mircaps_fetch.labels.pose import has_visibility_flags, look_like_poses
 from mircaps_fetch.tree import Member
@@ -50,7 +50,7 @@ def read_yolo(members: Sequence[Member], report: Report, default_names: Mapping[
     fallback = ClassNames(dict(default_names or {}))
     unexplained: list[str] = []
 
-    def read(image: Picture, label: Member) -> None:
+    def read(image: LabelledImage, label: Member) -> None:
         if label.directory not in nearest:
             nearest[label.directory] = _nearest(label.directory, lists) or fallback
         text, names = label.text(), nearest[label.directory]
@@ -194,7 +194,7 @@ def _listed_names(member: Member) -> ClassNames | None:
     return ClassNames(by_number) if by_number else None
 
 
-def _refuse_if_one_off(images: Sequence[Picture], names: Mapping[str, str]) -> None:
+def _refuse_if_one_off(images: Sequence[LabelledImage], names: Mapping[str, str]) -> None:
     """An id just past one end of the list, while the other end is unused: every box would get its neighbour's class."""
     used = {(box.class_name, box.dropped) for image in images for box in image.boxes or ()}
     if not (ids := sorted(int(number) for number in names if number.isdecimal() and len(number) < 10)):
@@ -218,7 +218,7 @@ def _refuse_if_poses(texts: Sequence[str]) -> None:
         )
 
 
-def _refuse_if_not_yolo(images: Sequence[Picture], named: bool) -> None:
+def _refuse_if_not_yolo(images: Sequence[LabelledImage], named: bool) -> None:
     rows = [box for image in images for box in image.boxes or ()]
     if not rows:
         return

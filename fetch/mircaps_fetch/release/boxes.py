@@ -7,11 +7,9 @@ import numpy as np
 
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.columns import Column, Indices, Mask, distinct, offsets_of
-from mircaps_fetch.captions.categories import StatedCategories
 from mircaps_fetch.captions.join import only_candidate
-from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.captions.targets import Targets
-from mircaps_fetch.intake.label_rows import LabelRows
+from mircaps_fetch.captions.names import Miss
+from mircaps_fetch.captions.targets import LabelRows, StatedCategories, Targets
 from mircaps_fetch.labels.model import Box
 
 

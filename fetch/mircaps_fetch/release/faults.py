@@ -10,7 +10,7 @@ from mircaps_core.columns import Column, Indices, distinct, numbers, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.captions.reading import CaptionRows
-from mircaps_fetch.intake.label_rows import LabelRows
+from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.labels.model import Box
 from mircaps_fetch.sources.declaration import Source
 
@@ -137,7 +137,7 @@ def image_notes(mistake: Mistake, rows: LabelRows, images: Indices) -> Column:
 
 def count_marked(notes: Column, rows: CaptionRows, report: Report) -> None:
     marked = rows.record[numbers(notes.is_valid())[rows.record]]
-    images = rows.keys["picture" if "picture" in rows.keys else "crop"]
+    images = rows.keys["image" if "image" in rows.keys else "crop"]
     report.add_all("caption marked: prompted with the wrong class", images.take(marked), rows.file.level)
 
 

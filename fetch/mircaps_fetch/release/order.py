@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mircaps_core.columns import Indices, Mask
-from mircaps_fetch.captions.by_index import Counting, rows_by_index
-from mircaps_fetch.captions.misses import Miss
-from mircaps_fetch.intake.label_rows import LabelRows
+from mircaps_fetch.captions.boxes import Counting, rows_by_index
+from mircaps_fetch.captions.names import Miss
+from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.release.boxes import References, RowList, misfits, of_kept_classes
 
 # A reading with at most this many times the best one's misfits is not ruled out.

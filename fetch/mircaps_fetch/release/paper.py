@@ -61,7 +61,7 @@ class Part:
         self._regions: RegionCaptions | None = None
         self._mistake: faults.Mistake = {}
         self.metadata = files.metadata
-        self.names: list[str] = list(filter(None, pc.unique(runs(self._captions.keys["picture"])[0]).to_pylist()))
+        self.names: list[str] = list(filter(None, pc.unique(runs(self._captions.keys["image"])[0]).to_pylist()))
         if not self.names:
             raise MircapsError(f"{files.captions.path} has no captions. Download the release again.")
         report.notes += [*self._captions.notes, *(self._region_rows.notes if self._region_rows else ())]
@@ -118,9 +118,9 @@ class Part:
 
 def read_release_file(member: Member, level: Literal["image", "region"], settings: JoinSettings) -> CaptionRows:
     rows = read_captions(CaptionFile(member, level, ORIGIN), settings.columns)
-    if level == "image" and "picture" not in rows.keys:
+    if level == "image" and "image" not in rows.keys:
         raise MircapsError(
-            f"No column of {member.path} is understood to name the image. Name it with --columns picture=NAME."
+            f"No column of {member.path} is understood to name the image. Name it with --columns image=NAME."
         )
     return rows
 

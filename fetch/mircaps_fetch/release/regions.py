@@ -17,13 +17,11 @@ from mircaps_core.boxes import crop_windows
 from mircaps_core.columns import Column, Indices, Mask, first_of_each, texts
 from mircaps_core.folder.files import replace_file
 from mircaps_core.report import Report
-from mircaps_fetch.captions.by_coordinates import coordinates_in, rows_by_coordinates
-from mircaps_fetch.captions.by_index import Counting, rows_by_index
-from mircaps_fetch.captions.categories import StatedCategories
+from mircaps_fetch.captions.boxes import Counting, coordinates_in, rows_by_coordinates, rows_by_index
 from mircaps_fetch.captions.join import Joined, region_keys, whole_numbers
-from mircaps_fetch.captions.misses import Miss
+from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.reading import CaptionRows
-from mircaps_fetch.captions.targets import Targets
+from mircaps_fetch.captions.targets import StatedCategories, Targets
 from mircaps_fetch.labels.model import Box
 from mircaps_fetch.release import faults
 from mircaps_fetch.release.boxes import References, misfits, references, release_rows, sole_boxes

@@ -16,10 +16,10 @@ from mircaps_core.splits import without_roboflow_suffix
 from mircaps_fetch.fetching.preparing import Preparer
 from mircaps_fetch.fetching.request import Request
 from mircaps_fetch.intake.frames import place_boxes
-from mircaps_fetch.intake.label_rows import unify_rows
+from mircaps_fetch.intake.label_rows import boxes_table, unify_rows
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
-from mircaps_fetch.labels.model import Labelled, Picture
+from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import JoinSettings, Release
 from mircaps_fetch.shelf import Downloads, Shelf
@@ -48,7 +48,7 @@ class Hosted:
         source = SOURCES.get(self.spec.name) if self.spec.kind == "paper" else None
         if source is None:
             files = [member for each in request.archives for member in self.shelf.on_disk(Path(each.path))]
-            self._take(Labelled("images", [Picture(member) for member in images_in(files)]), {})
+            self._take(Labelled("images", [LabelledImage(member) for member in images_in(files)]), {})
             return
         failure = None
         try:
@@ -77,7 +77,7 @@ class Hosted:
         self.shelf.bring(image.member for image in labelled.images if not image.dropped)
         return 0
 
-    def _keys_of(self, image: Picture) -> Sequence[str]:
+    def _keys_of(self, image: LabelledImage) -> Sequence[str]:
         renamings = SOURCES[self.spec.name].renamings if self.spec.kind == "paper" else ()
         names = (image.member.name, image.renamed, *(renaming(image.member) for renaming in renamings))
         return [name_key(name) for name in names if name]
@@ -93,7 +93,7 @@ class Hosted:
             placements = place_boxes(images, probes, None, unheard)
             spec = replace(self.spec, class_map=class_map, keep_unmapped=False)
             rows = unify_rows(labelled, probes, placements, ids, found, spec, unheard)
-            self.boxes.append(rows.table(np.flatnonzero(rows.kept), texts(ids), "source"))
+            self.boxes.append(boxes_table(rows, np.flatnonzero(rows.kept), texts(ids), "source"))
         for probe in probes:
             self.wanted.pop(probe.sha256, None)
 

@@ -7,7 +7,7 @@ import msgspec
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.hosts import DriveFile, Hub
-from mircaps_fetch.labels.model import CROWD, Box, Labelled, Picture
+from mircaps_fetch.labels.model import CROWD, Box, Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import MISSING_IMAGE, images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import NOT_LISTED, files_like, unexpected_layout
@@ -39,7 +39,7 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
         raise unexpected_layout("annotation_train.odgt and annotation_val.odgt", members)
     boxes = {record.ID: list(_boxes(record)) for file in files for record in _records(file)}
     images = [
-        Picture(member, boxes[member.stem]) if member.stem in boxes else Picture(member, dropped=NOT_LISTED)
+        LabelledImage(member, boxes[member.stem]) if member.stem in boxes else LabelledImage(member, dropped=NOT_LISTED)
         for member in images_in(members)
     ]
     for stem in sorted(boxes.keys() - {image.member.stem for image in images}):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mircaps_core.report import Report
 from mircaps_fetch.hosts import CALTECH_DATA, Invenio
-from mircaps_fetch.labels.model import Labelled, Picture
+from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import MISSING_IMAGE, images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import NOT_LISTED, four_numbers, table
@@ -18,13 +18,13 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     images = []
     for member in images_in(members):
         if (number := ids.pop(member.name, "")) not in boxes:
-            images.append(Picture(member, dropped=NOT_LISTED))
+            images.append(LabelledImage(member, dropped=NOT_LISTED))
             continue
         box = four_numbers("bird", boxes[number])
         box.x2, box.y2 = box.x1 + box.x2, box.y1 + box.y2
         # `001.Black_footed_Albatross`
         species = classes.get(class_ids.get(number, ""), "").partition(".")[2].replace("_", " ")
-        images.append(Picture(member, [box], metadata={"species": species} if species else None))
+        images.append(LabelledImage(member, [box], metadata={"species": species} if species else None))
     for name in ids:
         report.add(MISSING_IMAGE, name)
     return Labelled("cub", images, ["bird"])

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from mircaps_core.catalogue import CATALOGUE, SourceFacts
 from mircaps_core.categories import category_of
 from mircaps_core.report import Report
-from mircaps_fetch.captions.headers import squeezed
 from mircaps_fetch.hosts import Host
 from mircaps_fetch.labels.model import Labelled
+from mircaps_fetch.tables.headers import squeezed
 from mircaps_fetch.tree import Member
 
 Reader = Callable[[Sequence[Member], Report], Labelled]

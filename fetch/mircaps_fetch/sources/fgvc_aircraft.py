@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mircaps_core.report import Report
 from mircaps_fetch.hosts import Http
-from mircaps_fetch.labels.model import Labelled, Picture
+from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import MISSING_IMAGE, images_in
 from mircaps_fetch.sources.declaration import Route, Source
 from mircaps_fetch.sources.reading import NOT_LISTED, four_numbers, table
@@ -19,7 +19,7 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     images = []
     for member in images_in(members):
         if member.stem not in boxes:
-            images.append(Picture(member, dropped=NOT_LISTED))
+            images.append(LabelledImage(member, dropped=NOT_LISTED))
             continue
         box = four_numbers("aircraft", boxes.pop(member.stem))
         # The maximum is inclusive, so it stays. A few minimums are 0 all the same, and get clipped.
@@ -27,7 +27,7 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
         facts = {kind: names[member.stem] for kind, names in labels.items() if member.stem in names}
         if "manufacturer" in facts and "variant" in facts:
             facts["model"] = f"{facts['manufacturer']} {facts['variant'].removeprefix(facts['manufacturer']).strip()}"
-        images.append(Picture(member, [box], metadata=facts))
+        images.append(LabelledImage(member, [box], metadata=facts))
     for stem in boxes:
         report.add(MISSING_IMAGE, stem)
     return Labelled("fgvc", images, ["aircraft"])

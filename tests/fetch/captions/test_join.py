@@ -158,9 +158,9 @@ def test_unmatched_captions_are_kept_aside_by_reason(root):
     aside = csv.DictReader((root / "datasets/14_x/unmatched_captions.csv").open())
     assert {row["text"]: row["reason"] for row in aside} == {
         "Not a car.": "its category is not that box's",
-        "No box.": "the image has no such box",
+        "No box.": "the picture has no such box",
         "No key.": "its box key is missing or not a number",
-        "'=1+1": "no image has that name",
+        "'=1+1": "no picture has that name",
     }
     assert sum(summary.counts.values()) == 4
 

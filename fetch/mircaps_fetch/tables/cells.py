@@ -16,7 +16,7 @@ from mircaps_core.columns import Column, texts, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.spreadsheet import without_formula_guard
-from mircaps_fetch.captions.json_cells import MOST_COLUMNS, RECORDS_PER_BATCH, check_cells, json_columns
+from mircaps_fetch.tables.json_cells import MOST_COLUMNS, RECORDS_PER_BATCH, check_cells, json_columns
 from mircaps_fetch.tree import Member
 
 _SEPARATORS = ",;\t|"

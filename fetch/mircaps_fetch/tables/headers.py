@@ -9,7 +9,7 @@ from mircaps_core.schemas import ASPECTS
 
 # By preference. Compared without case, spaces or punctuation.
 _NAMES = {
-    "picture": "filename imagename imagefilename imagefile imgname imgfile originalimage sourceimage parentimage "
+    "image": "filename imagename imagefilename imagefile imgname imgfile originalimage sourceimage parentimage "
     "imagepath imgpath filepath image img file picture photo path imageid imgid name",
     "crop": "cropname cropfilename cropfile cropimage croppath crop croppedimage croppedimagename croppedfilename "
     "regionfilename regionfile regionimage regionname",
@@ -57,30 +57,31 @@ def aspect_named(name: str) -> str | None:
 
 def image_column(header: Sequence[str], overrides: Mapping[str, str]) -> int | None:
     """The column that names the image, for files that hold something other than captions."""
-    return meanings_of(header, overrides).columns.get("picture")
+    return meanings_of(header, overrides).columns.get("image")
 
 
 def meanings_of(header: Sequence[str], overrides: Mapping[str, str]) -> Meanings:
     """`overrides` give, for a meaning, its column's name: several joined by `+` for captions, or none to ignore it."""
+    overrides = {"image" if meaning == "picture" else meaning: name for meaning, name in overrides.items()}
     if unknown := overrides.keys() - set(MEANINGS):
         raise MircapsError(f"--columns does not know {', '.join(sorted(unknown))}. It takes: {', '.join(MEANINGS)}.")
     names = dict(enumerate(map(squeezed, header)))
     found = Meanings()
-    settled = {meaning for meaning, wanted in overrides.items() if not wanted}
+    given = {meaning for meaning, wanted in overrides.items() if not wanted}
     # One --columns serves several files, so a name that this header lacks is passed over.
     for meaning, wanted in overrides.items():
         for number in [number for number, name in names.items() if name and name in map(squeezed, wanted.split("+"))]:
-            settled.add(meaning)
+            given.add(meaning)
             del names[number]
             if meaning == "caption":
                 found.captions[number] = aspect_named(header[number])
             else:
                 found.columns[meaning] = number
-    if "caption" not in settled:
+    if "caption" not in given:
         found.captions = _caption_columns(names)
     free = {name: number for number, name in reversed(names.items()) if number not in found.captions}
     for meaning, known in _NAMES.items():
-        if meaning not in settled and (name := next((name for name in known.split() if name in free), None)):
+        if meaning not in given and (name := next((name for name in known.split() if name in free), None)):
             found.columns[meaning] = free.pop(name)
     return found
 

@@ -1,0 +1,1 @@
+"""Files of rows and columns, whether they hold captions, boxes or facts."""
