@@ -22,7 +22,7 @@ def test_captions_join_a_source_whose_input_is_gone(root):
     done = mircaps("add", "--name", "street", "--captions", "more.csv", "--region-captions", "boxes.csv")
 
     assert done.returncode == 0, done.stderr
-    assert "no image has that name" in done.stdout
+    assert "no picture has that name" in done.stdout
     assert [row["captions"] for row in rows(root, "image")] == [[], ["A quiet street."], []]
     (region,) = rows(root, "region")
     assert (region["image_id"], region["captions"], is_red(region["image"])) == ("street/p2", ["A red car."], True)

@@ -277,7 +277,7 @@ def test_dfs_names_that_collide_overwrite_nothing_and_take_no_captions(fetch_fil
     first, second, third = (row["file_name"] for row in stored(root, "dfs_fire_smoke", "images"))
     assert first.startswith("large_1-") and second.startswith("large_1-") and third == "large_2.jpg"
     assert [row["image_id"] for row in stored(root, "dfs_fire_smoke", "captions")] == ["dfs_fire_smoke/large_2"]
-    assert outcome.summary.counts["caption kept aside: several images have that name"] == 1
+    assert outcome.summary.counts["caption kept aside: several pictures have that name"] == 1
 
 
 REPEATING = ((0, 1, 2), (0, 1), (0,))
