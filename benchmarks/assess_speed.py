@@ -85,8 +85,8 @@ def quality(options, _work):
     from pypiqe import piqe
 
     from mircaps_assess.iqa import quality_scores
+    from mircaps_assess.pixels.batch import grey_of
     from mircaps_assess.pixels.memory import reuse_freed_memory
-    from mircaps_assess.pixels.plain import grey_of
 
     class Brisque(BRISQUE):
         # Its own conversion of one-element arrays fails under numpy 2.4.

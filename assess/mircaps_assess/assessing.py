@@ -10,17 +10,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mircaps_assess import paper
-from mircaps_assess.against import check_against, list_images
 from mircaps_assess.clip import ClipModel, ClipUnavailable, find_model
 from mircaps_assess.clip.stage import ClipResult, PairQueue, score_pairs
 from mircaps_assess.clip.step import ClipStep
-from mircaps_assess.duplicates import duplicates_of
 from mircaps_assess.figures import Evidence, figures_of
-from mircaps_assess.outputs import CLIP_SCORES, REPORT, copy_outputs, write_outputs
 from mircaps_assess.pixels.stage import measure
+from mircaps_assess.report import paper
+from mircaps_assess.report.outputs import CLIP_SCORES, REPORT, copy_outputs, write_outputs
 from mircaps_assess.sampling import choose
-from mircaps_assess.tallies import BOX_SIZES, Tally, total, unlabelled
+from mircaps_assess.statistics.duplicates import check_against, duplicates_of, list_images
+from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
 from mircaps_build.runs.storage import shared_paths
 from mircaps_core.assessment import ASSESSMENT_VERSION, Assessment, Sample, assessment_dir, rows_described
@@ -181,8 +180,8 @@ def _workplace(folder: Folder, out_dir: Path | None) -> Iterator[Path]:
         yield home
 
 
-def _tally(folder: Folder, source: str, rows: slice, queue: PairQueue | None, to_score: Mask) -> Tally:
-    tally, start = Tally(), rows.start
+def _tally(folder: Folder, source: str, rows: slice, queue: PairQueue | None, to_score: Mask) -> SourceTally:
+    tally, start = SourceTally(), rows.start
     with progress(f"{source}: counting", rows.stop - rows.start) as advance:
         for chunk in chunks_in_use(folder, source):
             tally.add_chunk(chunk)

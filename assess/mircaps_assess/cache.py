@@ -19,7 +19,7 @@ def keys_of(texts: Iterable[str]) -> Keys:
 class Cache:
     """A file of fixed-size records, each a key and `width` numbers. It only grows, so a kill loses little.
 
-    `get` knows what the file held when it was opened.
+    `get` knows what the file contained when it was opened.
     """
 
     def __init__(self, path: Path, width: int, kind: DTypeLike = np.float64) -> None:

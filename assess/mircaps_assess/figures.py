@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_assess.sampling import mean_interval, rate_interval
-from mircaps_assess.tallies import BOX_SIZES, CaptionTally, Tally
+from mircaps_assess.statistics.tallies import BOX_SIZES, CaptionTally, SourceTally
 from mircaps_core.assessment import SIZE_MEASURES, CaptionFigures, Counts, Figure, Figures, Histogram, Integrity
 from mircaps_core.boxes import Floats
 from mircaps_core.columns import Indices, Mask
@@ -38,7 +38,7 @@ class Evidence:
     pairs: PairScores | None
 
 
-def figures_of(tally: Tally, evidence: Evidence, rows: slice) -> Figures:
+def figures_of(tally: SourceTally, evidence: Evidence, rows: slice) -> Figures:
     """For the images `rows`, which `tally` counted."""
     measures = {name: values[rows] for name, values in evidence.measures.items()}
     checked, corrupted = int(evidence.chosen[rows].sum()), int(evidence.damaged[rows].sum())
@@ -72,7 +72,7 @@ def figures_of(tally: Tally, evidence: Evidence, rows: slice) -> Figures:
 
 
 def figure_of(values: NDArray[Any], share: float | None = None, images: Indices | None = None) -> Figure | None:
-    """`share` is how much of the population was sampled, if it was; `pictures` as for `mean_interval`."""
+    """`share` is how much of the population was sampled, if it was; `images` as for `mean_interval`."""
     if not len(values):
         return None
     lowest, low, median, high, highest = np.quantile(values, [0, 0.005, 0.5, 0.995, 1]).tolist()

@@ -25,7 +25,7 @@ def choose(image_ids: Column, size: int, seed: int) -> Mask:
 def mean_interval(values: Floats, share: float, images: Indices | None = None) -> tuple[float, float] | None:
     """For the mean of a population of which `share` was sampled.
 
-    Values that belong to one image were drawn together, so `pictures` says whose each is.
+    Values that belong to one image were drawn together, so `images` says whose each is.
     """
     mean = float(values.mean(dtype=float))
     residuals = values - mean

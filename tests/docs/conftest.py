@@ -94,7 +94,7 @@ def tiny_models(root, checkpoint, monkeypatch):
     """transformers prefers a folder to the Hub id of the same name, so the defaults load unpatched."""
     import torch
 
-    from mircaps_assess.evaluation.text import bert
+    from mircaps_assess.evaluation import bert
 
     for name, family in TINY_MODELS.items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ from mircaps_build.engines.local.linear import Linear
 _QUICK_GELU = 1.702
 
 
-class _Layer:
+class _ClipLayer:
     def __init__(self, layer: Any, config: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._heads = config.num_attention_heads
@@ -48,7 +48,7 @@ class _Tower:
 
     def __init__(self, tower: Any, config: Any, norm: Any, projection: Any) -> None:
         self._embeddings = deepcopy(tower.embeddings)
-        self._layers = [_Layer(layer, config) for layer in tower.encoder.layers]
+        self._layers = [_ClipLayer(layer, config) for layer in tower.encoder.layers]
         self._norm, self._projection = deepcopy(norm), deepcopy(projection)
 
     def _pooled(self, states: Tensor, at: Tensor, *, causal: bool) -> Tensor:

@@ -22,7 +22,7 @@ _WEIGHTS_AT_ONCE = 250_000
 
 
 def summed(rows: Floats, images: Indices, formula: Callable[..., dict[str, Floats]]) -> Measure:
-    """A measure that `formula` computes from the sum of each column of `rows`. `pictures` says whose each row is."""
+    """A measure that `formula` computes from the sum of each column of `rows`. `images` says whose each row is."""
     by_image = np.array([np.bincount(images, column) for column in rows.T])
 
     def within(chosen: Indices) -> Statistic:

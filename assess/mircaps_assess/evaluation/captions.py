@@ -13,11 +13,10 @@ from mircaps_assess.clip import ClipUnavailable, find_model, open_scorer
 from mircaps_assess.evaluation.bootstrap import Measure, evaluation, mean, summed
 from mircaps_assess.evaluation.caption_truth import CaptionTruth, truth_in_dataset, truth_in_file
 from mircaps_assess.evaluation.files import Id, read_records
+from mircaps_assess.evaluation.meteor import meteor, meteor_scores
+from mircaps_assess.evaluation.ngrams import are_tokenized, bleu, ngram_scores, tokenize
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_captions
 from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Scoring
-from mircaps_assess.evaluation.text.meteor import meteor, meteor_scores
-from mircaps_assess.evaluation.text.ngrams import bleu, ngram_scores
-from mircaps_assess.evaluation.text.tokens import are_tokenized, tokenize
 from mircaps_build.extras import require_extra
 from mircaps_build.verification.chair import Chair
 from mircaps_core.arguments import one_or_many
@@ -27,7 +26,7 @@ from mircaps_core.progress import progress
 from mircaps_core.selection import Names
 
 if TYPE_CHECKING:
-    from mircaps_assess.evaluation.text.bert import Encoder
+    from mircaps_assess.evaluation.bert import TextEncoder
 
 METRICS = ("bleu", "cider", "meteor", "chair", "bertscore", "clipscore")
 BERTSCORE_MODEL = "FacebookAI/roberta-large"
@@ -38,7 +37,7 @@ _SHAPE = '[{"image_id": 1, "caption": "..."}]'
 _NEED_A_MODEL = ("bertscore", "clipscore")
 
 
-class _Prediction(msgspec.Struct, gc=False):
+class _PredictedCaption(msgspec.Struct, gc=False):
     caption: str
     image_id: Id = ""
     region_id: Id = ""
@@ -143,11 +142,11 @@ def word_measures(
     return found
 
 
-def open_encoder(name: str, device: str | None, *, tuned_layer: bool) -> "Encoder":
+def open_encoder(name: str, device: str | None, *, tuned_layer: bool) -> "TextEncoder":
     require_extra("assess", "Comparing texts with BERT", error=_NoTorch)
-    from mircaps_assess.evaluation.text.bert import Encoder
+    from mircaps_assess.evaluation.bert import TextEncoder
 
-    return Encoder(name, device, tuned_layer=tuned_layer)
+    return TextEncoder(name, device, tuned_layer=tuned_layer)
 
 
 def _chosen_metrics(
@@ -172,7 +171,7 @@ def _chosen_metrics(
 
 
 def _read(file: File, truth: CaptionTruth, left_out: Counter[str]) -> dict[int, str]:
-    records = read_records(file, _Prediction, _SHAPE)
+    records = read_records(file, _PredictedCaption, _SHAPE)
     ids = [each.image_id if each.region_id == "" else each.region_id for each in records]
     if "" in ids:
         raise MircapsError(f"A prediction in {file} has no image_id or region_id. The form is {_SHAPE}.")
@@ -199,7 +198,7 @@ def _chair(scored: _Scored) -> list[Measure]:
 
 def _bertscore(scored: _Scored, model: str, device: str | None, notes: list[str]) -> list[Measure]:
     encoder = open_encoder(model, device, tuned_layer=True)
-    from mircaps_assess.evaluation.text.bert import bert_scores
+    from mircaps_assess.evaluation.bert import bert_scores
 
     notes.append(f"BERTScore is F1 from layer {encoder.layer} of {model}, not rescaled.")
     return [mean("BERTScore", own, scored.images) for own in bert_scores(encoder, scored.systems, scored.references)]

@@ -30,7 +30,7 @@ _SHAPE = '{"image_id": 1, "caption": "...", "phrases": ["..."], "pred_masks": [R
 _LEAST_IOU = _LEAST_SIMILARITY = 0.5
 
 
-class _Prediction(msgspec.Struct, gc=False):
+class _PredictedScene(msgspec.Struct, gc=False):
     image_id: Id
     caption: str
     phrases: list[str]
@@ -122,7 +122,7 @@ def _recalled(
     unlike = set()
     if different := list({pair for own in worded for pair in own if pair[0] != pair[1]}):
         encoder = open_encoder(model, device, tuned_layer=False)
-        from mircaps_assess.evaluation.text.bert import phrase_similarities
+        from mircaps_assess.evaluation.bert import phrase_similarities
 
         similarities = phrase_similarities(encoder, different)
         unlike = {pair for pair, cosine in zip(different, similarities, strict=True) if cosine < _LEAST_SIMILARITY}
@@ -130,7 +130,7 @@ def _recalled(
 
 
 def _read(file: File, rows: Rows, truth: Sequence[_Scene], left_out: Counter[str]) -> list[_Scene]:
-    records = read_records(file, _Prediction, _SHAPE)
+    records = read_records(file, _PredictedScene, _SHAPE)
     found = rows.one_each([each.image_id for each in records], records, file, left_out)
     left_out["images without a prediction, scored as described by nothing"] += len(truth) - len(found)
     scenes = [_Scene([""], [], [])] * len(truth)

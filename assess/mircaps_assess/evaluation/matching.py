@@ -66,14 +66,14 @@ def match(truth: Objects, predicted: Objects, images: int) -> Matches:
     return Matches(predicted, found, ignored, iou)
 
 
-def _partners(truth: Objects, predicted: Objects, pictures: int) -> Indices:
+def _partners(truth: Objects, predicted: Objects, count: int) -> Indices:
     """For each threshold and prediction, the matched object's number from 1, or 0."""
     columns = (truth.image + 1, truth.category + 1, truth.bbox, truth.crowd.astype(int))
     annotations = [
         {"id": number, "image_id": image, "category_id": category, "bbox": bbox, "iscrowd": crowd, "area": 1}
         for number, (image, category, bbox, crowd) in enumerate(zip(*(c.tolist() for c in columns), strict=True), 1)
     ]
-    images = [{"id": number + 1, "width": 1, "height": 1} for number in range(pictures)]
+    images = [{"id": number + 1, "width": 1, "height": 1} for number in range(count)]
     for annotation, mask in zip(annotations, truth.masks or (), strict=False):
         annotation["segmentation"] = mask
         images[annotation["image_id"] - 1] |= {"height": mask["size"][0], "width": mask["size"][1]}

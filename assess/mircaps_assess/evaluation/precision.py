@@ -40,7 +40,7 @@ def detection_measure(truth: Objects, matches: Matches, images: int, confidence:
             own = np.arange(*np.searchsorted(matches.predictions.category, [category, category + 1]))
             own = own[place[matches.predictions.image[own]] >= 0]
             objects = place[truth.image[real & (truth.category == category)]]
-            categories.append(_Category(objects, matches, own, place, confidence))
+            categories.append(_PrecisionCurve(objects, matches, own, place, confidence))
         return lambda weights: _means([category.under(weights) for category in categories]) if categories else {}
 
     return within
@@ -59,7 +59,7 @@ def _means(categories: Sequence[Floats]) -> dict[str, Floats]:
     }
 
 
-class _Category:
+class _PrecisionCurve:
     """Only matched predictions bend the curve, so between those the others are just counted."""
 
     def __init__(self, objects: Indices, matches: Matches, own: Indices, place: Indices, confidence: float) -> None:

@@ -19,7 +19,7 @@ from mircaps_core.targets import referring_objects
 _SHAPE = '[{"region_id": "...", "segmentation": RLE}]'
 
 
-class _Record(msgspec.Struct, gc=False):
+class _ReferringRecord(msgspec.Struct, gc=False):
     region_id: Id
     segmentation: Segmentation
     image_id: Id = ""
@@ -46,7 +46,7 @@ def evaluate_referring(predictions: File, scoring: Scoring = USUAL) -> Evaluatio
 
 
 def _measures(file: File, targets: list[_Target], images: Indices, left_out: Counter[str]) -> list[Measure]:
-    records, rows = read_records(file, _Record, _SHAPE), Rows([target.region_id for target in targets])
+    records, rows = read_records(file, _ReferringRecord, _SHAPE), Rows([target.region_id for target in targets])
     found = rows.one_each([each.region_id for each in records], records, file, left_out)
     left_out["expressions without a prediction, scored as an empty mask"] += len(targets) - len(found)
     areas = np.zeros((len(targets), 2))
@@ -63,7 +63,7 @@ def _measures(file: File, targets: list[_Target], images: Indices, left_out: Cou
 
 def _in_file(file: File) -> list[_Target]:
     targets = []
-    for each in read_records(file, _Record, _SHAPE):
+    for each in read_records(file, _ReferringRecord, _SHAPE):
         name = str(each.region_id)
         image = name if each.image_id == "" else str(each.image_id)
         targets.append(_Target(name, image, each.source, rle_of(each.segmentation, None, name)))

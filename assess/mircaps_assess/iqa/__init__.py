@@ -18,7 +18,7 @@ class QualityScores(NamedTuple):
 
 
 def quality_scores(grey: Pixels) -> QualityScores:
-    """The scores of a height x width image, such as `pixels.plain.grey_of` gives."""
+    """The scores of a height x width image, such as `pixels.batch.grey_of` gives."""
     height, width = grey.shape
     padded = np.pad(grey, ((0, -height % piqe.BLOCK), (0, -width % piqe.BLOCK)), "symmetric")
     brightest = int(grey.max())

@@ -33,7 +33,7 @@ def file_stamp(path: str) -> str:
 def measure(
     images: pa.Table, chosen: Mask, cache_dir: Path, executor: Executor, shared: Sequence[Path], *, quality: bool
 ) -> tuple[dict[str, Floats], dict[int, str]]:
-    """Each measure for every row of `pictures`, NaN where there is none, and what is wrong with damaged rows."""
+    """Each measure for every row of `images`, NaN where there is none, and what is wrong with damaged rows."""
     rows = np.flatnonzero(chosen)
     paths, hashes = (images[name].take(rows).to_pylist() for name in ("path", "sha256"))
     sizes = (numbers(images["width"]).astype(np.int64) * numbers(images["height"]))[rows].tolist()

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from mircaps_assess import paper
-from mircaps_assess.report.charts import histogram
+from mircaps_assess.report import paper
 from mircaps_assess.report.label_sections import LEVELS
-from mircaps_assess.report.markup import DASH, TIMES, Content, Html, counted, note, share, table, tag
+from mircaps_assess.report.markup import DASH, TIMES, Content, Html, counted, histogram, note, share, table, tag
 from mircaps_assess.report.thumbnails import Thumbnails
 from mircaps_core.assessment import QUALITY_MEASURES, Assessment, DuplicatePair, Figure, Overlap, ScoredPair
 from mircaps_core.parallel import in_parallel

@@ -1,9 +1,21 @@
 """The report's sections on counts, captions and boxes."""
 
-from mircaps_assess import paper
-from mircaps_assess.report.charts import bars, histogram, stacked
-from mircaps_assess.report.markup import DASH, TIMES, Content, beside, counted, note, share, table, tag
-from mircaps_assess.tallies import BOX_SIZES
+from mircaps_assess.report import paper
+from mircaps_assess.report.markup import (
+    DASH,
+    TIMES,
+    Content,
+    bars,
+    beside,
+    counted,
+    histogram,
+    note,
+    share,
+    stacked,
+    table,
+    tag,
+)
+from mircaps_assess.statistics.tallies import BOX_SIZES
 from mircaps_core.assessment import Assessment, Counts
 from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL, CATALOGUE, IN_PAPER, TABLE_1_TOTAL, PaperCounts
 from mircaps_core.categories import CATEGORIES

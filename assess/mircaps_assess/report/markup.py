@@ -1,9 +1,17 @@
-"""Building HTML so that text stays text: whatever is not `Html` is escaped."""
+"""The parts of a page: tags, tables and charts. Whatever is not `Html` is escaped, so text stays text."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from typing import TypeAlias
+
+from mircaps_assess.figures import round_step
+from mircaps_core.assessment import Figure
+
+_WIDTH, _HEIGHT = 320, 128
+_LEFT, _RIGHT, _TOP, _BASE = 14, 306, 20, 108
+_MOST_TICKS = 7
 
 
 class Html(str):
@@ -72,3 +80,65 @@ def share(part: float, whole: float) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def histogram(title: str, figure: Figure, paper: float | None = None) -> Html:
+    """With a solid line at our mean and a dashed one at the paper's."""
+    edges, counts = figure.histogram.edges, figure.histogram.counts
+    marks = {"ours": figure.mean} | ({} if paper is None else {"theirs": paper})
+    step = edges[1] - edges[0]
+    low, high = min(edges[0], *marks.values()) - step, max(edges[-1], *marks.values()) + step
+
+    def x(value: float) -> float:
+        return round(_LEFT + (value - low) / (high - low) * (_RIGHT - _LEFT), 1)
+
+    parts: list[Content] = []
+    for start, end, count in zip(edges, edges[1:], counts, strict=False):
+        if count:
+            height = round(max(1, count / max(counts) * (_BASE - _TOP - 4)), 1)
+            width = round(max(1.5, x(end) - x(start) - 1), 1)
+            tip = tag("title", f"{start:,g} to {end:,g}: {count:,}")
+            parts.append(tag("rect", tip, x=x(start), y=round(_BASE - height, 1), width=width, height=height))
+    parts.append(tag("line.axis", x1=_LEFT, x2=_RIGHT, y1=_BASE, y2=_BASE))
+    for tick in _ticks(low, high):
+        parts.append(tag("line.axis", x1=x(tick), x2=x(tick), y1=_BASE, y2=_BASE + 3))
+        parts.append(tag("text", f"{tick:,g}", x=x(tick), y=_BASE + 15, text_anchor="middle"))
+    parts += [tag(f"line.{kind}", x1=x(value), x2=x(value), y1=_TOP - 12, y2=_BASE) for kind, value in marks.items()]
+    digits = 0 if abs(figure.mean) >= 500 else 2
+    key = [tag("span.key.ours", f"mean {figure.mean:,.{digits}f}")]
+    if paper is not None:
+        key.append(tag("span.key.theirs", f"paper {paper:,.{digits}f}"))
+    drawing = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"Histogram: {title}")
+    return tag("figure.chart", tag("figcaption", tag("b", title), tag("span.keys", key)), drawing)
+
+
+def bars(counts: Mapping[str, int], paper: Mapping[str, int], paper_total: int) -> Html:
+    """Each count as a share of all, with a mark at the paper's share where it gives one."""
+    whole = sum(counts.values())
+    longest = max(max(count / whole, paper.get(name, 0) / paper_total) for name, count in counts.items())
+    rows = []
+    for name, count in counts.items():
+        track = [tag("i.bar", style=f"width:{count / whole / longest:.2%}") if count else None]
+        theirs = ""
+        if name in paper:
+            track.append(tag("i.mark", style=f"left:{paper[name] / paper_total / longest:.2%}"))
+            theirs = f"{paper[name]:,} · {share(paper[name], paper_total)}"
+        ours = tag("span.value", f"{count:,} · {share(count, whole)}")
+        rows.append([tag("span.name", name), ours, tag("span.value.paper", theirs), tag("span.track", track)])
+    head = [tag("span"), tag("span.value.head", "Boxes"), tag("span.value.head", "Paper"), tag("span")]
+    return tag("div.bars", head, rows)
+
+
+def stacked(parts: Mapping[str, int]) -> Html:
+    """One bar divided among up to three parts."""
+    pieces = (
+        tag(f"i.part{at}", style=f"flex:{count}", title=f"{name}: {count:,}")
+        for at, (name, count) in enumerate(parts.items())
+        if count
+    )
+    return tag("span.stack", pieces)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    step = round_step((high - low) / _MOST_TICKS)
+    return [round(step * index, 6) for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from mircaps_assess.report.markup import DASH, Html, document, note, table, tag
-from mircaps_assess.review.kappa import band
 from mircaps_assess.review.questions import LEVELS, PAPER_KAPPA, PAPER_PERCENT_YES, QUESTIONS
 from mircaps_assess.review.study import Study
-from mircaps_assess.review.tables import Agreement, Results, Scores, counted_ratings, results_of
+from mircaps_assess.review.tables import Agreement, StudyResults, YesShares, band, counted_ratings, results_of
 from mircaps_core.folder.files import as_json
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.ratings import ratings_report_dir
@@ -44,7 +43,7 @@ class TextTable(NamedTuple):
 
 @dataclass(frozen=True)
 class ReviewReport:
-    results: Results
+    results: StudyResults
     # `results.json` and `answers.csv` lie beside it.
     path: Path
 
@@ -69,12 +68,12 @@ def review_report(study: Study, *, raters: Names = None) -> ReviewReport:
     return ReviewReport(results, home / "report.html")
 
 
-def remarks(results: Results) -> list[str]:
+def remarks(results: StudyResults) -> list[str]:
     left_out = [f"Kept, but not counted: {count:,} answers {reason}." for reason, count in results.left_out.items()]
     return [*results.notes, *left_out, *(() if results.people else ["Nobody has rated this sample yet."])]
 
 
-def text_tables(results: Results) -> Iterator[TextTable]:
+def text_tables(results: StudyResults) -> Iterator[TextTable]:
     people = results.people
     if people:
         columns = []
@@ -102,7 +101,7 @@ def text_tables(results: Results) -> Iterator[TextTable]:
         yield _by_question(f"Model-labelled: yes in percent, {model}", remark, columns)
 
 
-def report_html(results: Results) -> str:
+def report_html(results: StudyResults) -> str:
     def section(each: TextTable) -> Html:
         papers = {at for at, heading in enumerate(each.head) if heading.startswith(_PAPER)}
         rows = [
@@ -126,7 +125,7 @@ def _fixed(value: float | None, scale: float = 1) -> str:
     return DASH if value is None else f"{value * scale:.2f}"
 
 
-def _percent(scores: Scores) -> list[str]:
+def _percent(scores: YesShares) -> list[str]:
     return list(map(_fixed, scores.percent_yes))
 
 
@@ -148,7 +147,7 @@ def _by_question(title: str, remark: str, columns: list[list[str]]) -> TextTable
     return TextTable(title, remark, head, rows)
 
 
-def _by_name(title: str, heading: str, named: list[tuple[str, Scores]]) -> TextTable:
+def _by_name(title: str, heading: str, named: list[tuple[str, YesShares]]) -> TextTable:
     rows = [
         [name, *(_fixed(percent, 0.01) for percent in scores.percent_yes[:-1]), f"{scores.answers[-1]:,}"]
         for name, scores in named

@@ -1,5 +1,6 @@
 """The paper's Tables 5, 6, 13 and 14, from a study's ratings."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
@@ -9,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_assess.review.answers import Answers, Rater, rater_name, rater_of
-from mircaps_assess.review.kappa import band, fleiss_kappa, observed_agreement
 from mircaps_assess.review.questions import LEVELS, QUESTIONS
 from mircaps_assess.review.study import Item, Study
 from mircaps_core.arguments import one_or_many
@@ -20,8 +20,11 @@ from mircaps_core.selection import Names
 # Indexed by rater, item and question: 1 for yes, 0 for no, and -1 for no answer.
 _Grid = NDArray[np.int8]
 
+# Landis and Koch (1977): each band's upper end.
+_BANDS = {0.0: "poor", 0.2: "slight", 0.4: "fair", 0.6: "moderate", 0.8: "substantial", math.inf: "almost perfect"}
 
-class Scores(msgspec.Struct):
+
+class YesShares(msgspec.Struct):
     """The share of yes in percent: for each question (the paper's Equation 2), then over all of them (Equation 3)."""
 
     percent_yes: list[float | None]
@@ -41,20 +44,20 @@ class LevelResults(msgspec.Struct):
     """People's ratings alone. `scores` is Table 5, `raters` Table 13 or 14, and `agreement` Table 6."""
 
     items: int
-    scores: Scores
-    raters: dict[str, Scores]
-    sources: dict[str, Scores]
+    scores: YesShares
+    raters: dict[str, YesShares]
+    sources: dict[str, YesShares]
     # For each question, then their mean. Empty with fewer than two raters.
     agreement: list[Agreement]
 
 
 class ModelResults(msgspec.Struct):
-    scores: Scores
+    scores: YesShares
     # Here "yes" is that the model answered as most people did, where they had a majority.
-    like_people: Scores
+    like_people: YesShares
 
 
-class Results(msgspec.Struct):
+class StudyResults(msgspec.Struct):
     notes: list[str]
     people: dict[str, LevelResults]
     # By model, then by level.
@@ -63,7 +66,7 @@ class Results(msgspec.Struct):
     left_out: dict[str, int]
 
 
-def results_of(study: Study, raters: Names = None) -> Results:
+def results_of(study: Study, raters: Names = None) -> StudyResults:
     left_out = Counter[str]()
     grids: dict[Rater, _Grid] = {}
     names: dict[Rater, str] = {}
@@ -71,7 +74,7 @@ def results_of(study: Study, raters: Names = None) -> Results:
         if (rater := rater_of(rating)) not in grids:
             grids[rater], names[rater] = np.full((len(study.items), len(QUESTIONS)), -1, np.int8), rating.rater
         grids[rater][number, rating.question - 1] = bool(rating.answer)
-    results = Results(study.summary(), {}, {}, dict(left_out))
+    results = StudyResults(study.summary(), {}, {}, dict(left_out))
     for level in LEVELS:
         chosen = [number for number, item in enumerate(study.items) if item.level == level]
         own = {rater: grid[chosen] for rater, grid in sorted(grids.items()) if (grid[chosen] >= 0).any()}
@@ -108,11 +111,11 @@ def counted_ratings(study: Study, raters: Names, left_out: Counter[str]) -> Iter
             left_out["about images or crops that are not in the sample, or not in this folder"] += 1
 
 
-def _scores(grid: _Grid) -> Scores:
+def _scores(grid: _Grid) -> YesShares:
     flat = grid.reshape(-1, len(QUESTIONS))
     yes, answers = (flat == 1).sum(axis=0).tolist(), (flat >= 0).sum(axis=0).tolist()
     yes, answers = [*yes, sum(yes)], [*answers, sum(answers)]
-    return Scores([100 * part / whole if whole else None for part, whole in zip(yes, answers, strict=True)], answers)
+    return YesShares([100 * part / whole if whole else None for part, whole in zip(yes, answers, strict=True)], answers)
 
 
 def _level_results(items: list[Item], people: dict[str, _Grid], together: _Grid) -> LevelResults:
@@ -149,3 +152,20 @@ def _progress_notes(study: Study, people: dict[str, _Grid]) -> list[str]:
     progress = ", ".join(f"{name} {count:,}" for name, count in finished.items())
     kappa = " Kappa covers only what all of them answered; --rater chooses among them." * (len(people) > 1)
     return [f"Unfinished. Rated in full, of {len(study.items):,}: {progress}.{kappa}"]
+
+
+def observed_agreement(counts: NDArray[np.int64]) -> float:
+    """The share of pairs of raters that agree. `counts[subject, answer]` is how many raters gave that answer."""
+    raters = counts.sum(axis=1)
+    return float(((counts * (counts - 1)).sum(axis=1) / (raters * (raters - 1))).mean())
+
+
+def fleiss_kappa(counts: NDArray[np.int64]) -> float | None:
+    """Fleiss' kappa, for two or more raters of every subject. None if all gave one answer throughout: that is 0/0."""
+    by_chance = float(((counts.sum(axis=0) / counts.sum()) ** 2).sum())
+    return None if by_chance == 1 else (observed_agreement(counts) - by_chance) / (1 - by_chance)
+
+
+def band(kappa: float) -> str:
+    """The scale is stated in hundredths (0.61 to 0.80, and so on), so kappa is rounded to those."""
+    return next(name for end, name in _BANDS.items() if round(kappa, 2) <= end)

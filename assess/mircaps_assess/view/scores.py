@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mircaps_assess.outputs import CLIP_SCORES
+from mircaps_assess.report.outputs import CLIP_SCORES
 from mircaps_core.assessment import assessment_dir, read_assessment
 from mircaps_core.columns import Indices, numbers, positions
 from mircaps_core.folder.store import Folder

@@ -31,7 +31,7 @@ def duplicates_of_absent(folder: Folder, absent: pa.Table, sources: Iterable[str
         return TABLES["twins"].empty_table()
     pairs = find_duplicates(_matrix(absent["fingerprint"]), _matrix(held["fingerprint"]))
     everyone = pa.concat_tables([absent, held])["sha256"]
-    return table_of(TABLES["twins"], sha256=everyone.take(pairs[:, 0]), duplicate=everyone.take(pairs[:, 1]))
+    return table_of(TABLES["twins"], sha256=everyone.take(pairs[:, 0]), twin=everyone.take(pairs[:, 1]))
 
 
 def spread(seeds: Mapping[str, Label], pairs: pa.Table) -> dict[str, Label]:

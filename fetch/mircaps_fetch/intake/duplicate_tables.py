@@ -44,7 +44,7 @@ def update_duplicates(folder: Folder, source: str, hashes: Column, new_count: in
         )
         pairs = find_duplicates(prints[-new_count:], prints[:-new_count])
         pairs = (pairs - new_count) % len(prints)
-        found = table_of(TABLES["twins"], sha256=owners.take(pairs[:, 0]), duplicate=owners.take(pairs[:, 1]))
+        found = table_of(TABLES["twins"], sha256=owners.take(pairs[:, 0]), twin=owners.take(pairs[:, 1]))
         duplicates = pa.concat_tables([duplicates, found])
     # A pair is stored with the image that came later, and leaves with it.
     duplicates = duplicates.filter(is_in(duplicates["sha256"], hashes))

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mircaps_assess.evaluation import ModelRun, Scoring, evaluate_captions
-from mircaps_assess.evaluation.text.meteor import meteor, meteor_scores
-from mircaps_assess.evaluation.text.ngrams import ngram_scores
-from mircaps_assess.evaluation.text.tokens import tokenize
+from mircaps_assess.evaluation.meteor import meteor, meteor_scores
+from mircaps_assess.evaluation.ngrams import ngram_scores, tokenize
 from mircaps_core.chosen import Filters, coco_id
 from mircaps_core.errors import MircapsError
 from tests.builders import mircaps

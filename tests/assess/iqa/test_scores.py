@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mircaps_assess.iqa import coefficients, quality_scores
-from mircaps_assess.pixels.plain import grey_of
+from mircaps_assess.pixels.batch import grey_of
 from mircaps_core.images.reading import decode
 from tests.builders import make_image
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from mircaps_assess import assess
 from mircaps_assess.clip.stage import SCORES
-from mircaps_assess.outputs import CLIP_SCORES
+from mircaps_assess.report.outputs import CLIP_SCORES
 from mircaps_assess.view import view
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove

@@ -1,20 +1,23 @@
-"""`--against DIR`: which of the user's own images have a near-duplicate in the dataset."""
+"""Near-duplicates: leaks between splits and sources from the stored pairs, and the user's own images (`--against`)."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mircaps_assess.cache import Cache, keys_of
 from mircaps_assess.pixels.memory import opened, reuse_freed_memory
 from mircaps_assess.pixels.stage import file_stamp
-from mircaps_core.assessment import Against, DuplicatePair
-from mircaps_core.columns import Indices, positions
+from mircaps_core.assessment import Against, DuplicatePair, Duplicates, Overlap
+from mircaps_core.columns import Column, Indices, distinct, first_of_each, numbers, positions
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import sha256_of
+from mircaps_core.folder.packing import leaking_images
 from mircaps_core.folder.store import Folder
 from mircaps_core.groups import connected
 from mircaps_core.images.duplicates import find_duplicates
@@ -22,8 +25,75 @@ from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 from mircaps_core.images.reading import IMAGE_SUFFIXES, BadImage, Pixels
 from mircaps_core.parallel import in_parallel
 
+_EXAMPLES = 12
+
 # Few enough that the near-duplicate finder compares every look-alike with every other.
 _UNCROWDED = 24
+
+
+class DuplicateFindings(NamedTuple):
+    figures: Duplicates
+    # The fields of `DuplicatePair`, leaks first.
+    pairs: pa.Table
+    # For each image, a number that its whole group of near-duplicates shares, or null.
+    groups: pa.Array
+
+
+def duplicates_of(folder: Folder, images: pa.Table) -> DuplicateFindings:
+    """`images` has every image's `image_id`, `source`, `split` and `sha256`."""
+    hashes = images["sha256"]
+    # Pairs are stored by hash, so the first image with some bytes stands for all that have them.
+    original = positions(hashes, hashes)
+    stored = pa.concat_tables(folder.table(source, "twins") for source in folder.manifest.sources)
+    links = np.sort(np.column_stack([positions(stored[side], hashes) for side in ("sha256", "twin")]), axis=1)
+    links = links[(links[:, 0] >= 0) & (links[:, 0] != links[:, 1])]
+    links = links[first_of_each(links[:, 0] << 32 | links[:, 1])]
+    copies = np.flatnonzero(original != np.arange(len(images)))
+    pairs = np.concatenate([np.column_stack([original[copies], copies]), links])
+
+    leader = connected(len(images), pairs)
+    sizes = np.bincount(leader, minlength=1)
+    has_duplicate = sizes[leader] > 1
+    table = _pair_table(images, pairs, identical=len(copies))
+    figures = Duplicates(
+        pictures_with_twin=int(has_duplicate.sum()),
+        groups=int((sizes > 1).sum()),
+        largest_group=int(sizes.max()) if has_duplicate.any() else 0,
+        identical_copies=len(copies),
+        leaks={source: len(leaking) for source, leaking in sorted(leaking_images(folder).items())},
+        between_splits=list(_overlaps(images["split"], original, links)),
+        between_sources=list(_overlaps(images["source"], original, links)),
+        examples=_examples(table, images, leader),
+    )
+    return DuplicateFindings(figures, table, pa.array(np.cumsum(sizes > 1)[leader], mask=~has_duplicate))
+
+
+def _overlaps(labels: Column, original: Indices, links: Indices) -> Iterator[Overlap]:
+    names, codes = distinct(labels)
+    for code, within in sorted(enumerate(names), key=lambda item: item[1]):
+        inside = codes == code
+        copies = np.bincount(original[inside], minlength=len(original))
+        near = np.zeros(len(original), bool)
+        for one, other in (links.T, links.T[::-1]):
+            near[one[copies[other] > 0]] = True
+        # An image is not its own near-duplicate.
+        counts = np.bincount(codes[near[original] | (copies[original] > inside)])
+        yield from (Overlap(names[of], within, int(counts[of])) for of in np.flatnonzero(counts).tolist())
+
+
+def _pair_table(images: pa.Table, pairs: Indices, identical: int) -> pa.Table:
+    trained = numbers(pc.equal(images["split"], "train"))
+    # The held-out image of a pair comes first.
+    pairs = np.where((trained[pairs[:, 0]] & ~trained[pairs[:, 1]])[:, None], pairs[:, ::-1], pairs)
+    order = np.lexsort((pairs[:, 1], pairs[:, 0], trained[pairs[:, 0]] == trained[pairs[:, 1]]))
+    sides = [images[name].take(side) for side in pairs[order].T for name in ("image_id", "split")]
+    return pa.table([*sides, pa.array(order < identical)], list(DuplicatePair.__struct_fields__))
+
+
+def _examples(table: pa.Table, images: pa.Table, leader: Indices) -> list[DuplicatePair]:
+    """One from each of the first few groups."""
+    firsts = np.flatnonzero(first_of_each(leader[positions(table["image_id"], images["image_id"])]))
+    return [DuplicatePair(**row) for row in table.take(firsts[:_EXAMPLES]).to_pylist()]
 
 
 def list_images(directory: Path, skip: Path) -> list[str]:
@@ -36,7 +106,7 @@ def list_images(directory: Path, skip: Path) -> list[str]:
 
 
 def check_against(folder: Folder, images: pa.Table, directory: Path, paths: list[str], cache_dir: Path) -> Against:
-    """`pictures` has every image's `image_id`, `source`, `split` and `sha256`."""
+    """`images` has every image's `image_id`, `source`, `split` and `sha256`."""
     prints, problems = _fingerprints(paths, cache_dir)
     readable = [at for at in range(len(paths)) if at not in problems]
     matches = _matches(prints[readable], _stored_fingerprints(folder, images))
@@ -111,7 +181,7 @@ def _fingerprint_or_problem(path: str) -> bytes | str:
 
 
 def _stored_fingerprints(folder: Folder, images: pa.Table) -> Pixels:
-    """A row for each row of `pictures`."""
+    """A row for each row of `images`."""
     prints = np.zeros((len(images), FINGERPRINT_BYTES), np.uint8)
     for entry in folder.manifest.sources.values():
         if "fingerprints" in entry.tables:
@@ -123,25 +193,25 @@ def _stored_fingerprints(folder: Folder, images: pa.Table) -> Pixels:
     return prints
 
 
-def _matches(own: Pixels, held: Pixels) -> Indices:
-    """Sorted pairs of a row of `own` and its near-duplicate in `held`."""
-    pairs = find_duplicates(own, held)
-    found = [_across(pairs, np.arange(len(own)), np.arange(len(held)))]
+def _matches(own: Pixels, stored: Pixels) -> Indices:
+    """Sorted pairs of a row of `own` and its near-duplicate in `stored`."""
+    pairs = find_duplicates(own, stored)
+    found = [_across(pairs, np.arange(len(own)), np.arange(len(stored)))]
     # In a crowd of look-alikes an image is paired only with its nearest, which may all be the user's own. Those
     # that are chained to the dataset in that way are compared with it again, a few at a time.
-    leader = connected(len(own) + len(held), pairs)
+    leader = connected(len(own) + len(stored), pairs)
     unmatched = np.setdiff1d(np.arange(len(own)), found[0][:, 0])
     for group in np.intersect1d(leader[unmatched], leader[len(own) :]).tolist():
         members, candidates = unmatched[leader[unmatched] == group], np.flatnonzero(leader[len(own) :] == group)
         for start in range(0, len(members), _UNCROWDED):
             few = members[start : start + _UNCROWDED]
-            found.append(_across(find_duplicates(own[few], held[candidates]), few, candidates))
+            found.append(_across(find_duplicates(own[few], stored[candidates]), few, candidates))
     return np.unique(np.concatenate(found), axis=0)
 
 
-def _across(pairs: Indices, own: Indices, held: Indices) -> Indices:
+def _across(pairs: Indices, own: Indices, stored: Indices) -> Indices:
     first, second = pairs[pairs[:, 1] >= len(own)].T
-    return np.column_stack([own[first], held[second - len(own)]])
+    return np.column_stack([own[first], stored[second - len(own)]])
 
 
 def _printable(name: str) -> str:

@@ -43,7 +43,7 @@ class CaptionTally:
 
 
 @dataclass
-class Tally:
+class SourceTally:
     """Of one source, or the sum of several."""
 
     # A row for each split, and a column for each field of `Counts`.
@@ -58,14 +58,14 @@ class Tally:
 
     def add_chunk(self, chunk: Chunk) -> None:
         images = chunk.images
-        (of_images, pictures), (of_boxes, boxes) = chunk.image_captions, chunk.box_captions
-        self.captions["image"].add(of_images["text"], of_images["origin"], len(np.unique(pictures)))
+        (of_images, described), (of_boxes, boxes) = chunk.image_captions, chunk.box_captions
+        self.captions["image"].add(of_images["text"], of_images["origin"], len(np.unique(described)))
         self.captions["region"].add(of_boxes["text"], of_boxes["origin"], len(np.unique(boxes)))
 
         splits = positions(images["split"], texts(SPLITS))
         has_metadata = positions(images["metadata"].fill_null(""), texts(["", "{}"])) < 0
         owners = (
-            slice(None), numbers(images["labelled"]), chunk.image_of_box, pictures, chunk.image_of_box[boxes],
+            slice(None), numbers(images["labelled"]), chunk.image_of_box, described, chunk.image_of_box[boxes],
             has_metadata,
         )  # fmt: skip
         self.counts += np.column_stack([np.bincount(splits[own], minlength=len(SPLITS)) for own in owners])
@@ -92,8 +92,8 @@ class Tally:
                     self.masks += pc.count(rows["objects"].field("mask").flatten()).as_py()
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
-    result = Tally()
+def total(tallies: Iterable[SourceTally]) -> SourceTally:
+    result = SourceTally()
     for tally in tallies:
         result.counts += tally.counts
         result.masks += tally.masks

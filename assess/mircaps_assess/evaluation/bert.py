@@ -18,7 +18,7 @@ _LAYERS = {"roberta-large": 17, "roberta-base": 10, "bert-base-uncased": 9, "dis
 _MOST_TOKENS, _TOKENS_PER_BATCH, _ITEMS_AT_ONCE = 512, 4096, 256
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, name: str, device: str | None, *, tuned_layer: bool) -> None:
         self._device = choose_device(device)
         checkpoint = Checkpoint(name)
@@ -49,7 +49,7 @@ class Encoder:
             yield from ((distinct[at], own[: len(tokens[at])]) for at, own in zip(batch, states, strict=True))
 
 
-def bert_scores(encoder: Encoder, systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]]) -> Floats:
+def bert_scores(encoder: TextEncoder, systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]]) -> Floats:
     """For each system, each candidate's F1 against its best reference, with no weighting or rescaling."""
     scores = np.zeros((len(systems), len(references)))
     with progress("BERTScore", len(references)) as advance:
@@ -71,7 +71,7 @@ def _f1(candidate: Tensor, reference: Tensor) -> float:
     return float(2 * precision * recall / (precision + recall))
 
 
-def phrase_similarities(encoder: Encoder, pairs: Sequence[tuple[str, str]]) -> list[float]:
+def phrase_similarities(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> list[float]:
     """The cosine between the means of two phrases' token vectors."""
     texts = [text for pair in pairs for text in pair]
     vectors = {text: normalize(states.mean(0), dim=0) for text, states in encoder.states(texts)}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import snowballstemmer
 
-from mircaps_assess.evaluation.text.ngrams import Words
+from mircaps_assess.evaluation.ngrams import Words
 from mircaps_core.boxes import Floats
 from mircaps_core.errors import MircapsError
 
@@ -35,7 +35,7 @@ class MeteorScores(NamedTuple):
     original: Floats
 
 
-class _Sentence(NamedTuple):
+class _StemmedWords(NamedTuple):
     words: list[str]
     stems: list[str]
     weights: list[float]
@@ -44,10 +44,10 @@ class _Sentence(NamedTuple):
 def meteor_scores(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> MeteorScores:
     stem = cache(snowballstemmer.stemmer("english").stemWord)
 
-    def prepared(tokens: Words) -> _Sentence:
+    def prepared(tokens: Words) -> _StemmedWords:
         words = " ".join(tokens).replace("-", " ").split()  # as Meteor's -norm does
         weights = [1 - _CONTENT_WEIGHT if word in _FUNCTION_WORDS else _CONTENT_WEIGHT for word in words]
-        return _Sentence(words, list(map(stem, words)), weights)
+        return _StemmedWords(words, list(map(stem, words)), weights)
 
     rows = []
     for tokens, own in zip(candidates, references, strict=True):
@@ -77,7 +77,7 @@ def _share(part: Any, total: Floats) -> Floats:
     return share
 
 
-def _counts(candidate: _Sentence, places: dict[str, list[int]], reference: _Sentence) -> tuple[float, ...]:
+def _counts(candidate: _StemmedWords, places: dict[str, list[int]], reference: _StemmedWords) -> tuple[float, ...]:
     pairs = _aligned(candidate, places, reference)
     matched = reference_matched = 0.0
     for at, to in pairs:
@@ -91,7 +91,7 @@ def _counts(candidate: _Sentence, places: dict[str, list[int]], reference: _Sent
     return matched, sum(candidate.weights), reference_matched, sum(reference.weights), chunks, len(pairs), *lengths
 
 
-def _aligned(candidate: _Sentence, places: dict[str, list[int]], reference: _Sentence) -> set[tuple[int, int]]:
+def _aligned(candidate: _StemmedWords, places: dict[str, list[int]], reference: _StemmedWords) -> set[tuple[int, int]]:
     """As many matches as can be, in few chunks: those in the longest runs first, then exact ones, then near ones."""
     if sum(len(places.get(stem, ())) for stem in reference.stems) > MOST_WORD_PAIRS:
         raise MircapsError(

@@ -1,1 +1,0 @@
-"""Measures of how close a caption is to its references."""
