@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from mircaps_assess.view.index import ImageIndex, Matches
+from mircaps_assess.view.index import ImageIndex, SearchHits
 from mircaps_assess.view.scores import TITLES, Scores
 from mircaps_assess.view.server import Query, Refused, parameter
 from mircaps_assess.view.words import parse
@@ -24,7 +24,7 @@ _LONGEST_SEARCH = 500
 
 
 @dataclass(frozen=True)
-class Filters:
+class GridFilters:
     """An image must have one of the chosen values of each facet, a caption that matches, and a score in range."""
 
     facets: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -34,15 +34,15 @@ class Filters:
     high: float | None = None
 
 
-class Found:
-    def __init__(self, index: ImageIndex, filters: Filters) -> None:
+class Shown:
+    def __init__(self, index: ImageIndex, filters: GridFilters) -> None:
         self._index = index
         self._passing = {
             name: index.facets[name].having(wanted, index.count) for name, wanted in filters.facets.items() if wanted
         }
         if len(filters.search) > _LONGEST_SEARCH:
             raise Refused(HTTPStatus.BAD_REQUEST, f"A search may have {_LONGEST_SEARCH} characters. Shorten it.")
-        self._matches: Matches | None = None
+        self._matches: SearchHits | None = None
         if filters.search.strip():
             self._passing["search"] = index.named(filters.search)
             if terms := parse(filters.search):
@@ -77,7 +77,7 @@ class Found:
 
     def card(self, image: int) -> dict[str, Any]:
         index = self._index
-        row = index.held_row(image)
+        row = index.row_of(image)
         (card,) = row.select(["image_id", "width", "height", "captions"]).to_pylist()
         captions = card.pop("captions")
         if self._matches and (block := self._matches.blocks[image]) >= 0:
@@ -108,7 +108,7 @@ def outline(index: ImageIndex) -> dict[str, Any]:
 def grid_page(index: ImageIndex, query: Query) -> dict[str, Any]:
     facets = {name: query.get(name, []) for name in index.facets}
     low, high, page = (_number(query, name) for name in ("low", "high", "page"))
-    found = Found(index, Filters(facets, parameter(query, "q"), parameter(query, "score"), low, high))
+    found = Shown(index, GridFilters(facets, parameter(query, "q"), parameter(query, "score"), low, high))
     images = found.in_order(parameter(query, "order"))
     page = min(max(1, int(page or 1)), max(1, math.ceil(len(images) / PAGE_SIZE)))
     return outline(index) | {
@@ -123,7 +123,7 @@ def grid_page(index: ImageIndex, query: Query) -> dict[str, Any]:
 
 
 def path_of(index: ImageIndex, image: int) -> str:
-    return str(pc.struct_field(index.held_row(image)["image"], "path")[0].as_py())
+    return str(pc.struct_field(index.row_of(image)["image"], "path")[0].as_py())
 
 
 def _span(scores: Scores) -> tuple[float, float]:

@@ -22,8 +22,8 @@ from mircaps_core.licences import is_open
 from mircaps_core.schemas import ROWS, SPLITS
 from mircaps_core.selection import COMMERCIAL
 
-_HELD = ["image.path", "image_id", "file_name", "width", "height", "captions", "license", "leaks"]
-_HELD += ["objects.bbox", "objects.category", "caption_info.list.element.score"]
+_IN_MEMORY = ["image.path", "image_id", "file_name", "width", "height", "captions", "license", "leaks"]
+_IN_MEMORY += ["objects.bbox", "objects.category", "caption_info.list.element.score"]
 
 
 class Facet(NamedTuple):
@@ -59,7 +59,7 @@ class CaptionBlock:
             return self._content
 
 
-class Matches(NamedTuple):
+class SearchHits(NamedTuple):
     """For each image, the block and the number in it of its first matching caption. The block is -1 without one."""
 
     blocks: NDArray[np.int32]
@@ -75,7 +75,7 @@ class ImageIndex:
         images = self.configs["image"]
         if not images.shards:
             raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        self._tables = images.read_all(_HELD)
+        self._tables = images.read_all(_IN_MEMORY)
         self.images = pa.concat_tables(self._tables)
         self.ids = whole(self.images["image_id"])
         self.count = len(self.ids)
@@ -100,7 +100,7 @@ class ImageIndex:
             raise Refused(HTTPStatus.NOT_FOUND, f"The dataset has no image with the id {image_id}.")
         return int(number)
 
-    def held_row(self, image: int) -> pa.Table:
+    def row_of(self, image: int) -> pa.Table:
         shard, place = self.configs["image"].locate(image)
         return self._tables[shard].slice(place, 1)
 
@@ -108,8 +108,8 @@ class ImageIndex:
         images = self.configs["image"]
         return images.shards[images.locate(image)[0]][1].split
 
-    def matches(self, terms: Sequence[Term]) -> Matches:
-        found = Matches(np.full(self.count, -1, np.int32), np.zeros(self.count, np.int32))
+    def matches(self, terms: Sequence[Term]) -> SearchHits:
+        found = SearchHits(np.full(self.count, -1, np.int32), np.zeros(self.count, np.int32))
         # Backwards, because the last assignment wins.
         for number, block in reversed(list(enumerate(self.blocks))):
             _, images, words = block.content()

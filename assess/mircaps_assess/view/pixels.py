@@ -36,9 +36,9 @@ def as_jpeg(folder: Folder, path_in_row: str, longest_side: int, quality: int = 
             image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
             ImageOps.exif_transpose(image, in_place=True)
             image.info.clear()
-            picture = image.convert("RGB")
+            rgb = image.convert("RGB")
     except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files
         raise Refused(HTTPStatus.NOT_FOUND, f"{path.name} is missing or damaged. Run: mircaps verify") from error
-    picture.thumbnail((longest_side, longest_side), Image.Resampling.BILINEAR)
-    picture.save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=0 if quality >= 90 else 2)
+    rgb.thumbnail((longest_side, longest_side), Image.Resampling.BILINEAR)
+    rgb.save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=0 if quality >= 90 else 2)
     return file.getvalue()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mircaps_assess.view.details import details_of
-from mircaps_assess.view.grid import Filters, Found, outline, path_of
+from mircaps_assess.view.grid import GridFilters, Shown, outline, path_of
 from mircaps_assess.view.index import ImageIndex
 from mircaps_assess.view.pixels import as_jpeg
 from mircaps_assess.view.server import Refused
@@ -83,9 +83,9 @@ def save_html(
         "license": selection.licences or (),
     }
     for name, wanted in facets.items():
-        if absent := set(wanted).difference(held := index.facets[name].names):
-            raise MircapsError(f"No image has the {name} {min(absent)!r}. Choose from: {', '.join(sorted(held))}.")
-    found = Found(index, Filters(facets, search))
+        if absent := set(wanted).difference(known := index.facets[name].names):
+            raise MircapsError(f"No image has the {name} {min(absent)!r}. Choose from: {', '.join(sorted(known))}.")
+    found = Shown(index, GridFilters(facets, search))
     if not (matching := found.chosen()).any():
         raise MircapsError("No image passes all of the filters, so nothing was saved. Leave some out.")
     # As for publishing, except that users may save their own images for which they stated no licence.
@@ -96,7 +96,7 @@ def save_html(
             "For a file that you keep to yourself, add --include-restricted."
         )
     drawn = np.random.default_rng(seed).permutation(index.by_id[allowed[index.by_id]])[:sample].tolist()
-    plain = Found(index, Filters())
+    plain = Shown(index, GridFilters())
     entries = list(in_parallel(lambda image: _entry(index, plain, image), drawn, "saving images"))
     page = viewer_page(index.folder, "saved.js", outline(index) | {"entries": entries})
     replace_output(target, [page.encode()])
@@ -104,7 +104,7 @@ def save_html(
     return SavedSample(target, len(entries), int(matching.sum()), int((matching & ~allowed).sum()), unreadable)
 
 
-def _entry(index: ImageIndex, found: Found, image: int) -> dict[str, Any]:
+def _entry(index: ImageIndex, found: Shown, image: int) -> dict[str, Any]:
     try:
         jpeg = as_jpeg(index.folder, path_of(index, image), _SIDE, _QUALITY)
         url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

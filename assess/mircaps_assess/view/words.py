@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from mircaps_core.columns import Indices, numbers, offsets_of, texts
 
 # Lower case for ASCII letters, and a space for the rest of ASCII but digits. Other bytes stay.
-_ASCII_FOLDED = bytes(
+_ASCII_LOWERED = bytes(
     byte if byte > 127 else ord(chr(byte).lower() if chr(byte).isalnum() else " ") for byte in range(256)
 )
 _TERM = re.compile(r'["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]?|([^\s"\u201c\u201d]+)')
@@ -95,6 +95,6 @@ def _words(captions: pa.Array) -> pa.Array:
         own = pc.replace_substring_regex(own, r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]", r" \0 ")
         captions = pc.replace_with_mask(captions, foreign, own)
     valid, offsets, data = captions.buffers()
-    folded = pa.py_buffer((data.to_pybytes() if data else b"").translate(_ASCII_FOLDED))
-    captions = pa.Array.from_buffers(pa.string(), len(captions), [valid, offsets, folded], offset=captions.offset)
+    lowered = pa.py_buffer((data.to_pybytes() if data else b"").translate(_ASCII_LOWERED))
+    captions = pa.Array.from_buffers(pa.string(), len(captions), [valid, offsets, lowered], offset=captions.offset)
     return pc.ascii_split_whitespace(captions)

@@ -1,29 +1,29 @@
 
 const FACET_TITLES = { source: "Source", split: "Split", category: "Category", domain: "Domain", license: "Licence", has: "Has" };
 const VALUES_SHOWN = 6, MOST_VALUES_SHOWN = 300;
-const unfolded = new Set();
+const expanded = new Set();
 
 function facetGroup(name, counts, query, change) {
   const chosen = query.getAll(name);
   const entries = [...Object.entries(counts), ...chosen.filter((value) => !Object.hasOwn(counts, value)).map((value) => [value, 0])];
   if (name === "category") entries.sort((one, other) => other[1] - one[1] || one[0].localeCompare(other[0]));
-  const folds = entries.length > (name === "source" ? 14 : VALUES_SHOWN + 1);
-  const limit = folds && !unfolded.has(name) ? VALUES_SHOWN : MOST_VALUES_SHOWN;
+  const isLong = entries.length > (name === "source" ? 14 : VALUES_SHOWN + 1);
+  const limit = isLong && !expanded.has(name) ? VALUES_SHOWN : MOST_VALUES_SHOWN;
   const option = ([value, count]) => {
     const toggle = ({ target }) => change({ [name]: target.checked ? [...chosen, value] : chosen.filter((other) => other !== value) });
     const box = el("input", { type: "checkbox", name, value, checked: chosen.includes(value), onchange: toggle });
     const label = name === "license" ? value.replace("LicenseRef-", "") : value;
     return el(count ? "label" : "label.none", { title: value }, box, el("span", {}, label), el("small", {}, formatted(count)));
   };
-  const fold = ({ target }) => {
-    if (!unfolded.delete(name)) unfolded.add(name);
+  const toggleRest = ({ target }) => {
+    if (!expanded.delete(name)) expanded.add(name);
     target.parentNode.replaceWith(facetGroup(name, counts, query, change));
   };
   return el(
     "section", { hidden: !entries.length },
     el("h2", {}, FACET_TITLES[name]),
     entries.filter(([value], at) => at < limit || chosen.includes(value)).map(option),
-    folds && el("button.link", { onclick: fold }, unfolded.has(name) ? "Fewer" : `${entries.length - VALUES_SHOWN} more`),
+    isLong && el("button.link", { onclick: toggleRest }, expanded.has(name) ? "Fewer" : `${entries.length - VALUES_SHOWN} more`),
   );
 }
 

@@ -33,7 +33,7 @@ function maskPaths({ height, edges }) {
       area += `M${x} ${ys[at]}h1V${ys[at + 1]}h-1z`;
       rim += `M${x} ${ys[at]}h1M${x} ${ys[at + 1]}h1`;
     }
-    // Sorted together and paired, two columns' ends give the stretches where only one of them is on.
+    // Sorted together and paired, two columns' ends give the runs where only one of them is on.
     upright(x, [...ys, ...(columns.get(x - 1) ?? [])].sort((one, other) => one - other));
     if (!columns.has(x + 1)) upright(x + 1, ys);
   }
@@ -46,9 +46,9 @@ class Stage {
 
   constructor(image, onMissing) {
     const frame = [0, 0, image.width, image.height];
-    const image = (small) =>
+    const pixels = (small) =>
       svg("image", { href: dataset.imageUrl(image.image_id, small), width: image.width, height: image.height, preserveAspectRatio: "none" });
-    const full = image(false);
+    const full = pixels(false);
     full.addEventListener("error", onMissing);
     this.frame = frame;
     this.objects = image.objects;
@@ -60,7 +60,7 @@ class Stage {
     this.largestFirst = [...image.objects.keys()].sort((one, other) => area(other) - area(one));
     this.canvas = svg(
       "svg", {},
-      image(true), full,
+      pixels(true), full,
       svg("mask", { id: "spotlight" }, rectangle(frame, { fill: "white" }), this.holes),
       rectangle(frame, { class: "shade", mask: "url(#spotlight)" }),
       this.largestFirst.map((number) => this.shapes[number]),
@@ -125,14 +125,14 @@ class Stage {
       if (width * factor >= this.frame[2]) return this.show(this.frame);
       this.show([at.x - (at.x - x) * factor, at.y - (at.y - y) * factor, width * factor, height * factor]);
     };
-    let held = null, dragged = false;
-    this.node.onpointerdown = (event) => ([held, dragged] = [pointAt(event), false]);
+    let grabbed = null, dragged = false;
+    this.node.onpointerdown = (event) => ([grabbed, dragged] = [pointAt(event), false]);
     this.node.onclick = (event) => void (dragged && event.stopPropagation());
     this.node.onpointermove = (event) => {
-      if (!event.buttons || !held || this.view === this.frame) return;
+      if (!event.buttons || !grabbed || this.view === this.frame) return;
       const [x, y, width, height] = this.view, at = pointAt(event);
       dragged = true;
-      this.show([x + held.x - at.x, y + held.y - at.y, width, height]);
+      this.show([x + grabbed.x - at.x, y + grabbed.y - at.y, width, height]);
     };
     this.node.ondblclick = () => this.show(this.frame);
   }
