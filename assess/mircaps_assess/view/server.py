@@ -6,6 +6,7 @@ import re
 import secrets
 import sys
 import threading
+import traceback
 import webbrowser
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -137,7 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
         status = HTTPStatus.OK
         try:
             response = self._answer()
-        except (MircapsError, OSError) as error:
+        except Exception as error:  # without an answer, the page would say that the command has ended
+            if not isinstance(error, MircapsError | OSError):
+                traceback.print_exc()
             status = error.status if isinstance(error, Refused) else HTTPStatus.INTERNAL_SERVER_ERROR
             response = Response(explained(error).encode(errors="replace"), "text/plain; charset=utf-8")
         self.send_response(status)

@@ -15,14 +15,22 @@ function el(name, properties = {}, ...children) {
   return node;
 }
 
-/** Reads from the server, or with `body` writes to it. */
-async function request(address, body) {
+/** Reads from the server, or with `body` writes to it. After an error that is `unanswered`, a write may yet count. */
+async function request(address, body, seconds = 5) {
   const write = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  const response = await fetch(address, body ? write : {}).catch(() => {
-    throw new Error("The mircaps command has ended. Start it again, and open the address that it prints.");
-  });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  let response, text;
+  try {
+    response = await fetch(address, { ...(body && write), priority: "high", signal: AbortSignal.timeout(seconds * 1000) });
+    text = await response.text();
+  } catch (error) {
+    const message =
+      error.name === "TimeoutError"
+        ? `The mircaps command does not answer, after ${seconds} seconds. Look at its terminal, and try again.`
+        : "The mircaps command has ended. Start it again, and open the address that it prints.";
+    throw Object.assign(new Error(message), { unanswered: true });
+  }
+  if (!response.ok) throw Object.assign(new Error(text), { status: response.status });
+  return JSON.parse(text);
 }
 
 function showProblem(message) {
@@ -31,5 +39,5 @@ function showProblem(message) {
 
 /** Whether a key press belongs to a text field or to the browser. */
 function isNotOurs(event) {
-  return event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input:not([type=checkbox]), select");
+  return event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input:not([type=checkbox]), select, textarea");
 }
