@@ -127,7 +127,7 @@ def test_restriction_follows_a_chain_of_duplicates(root):
     with writing(root) as folder:
         p0, p1, p2, _ = folder.table("ppe", "images")["sha256"].to_pylist()
         pairs = folder.table("ppe", "twins").to_pydict()
-        chain = table_of(TABLES["twins"], sha256=[*pairs["sha256"], p1, p1], duplicate=[*pairs["twin"], p0, p2])
+        chain = table_of(TABLES["twins"], sha256=[*pairs["sha256"], p1, p1], twin=[*pairs["twin"], p0, p2])
         folder.set_table("ppe", "twins", chain)
         commit(folder)
 
