@@ -21,6 +21,7 @@ from mircaps_fetch.intake.pipeline import take_in, take_in_with
 from mircaps_fetch.intake.spec import BoxFrame, SourceSpec
 from mircaps_fetch.intake.summary import Summary
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
+from mircaps_fetch.labels.model import ReadOptions
 from mircaps_fetch.labels.paper import source_directories
 from mircaps_fetch.tree import Member, file_member, open_tree
 
@@ -91,7 +92,7 @@ def add(
     ):
         members = with_labels(tree, given) if labels else tree
         numbered = {old: new or old for old, new in class_map.items() if old.isdecimal()}
-        labelled = read_labels(members, report, format, numbered)
+        labelled = read_labels(members, report, format, ReadOptions(numbered, options.columns, bbox_format))
         if labels and labelled.format == "images" and not format:
             raise MircapsError(
                 f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-1])}."

@@ -6,11 +6,48 @@ from collections.abc import Mapping, Sequence
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, voc, yolo
-from mircaps_fetch.labels.model import UNNAMED_CLASS, Labelled, LabelledImage
+from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Labelled, LabelledImage, Reader, ReadOptions
 from mircaps_fetch.labels.pairing import folded, images_in
 from mircaps_fetch.tree import Member
 
-FORMATS = ("paper", "coco", "voc", "yolo", "cvat", "label-studio", "labelme", "csv", "images")
+READERS = {
+    "paper": Reader(
+        lambda members, _: [
+            file for own in paper.source_directories(members).values() for kind in own for file in kind
+        ],
+        lambda members, report, _: paper.read_paper(members, report),
+    ),
+    "coco": Reader(
+        lambda members, _: list(filter(coco.is_coco, coco.label_files(members))),
+        lambda members, report, _: coco.read_coco(members, report),
+    ),
+    "voc": Reader(
+        lambda members, _: voc.label_files(members), lambda members, report, _: voc.read_voc(members, report)
+    ),
+    "yolo": Reader(
+        lambda members, _: yolo.label_files(members),
+        lambda members, report, options: yolo.read_yolo(members, report, options.class_names),
+    ),
+    "cvat": Reader(
+        lambda members, _: cvat.label_files(members), lambda members, report, _: cvat.read_cvat(members, report)
+    ),
+    "labelme": Reader(
+        lambda members, _: list(filter(labelme.is_labelme, members)),
+        lambda members, report, _: labelme.read_labelme(members, report),
+    ),
+    "label-studio": Reader(
+        lambda members, _: label_studio.label_files(members),
+        lambda members, report, _: label_studio.read_label_studio(members, report),
+    ),
+    "csv": Reader(
+        lambda members, _: box_table.label_files(members),
+        lambda members, report, _: box_table.read_box_table(members, report),
+    ),
+    "images": Reader(
+        lambda *_: (), lambda members, *_: Labelled("images", list(map(LabelledImage, images_in(members))))
+    ),
+}
+FORMATS = tuple(READERS)
 LONGEST_CLASS_NAME = 1000
 
 _UNSUPPORTED_IMAGES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
@@ -37,9 +74,9 @@ def with_labels(members: Sequence[Member], given: Sequence[Member]) -> list[Memb
 
 
 def read_labels(
-    members: Sequence[Member], report: Report, format: str | None = None, class_names: Mapping[str, str] | None = None
+    members: Sequence[Member], report: Report, format: str | None = None, options: ReadOptions = NO_OPTIONS
 ) -> Labelled:
-    """Read the tree in the given format, or the one recognised. `class_names` name ids that no file does."""
+    """Read the tree in the given format, or the one recognised."""
     if not images_in(members):
         kinds = ", ".join(
             f"{count} {kind or 'other'}" for kind, count in Counter(m.suffix for m in members).most_common(5)
@@ -53,7 +90,9 @@ def read_labels(
             report.add("image dropped: unsupported file type", member.path)
         elif member.suffix in _ARCHIVES:
             report.add("file skipped: an archive inside the input", member.path)
-    labelled = _read(format or _recognise(members, report), members, report, class_names)
+    labelled = _with_mapped_ids(
+        READERS[format or _recognise(members, report)].read(members, report, options), options.class_names
+    )
     _refuse_if_fractions(labelled)
     boxes = (box for image in labelled.images for box in image.boxes or ())
     if (
@@ -64,29 +103,6 @@ def read_labels(
             f"The class {longest[:40]!r}... has over {LONGEST_CLASS_NAME:,} characters, the limit. Check the labels."
         )
     return labelled
-
-
-def _read(format: str, members: Sequence[Member], report: Report, class_names: Mapping[str, str] | None) -> Labelled:
-    match format:
-        case "paper":
-            return paper.read_paper(members, report)
-        case "coco":
-            return _with_mapped_ids(coco.read_coco(members, report), class_names)
-        case "voc":
-            return voc.read_voc(members, report)
-        case "yolo":
-            return _with_mapped_ids(yolo.read_yolo(members, report, class_names), class_names)
-        case "cvat":
-            return cvat.read_cvat(members, report)
-        case "label-studio":
-            return label_studio.read_label_studio(members, report)
-        case "labelme":
-            return labelme.read_labelme(members, report)
-        case "csv":
-            return box_table.read_box_table(members, report)
-        case "images":
-            return Labelled("images", [LabelledImage(member) for member in images_in(members)])
-    raise MircapsError(f"There is no format named {format!r}. Choose from: {', '.join(FORMATS)}.")
 
 
 def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) -> Labelled:

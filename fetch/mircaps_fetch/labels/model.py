@@ -1,14 +1,16 @@
-"""What every reader returns: images with their label rows, as given."""
+"""What every reader takes and returns: a tree of files, and its images with their label rows, as given."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from mircaps_core.licences import UNKNOWN, spdx_id
+from mircaps_core.masks import Rle
+from mircaps_core.report import Report
 from mircaps_fetch.tree import Member
 
 MALFORMED = "box dropped: malformed row"
@@ -17,6 +19,11 @@ NO_AREA = "box dropped: a point, a line or another shape that is not read"
 UNNAMED_CLASS = "box dropped: its class id has no name"
 
 _NO_TERMS = ("", UNKNOWN, "n/a", "na", "nan", "none", "null", "undefined", "-")
+
+# Each is x and y in turn, in the same unit as the corners of its box.
+Polygons = Sequence[Sequence[float]]
+# COCO's `segmentation`, or its JSON, or a function that makes it. The last two wait until the box is known to be kept.
+Segmentation = Polygons | Rle | msgspec.Raw | Callable[[], Rle]
 
 
 class Box(msgspec.Struct, gc=False):
@@ -28,6 +35,9 @@ class Box(msgspec.Struct, gc=False):
     x2: float = math.nan
     y2: float = math.nan
     dropped: str = ""  # the reason, as the report words it
+    mask: Segmentation | None = None
+    captions: Sequence[str] = ()
+    number: int | str | None = None  # its id in the label file, which caption files may use
 
 
 class LabelledImage(msgspec.Struct, gc=False):
@@ -41,6 +51,8 @@ class LabelledImage(msgspec.Struct, gc=False):
     license: str = UNKNOWN
     attribution: str = ""
     metadata: dict[str, Any] | None = None
+    captions: Sequence[str] = ()
+    split: str = ""  # the input's own, as it spells it
 
 
 @dataclass
@@ -51,6 +63,38 @@ class Labelled:
     classes: list[str] = field(default_factory=list)
     # The class that each number in the label files stands for.
     class_numbers: dict[str, str] = field(default_factory=dict)
+    # The files that were read, beside the images. The summary names the others.
+    files: Sequence[Member] = ()
+    # Who drew the boxes and masks: the `source`'s people, or a `model`.
+    origin: str = "source"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user said about the labels."""
+
+    # For ids that no file names.
+    class_names: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str] = field(default_factory=dict)
+    bbox_format: str | None = None
+
+
+NO_OPTIONS = ReadOptions()
+
+
+class Reader(NamedTuple):
+    """A format. `find` gives the files of a tree that are in it, quickly, and damaged ones too."""
+
+    find: Callable[[Sequence[Member], ReadOptions], Sequence[Member]]
+    read: Callable[[Sequence[Member], Report, ReadOptions], Labelled]
+
+
+def note_unread(report: Report, where: str, names: Iterable[str], option: str = "") -> None:
+    """Name columns or fields that may hold labels or captions, with the option that reads them if there is one."""
+    if listed := sorted(set(names)):
+        shown = ", ".join(name[:40] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
+        note = f"Not read in {where}: {shown}." + (f" To read: {option}" if option else "")
+        report.notes += [note] * (note not in report.notes)
 
 
 def number(text: str | None) -> float:
