@@ -18,6 +18,7 @@ from mircaps_build.engines import Ask, Dialogue, Job, Reply, Request, YesNo
 from mircaps_build.grounding.merging import Candidate, distinct_objects
 from mircaps_build.grounding.perception import Segment
 from mircaps_core import masks
+from mircaps_core.images.files import ImageFile
 
 
 class DirectEngine:
@@ -120,7 +121,7 @@ def time_stages(coco: Path, place: int, *, cpu_time: bool) -> None:
     seconds = {}
     for name, grounder in (("mircaps", ours), ("direct", direct)):
         list(grounder.opened.engine.run([Job(lambda: Image.new("RGB", (64, 64)), _warm_up())]))
-        picture = Picture("", "", coco / "images" / image["file_name"], image["width"], image["height"])
+        picture = Picture("", "", ImageFile(coco / "images" / image["file_name"]), image["width"], image["height"])
         for label in photos.objects[image["id"]]:
             category, bbox = photos.names[label["category_id"]], label["bbox"]
             picture.items.append(Item(picture.subject_of(category, bbox), category, bbox, wants_mask=True))

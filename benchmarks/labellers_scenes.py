@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 from benchmarks.caption_models import random_model, smolvlm
 from mircaps_build.grounding.image import Item, Picture
 from mircaps_core import masks
+from mircaps_core.images.files import ImageFile
 
 SIDE, SIZE = 96, 22
 COLOURS = ("red", "blue", "yellow", "green", "white", "orange")
@@ -55,7 +56,7 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict
         caption += f"{said} "
     image.save(path := directory / f"{seed}.png", compress_level=1)
     row = {"caption": caption.strip(), "spans": spans, "objects": {"region_id": [item.id for item in items]}}
-    return Picture(str(seed), f"{seed:064x}", path, SIDE, SIDE, items=items), row | {"method": "model"}
+    return Picture(str(seed), f"{seed:064x}", ImageFile(path), SIDE, SIDE, items=items), row | {"method": "model"}
 
 
 def write_small_smolvlm(directory: Path) -> None:

@@ -30,6 +30,7 @@ from mircaps_build.runs.views import SharedImage
 from mircaps_build.verification.chair import Chair
 from mircaps_build.verification.things import things_in
 from mircaps_build.verification.verifier import Claim, Curve
+from mircaps_core.images.files import ImageFile
 
 T = TypeVar("T")
 Captions = dict[str, list[str]]
@@ -53,7 +54,7 @@ class Half:
         self.present = {file.name: chair.present(labels[file.name], references[file.name]) for file in self._files}
 
     def ask(self, dialogue: Callable[[str], Dialogue[T]]) -> dict[str, T]:
-        jobs = ((file.name, SharedImage(file, 0).whole, partial(dialogue, file.name)) for file in self._files)
+        jobs = ((file.name, SharedImage(ImageFile(file)).whole, partial(dialogue, file.name)) for file in self._files)
         return self._answers.run(jobs)
 
     def captions(self, captioner: Captioner) -> Captions:

@@ -12,12 +12,13 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from mircaps_core.arguments import one_or_many
 from mircaps_core.boxes import Floats
 from mircaps_core.categories import CATEGORIES
-from mircaps_core.columns import Column, Indices, Mask, joined, numbers, offsets_of, owners_of, positions, texts, whole
+from mircaps_core.columns import Indices, Mask, joined, numbers, offsets_of, owners_of, positions, texts, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.manifest import Shard
 from mircaps_core.folder.rows import image_cells
 from mircaps_core.folder.store import Folder, Root, digest
+from mircaps_core.images.files import FILE_COLUMNS, ImageFiles
 from mircaps_core.schemas import IMAGE_CELL, ROWS, SPLITS
 from mircaps_core.selection import Names, Selection
 
@@ -132,14 +133,14 @@ class ChosenRows:
                 return repointed(rows.filter(pc.is_in(rows["image_id"], part.rows["image_id"])), self.folder)
         return ROWS[config].empty_table().select(columns)
 
-    def hidden_bottoms(self, image_ids: Column) -> Indices:
-        """How many pixel rows at the foot of each row's `image` no model may see. Crops were cut without them."""
+    def files(self, rows: pa.Table) -> ImageFiles:
+        """What a model is shown of each row."""
+        paths = pc.struct_field(rows["image"], "path")
         if self.config == "region":
-            return np.zeros(len(image_ids), np.int64)
-        columns = ["image_id", "hidden_bottom"]
+            return ImageFiles.at(paths)
+        columns = ["image_id", *FILE_COLUMNS]
         images = pa.concat_tables(self.folder.table(source, "images", columns) for source in dict(self.shards))
-        hidden: Indices = numbers(images["hidden_bottom"])[positions(image_ids, images["image_id"])]
-        return hidden
+        return ImageFiles.at(paths, images.take(positions(rows["image_id"], images["image_id"])))
 
     def labelled(self, part: Part, *, model_boxes: bool = False) -> Mask:
         """Which images have box labels. One that nobody labelled is not one without objects."""

@@ -7,18 +7,22 @@ for scores in scorer.scores((PictureFile(path), captions) for path, captions in 
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from mircaps_build.extras import require_extra
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.files import ImageFile
 
 if TYPE_CHECKING:
     from mircaps_assess.clip.scorer import ClipScorer
 
 # The paper names no model. This is the one that CLIPScore was defined with.
 DEFAULT_MODEL = "openai/clip-vit-base-patch32"
+
+# An image that the scorer reads on its own threads.
+PictureFile = ImageFile
 
 _MODEL_FILES = (".json", ".txt", ".safetensors", ".bin")
 
@@ -39,13 +43,6 @@ class ClipModel:
     def public_name(self) -> str:
         """For results that get passed around: of a folder, only its own name."""
         return self.name if self.revision else Path(self.name).resolve().name
-
-
-class PictureFile(NamedTuple):
-    """An image that the scorer reads on its own threads. The model does not see its last `hidden_bottom` rows."""
-
-    path: str
-    hidden_bottom: int = 0
 
 
 def find_model(name: str | None = None) -> ClipModel:

@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from mircaps_assess.clip import ClipModel, ClipUnavailable, PictureFile
+from mircaps_assess.clip import ClipModel, ClipUnavailable
 from mircaps_assess.clip.framing import Framing
 from mircaps_assess.clip.towers import ImageTower, TextTower
 from mircaps_assess.pixels.memory import opened
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device
+from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage, Pixels
 from mircaps_core.parallel import thread_count
 
-Picture = PictureFile | Image.Image | Pixels
+Shown = ImageFile | Image.Image | Pixels
 Scores = NDArray[np.float32]
 Tower = TypeVar("Tower")
 
@@ -50,7 +51,7 @@ class ClipScorer:
         self._images_per_step, self._tokens_per_batch = (64, 1024) if self._device.type == "cpu" else (256, 16_384)
         self._images_per_batch = max(1, self._tokens_per_batch // (vision.image_size // vision.patch_size) ** 2)
 
-    def scores(self, subjects: Iterable[tuple[Picture, Sequence[str]]]) -> Iterator[Scores]:
+    def scores(self, subjects: Iterable[tuple[Shown, Sequence[str]]]) -> Iterator[Scores]:
         """For each image, in order, the score of each of its captions; NaN if it could not be read.
 
         A caption past the model's 77 tokens is cut before its end token, which is the one that CLIP reads.
@@ -72,14 +73,14 @@ class ClipScorer:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _framed(self, image: Picture) -> Pixels | None:
+    def _framed(self, image: Shown) -> Pixels | None:
         if isinstance(image, Image.Image):
             return self._framing(np.asarray(image.convert("RGB")))
-        if not isinstance(image, PictureFile):
+        if not isinstance(image, ImageFile):
             return self._framing(image)
         try:
-            with opened(image.path) as rgb:
-                return self._framing(rgb[: max(1, len(rgb) - image.hidden_bottom)])
+            with opened(str(image.path)) as rgb:
+                return self._framing(image.visible(rgb))
         except (BadImage, OSError):
             return None
 

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mircaps_assess.cache import Cache, keys_of
-from mircaps_assess.clip import PictureFile
 from mircaps_assess.clip.step import Captioned, ClipStep
 from mircaps_assess.figures import PairScores
 from mircaps_build.executors import Executor, Needs
@@ -22,6 +21,7 @@ from mircaps_core.columns import Mask, joined, numbers, python_values, table_of
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.crops import plan_crops
 from mircaps_core.folder.store import Folder
+from mircaps_core.images.files import FILE_COLUMNS, FILE_TYPE, ImageFiles, visible_content
 from mircaps_core.progress import progress
 from mircaps_core.schemas import BBOX
 
@@ -32,10 +32,10 @@ WORST_LISTED = 20
 _BATCH = (128, 512)
 _PAIRS = pa.schema(
     {
-        **dict.fromkeys(("image_id", "region_id", "caption", "path"), pa.string()),
+        **dict.fromkeys(("image_id", "region_id", "caption"), pa.string()),
         **dict.fromkeys(BBOX, pa.float64()),
         "image": pa.int32(),
-        "hidden_bottom": pa.int32(),
+        "file": FILE_TYPE,
         "key": pa.uint64(),
     }
 )
@@ -69,18 +69,18 @@ class PairQueue:
 
         captions, owners = chunk.image_captions
         if (kept := wanted[owners]).any():
-            own = images.select(["sha256", "hidden_bottom", "file_name"]).take(owners[kept])
-            path, hidden = joined(f"{folder.images_dir(source)}/", own["file_name"]), own["hidden_bottom"]
-            write(captions.filter(kept), owners[kept], joined(own["sha256"], hidden), path=path, hidden_bottom=hidden)
+            own = images.select(FILE_COLUMNS).take(owners[kept])
+            files = ImageFiles.under(folder.images_dir(source), own)
+            write(captions.filter(kept), owners[kept], visible_content(own), file=files.column)
         captions, boxes = chunk.box_captions
         if (kept := wanted[chunk.image_of_box[boxes]]).any():
             unique, repeats = np.unique(boxes[kept], return_inverse=True)
             own, owners = chunk.boxes.take(unique), chunk.image_of_box[unique]
             # A crop is named after its image's hash and its window.
             names = plan_crops(images, owners, bbox_of(own))["name"].take(repeats)
-            path, ids = joined(f"{folder.crops_dir(source)}/", names), region_ids(own).take(repeats)
+            files, ids = ImageFiles.at(joined(f"{folder.crops_dir(source)}/", names)), region_ids(own).take(repeats)
             bbox = {side: own[side].take(repeats) for side in BBOX}
-            write(captions.filter(kept), owners[repeats], names, path=path, hidden_bottom=0, region_id=ids, **bbox)
+            write(captions.filter(kept), owners[repeats], names, file=files.column, region_id=ids, **bbox)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """May be called again, but nothing can be added afterwards."""
@@ -133,8 +133,8 @@ def _score_missing(queue: PairQueue, known: Cache, step: ClipStep, executor: Exe
 
 
 def _by_image(rows: pa.RecordBatch) -> Iterator[Captioned]:
-    paths, captions, hidden, keys = rows["path"], rows["caption"], numbers(rows["hidden_bottom"]), numbers(rows["key"])
+    files, captions, keys = ImageFiles(rows["file"]), rows["caption"], numbers(rows["key"])
+    paths = pc.struct_field(files.column, "path")
     changes = np.flatnonzero(numbers(pc.not_equal(paths[1:], paths[:-1]))) + 1
     for start, end in pairwise([0, *changes.tolist(), len(rows)]):
-        image = PictureFile(paths[start].as_py(), int(hidden[start]))
-        yield Captioned(image, captions[start:end].to_pylist(), keys[start:end].tolist())
+        yield Captioned(files[start], captions[start:end].to_pylist(), keys[start:end].tolist())

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mircaps_assess.clip import ClipModel, PictureFile, open_scorer
+from mircaps_assess.clip import ClipModel, open_scorer
 from mircaps_build.executors import Announce
+from mircaps_core.images.files import ImageFile
 
 
 class Captioned(NamedTuple):
     """`keys` are those of the captions' scores in the cache."""
 
-    image: PictureFile
+    image: ImageFile
     captions: list[str]
     keys: list[int]
 

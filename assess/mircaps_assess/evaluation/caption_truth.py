@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import msgspec
 import pyarrow.compute as pc
 
-from mircaps_assess.clip import PictureFile
-from mircaps_assess.evaluation.files import CocoImage, Id, Rows, image_files, read_object
+from mircaps_assess.evaluation.files import CocoImage, Id, Rows, read_object
 from mircaps_assess.evaluation.result import File, Scoring
 from mircaps_core.chosen import LEAKING
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.files import ImageFile
 
 CAPTIONS_SHAPE = '{"images": [{"id": 1}], "annotations": [{"image_id": 1, "caption": "..."}]}'
 
@@ -34,7 +34,7 @@ class CaptionTruth:
     references: list[list[str]]
     images: list[str]
     sources: list[str]
-    files: list[PictureFile]
+    files: list[ImageFile]
     # The categories of the image's boxes, and all that its source labels.
     objects: list[tuple[list[str], list[str]]]
 
@@ -54,7 +54,7 @@ def truth_in_dataset(scoring: Scoring, level: str, left_out: Counter[str]) -> Ca
         objects = list(zip(boxed, table["labelled_categories"].to_pylist(), strict=True))
     rows = Rows.of_dataset(table["region_id"].to_pylist() if level == "region" else images)
     references, sources = table["captions"].to_pylist(), table["source"].to_pylist()
-    return CaptionTruth(rows, references, images, sources, image_files(chosen, table), objects)
+    return CaptionTruth(rows, references, images, sources, list(chosen.files(table)), objects)
 
 
 def truth_in_file(file: File) -> CaptionTruth:

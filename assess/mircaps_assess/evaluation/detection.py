@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mircaps_assess.clip import PictureFile
 from mircaps_assess.evaluation.bootstrap import Measure, evaluation
-from mircaps_assess.evaluation.files import CocoImage, Id, Rows, image_files, read_object, read_records
+from mircaps_assess.evaluation.files import CocoImage, Id, Rows, read_object, read_records
 from mircaps_assess.evaluation.matching import MOST_PREDICTIONS, Objects, match
 from mircaps_assess.evaluation.precision import best_confidence, detection_measure
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_boxes
@@ -20,6 +19,7 @@ from mircaps_core.categories import category_of
 from mircaps_core.chosen import LEAKING, class_names, coco_id
 from mircaps_core.columns import Mask, positions, texts
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.images.files import ImageFile
 
 _SHAPE = '[{"image_id": 1, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}]'
 INSTANCES_SHAPE = '{"images": [...], "annotations": [...], "categories": [...]}, as COCO\'s instances files'
@@ -63,7 +63,7 @@ class _Truth:
     labelled: Mask  # by image and category
     sources: list[str]
     sizes: list[tuple[int, int] | None]
-    files: list[PictureFile]
+    files: list[ImageFile]
 
 
 def evaluate_detection(
@@ -124,7 +124,7 @@ def _truth_in_dataset(scoring: Scoring, left_out: Counter[str]) -> _Truth:
     labelled = _labelled(table["labelled_categories"].to_pylist(), names)
     numbers: dict[int | None, int] = {at + 1: at for at in range(len(names))}
     rows = Rows.of_dataset(table["image_id"].to_pylist())
-    return _Truth(rows, objects, names, numbers, labelled, table["source"].to_pylist(), [], image_files(chosen, table))
+    return _Truth(rows, objects, names, numbers, labelled, table["source"].to_pylist(), [], list(chosen.files(table)))
 
 
 def _truth_in_file(file: File, masks: bool) -> _Truth:

@@ -8,11 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
-from mircaps_assess.clip import PictureFile
 from mircaps_assess.evaluation.result import File
-from mircaps_core.chosen import ChosenRows, coco_id, paths_of
+from mircaps_core.chosen import coco_id
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json, json_lines
@@ -32,11 +30,6 @@ class CocoImage(msgspec.Struct, gc=False):
     image_id: Id = ""
     source: str = ""
     labelled_categories: list[str] | None = None
-
-
-def image_files(chosen: ChosenRows, rows: pa.Table) -> list[PictureFile]:
-    """What a model is shown of each row."""
-    return list(map(PictureFile, paths_of(rows), chosen.hidden_bottoms(rows["image_id"]).tolist()))
 
 
 def read_object(file: File, kind: type[T], shape: str) -> T:

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from mircaps_assess.clip import PictureFile
 from mircaps_assess.evaluation.caption_truth import CaptionTruth
 from mircaps_assess.evaluation.result import File, Scoring
 from mircaps_build.extras import require_extra
@@ -21,6 +20,7 @@ from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.locks import locked_output
 from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import digest, read_folder
+from mircaps_core.images.files import ImageFile
 from mircaps_core.progress import progress
 
 Records = list[dict[str, Any]]
@@ -81,7 +81,7 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
 
 
 def predict_boxes(
-    run: ModelRun, scoring: Scoring, ids: list[str], files: list[PictureFile], categories: list[str], notes: list[str]
+    run: ModelRun, scoring: Scoring, ids: list[str], files: list[ImageFile], categories: list[str], notes: list[str]
 ) -> Path:
     from mircaps_build.grounding.perception import open_detector
     from mircaps_build.training.examples import open_image
@@ -94,7 +94,7 @@ def predict_boxes(
         detector = open_detector(str(run.model), scoring.device, _LEAST_CONFIDENCE)
         for at in places:
             records = []
-            for category, score, (left, top, right, bottom) in detector.detect(open_image(*files[at]), categories):
+            for category, score, (left, top, right, bottom) in detector.detect(open_image(files[at]), categories):
                 bbox = [round(value, 2) for value in (left, top, right - left, bottom - top)]
                 records.append({"image_id": ids[at], "category": category, "bbox": bbox, "score": round(score, 6)})
             yield at, records

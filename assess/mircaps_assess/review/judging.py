@@ -13,7 +13,6 @@ from mircaps_assess.view.pixels import image_file
 from mircaps_build.engines import Dialogue, Job, Reply, YesNo
 from mircaps_build.runs.models import ModelOptions, Models, origin_of
 from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
-from mircaps_build.runs.views import SharedImage
 from mircaps_core.columns import is_in, texts
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.ratings import append_ratings, read_ratings
@@ -65,7 +64,7 @@ def judge(study: Study, options: ModelOptions, *, limit: int | None = None) -> J
 
 
 def _load(study: Study, item: Item) -> Image.Image:
-    return SharedImage(image_file(study.folder, item.path), item.hidden_bottom).whole()
+    return Image.fromarray(item.file._replace(path=image_file(study.folder, item.path)).read())
 
 
 def _ask(item: Item, questions: list[int]) -> Dialogue[tuple[Item, dict[int, Reply]]]:

@@ -20,6 +20,7 @@ from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.ratings import Bbox, Rated, ratings_dir, read_ratings
 from mircaps_core.folder.store import Folder, Root, digest
+from mircaps_core.images.files import FILE_COLUMNS, ImageFile
 from mircaps_core.published import Sha256, SourceName
 from mircaps_core.selection import Names
 
@@ -51,9 +52,12 @@ class Item:
     level: str
     source: str
     id: str
-    path: str
+    file: ImageFile
     captions: list[str]
-    hidden_bottom: int
+
+    @property
+    def path(self) -> str:
+        return str(self.file.path)
 
 
 @dataclass(frozen=True)
@@ -167,10 +171,9 @@ def items_of(folder: Folder, sample: Sample) -> list[Item]:
                 # Where two sources have the image, the captions of the one that it was drawn from are rated.
                 if key not in found or source == wanted[key] != found[key].source:
                     rated = Rated(*key, digest(sorted(row["captions"])))
-                    hidden = place["hidden_bottom"] if level == "image" else 0
-                    found[key] = Item(
-                        rated, level, source, row[columns[2]], row["image"]["path"], row["captions"], hidden
-                    )
+                    path = row["image"]["path"]
+                    file = ImageFile.of(path, place) if level == "image" else ImageFile(path)
+                    found[key] = Item(rated, level, source, row[columns[2]], file, row["captions"])
     return [found[key] for key in wanted if key in found]
 
 
@@ -179,8 +182,8 @@ def _key(row: dict[str, str | Sequence[float] | None]) -> tuple[str, Bbox | None
 
 
 def _captioned(folder: Folder, rows: ConfigRows, level: str, source: str, only: pa.Array | None = None) -> pa.Table:
-    """`row`, `sha256`, `bbox` and `hidden_bottom` of the source's rows that have captions, in `only` these images."""
-    images = folder.table(source, "images", ["image_id", "sha256", "hidden_bottom"])
+    """`row`, `bbox` and the FILE_COLUMNS of the source's rows that have captions, in `only` these images."""
+    images = folder.table(source, "images", ["image_id", *FILE_COLUMNS])
     if only is not None:
         images = images.filter(is_in(images["sha256"], only))
     places, owners, boxes = [np.empty(0, np.int64)], [np.empty(0, np.int64)], []

@@ -16,9 +16,10 @@ from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_
 from mircaps_core.folder.generated import set_rows, subjects_of
 from mircaps_core.folder.in_use import stretches_of
 from mircaps_core.folder.store import Folder
+from mircaps_core.images.files import FILE_COLUMNS, ImageFile, visible_heights
 from mircaps_core.schemas import BBOX, GENERATED_CAPTIONS
 
-_IMAGE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "hidden_bottom", "metadata")
+_IMAGE_COLUMNS = ("image_id", *FILE_COLUMNS, "metadata")
 _BOX_COLUMNS = ("image_id", "box", *BBOX, "category", "source_class")
 _EARLIER_COLUMNS = ("subject", "aspect", "text", "reason", "detail", "attempts")
 
@@ -39,7 +40,7 @@ class SourcePlan:
 
         owners, bbox = self.subjects.images[self.of_box], bbox_of(self._boxes)
         widths = numbers(self.images["width"]).astype(np.float64)
-        heights = np.maximum(numbers(self.images["height"]) - numbers(self.images["hidden_bottom"]), 1)
+        heights = visible_heights(self.images)
         width, height = visible_sides(bbox, heights[owners])
         self._shares = width * height / (widths * heights)[owners]
         small = recipe.region.too_small(bbox, heights[owners])
@@ -99,7 +100,7 @@ class SourcePlan:
             rows = self._boxes.slice(first, end - first).to_pylist()
             shares = self._shares[first:end].tolist()
             boxes = [Box(row["category"], row["source_class"], share) for row, share in zip(rows, shares, strict=True)]
-            path = directory / image["file_name"]
+            file = ImageFile.of(directory / image["file_name"], image)
             for place, at in enumerate([picture, *range(len(self.images) + first, len(self.images) + end)], -1):
                 if not self.pending[at]:
                     continue
@@ -113,7 +114,7 @@ class SourcePlan:
                     facts = region_facts(self._recipe, boxes[place], image["metadata"])
                 low, high = earlier_keys.searchsorted(key), earlier_keys.searchsorted(key, "right")
                 earlier = _outcomes(self._earlier[low:high]) if high > low else {}
-                yield Subject(path, image["hidden_bottom"], identity, facts, earlier)
+                yield Subject(file, identity, facts, earlier)
 
 
 def leave_out_copies(plans: list[SourcePlan]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mircaps_build.captioning.answers import Reason
@@ -14,14 +13,14 @@ from mircaps_build.engines import Dialogue, EngineInfo, Job, Sampling
 from mircaps_build.executors import Announce
 from mircaps_build.runs.models import ModelOptions, Models, OpenModels
 from mircaps_build.runs.views import SharedImage
+from mircaps_core.images.files import ImageFile
 from mircaps_core.schemas import BBOX
 
 
 class Subject(NamedTuple):
     """An image or box to describe. `columns` begin each of its rows, and `earlier` is what former runs made of it."""
 
-    path: Path
-    hidden_bottom: int
+    file: ImageFile
     columns: dict[str, Any]
     facts: Facts
     earlier: dict[str, Outcome]
@@ -70,7 +69,7 @@ class CaptionStep:
 
     def _jobs(self, subjects: Iterable[Subject]) -> Iterator[Job[tuple[Subject, Result]]]:
         for subject in subjects:
-            image = self._image_at(subject.path, subject.hidden_bottom)
+            image = self._image_at(subject.file)
             if subject.level == "image":
                 yield Job(image.whole, self._describe(subject))
             else:

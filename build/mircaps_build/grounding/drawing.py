@@ -29,7 +29,7 @@ class Views:
 
     def __init__(self, image: Picture) -> None:
         self._frame = image.frame
-        self._shared = SharedImage(image.path, image.hidden_bottom)
+        self._shared = SharedImage(image.file)
 
     def whole(self) -> Image.Image:
         return self._shared.whole()

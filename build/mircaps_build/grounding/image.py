@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from mircaps_core.boxes import box_keys
 from mircaps_core.columns import texts
 from mircaps_core.folder.grounding import Kind, scene_subjects
+from mircaps_core.images.files import ImageFile
 from mircaps_core.masks import Rle
 
 # Takes one result, a row of `grounding.SCHEMAS[kind]`.
@@ -39,14 +39,13 @@ class Item:
 
 @dataclass(eq=False)
 class Picture:
-    """The stages fill in `items` as they go. Models do not see the last `hidden_bottom` rows."""
+    """The stages fill in `items` as they go."""
 
     image_id: str
     sha256: str
-    path: Path
+    file: ImageFile
     width: int
     height: int
-    hidden_bottom: int = 0
     items: list[Item] = field(default_factory=list)
     wants_discovery: bool = False
     wants_scene: bool = False
@@ -56,7 +55,7 @@ class Picture:
     @property
     def frame(self) -> tuple[int, int]:
         """The width and height of what models see."""
-        return self.width, max(1, self.height - self.hidden_bottom)
+        return self.width, self.file.visible_height(self.height)
 
     @property
     def subject(self) -> int:

@@ -17,6 +17,7 @@ from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.grounding import GroundedChunk, Grounding, Kind
 from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.store import Folder
+from mircaps_core.images.files import ImageFile, visible_heights
 
 _IMAGES_READ_AT_ONCE = 512
 # Rough costs, in descriptions, by which a trial on a few images is scaled to the rest.
@@ -67,8 +68,7 @@ class ChunkPlan:
         self.chosen = np.ones(len(images), bool) if scope.chosen is None else is_in(images["image_id"], scope.chosen)
         self.withheld = self.chosen & is_in(images["sha256"], scope.restricted)
         self.discovered = ~is_in(chunk.boxes["box"], own.boxes["box"])
-        heights = numbers(images["height"]) - numbers(images["hidden_bottom"])
-        self.too_small = recipe.region.too_small(bbox_of(chunk.boxes), heights[owners])
+        self.too_small = recipe.region.too_small(bbox_of(chunk.boxes), visible_heights(images)[owners])
 
         askable, stages = self.chosen & ~self.withheld, settings.stages
         open_world = ~numbers(images["labelled"]) if settings.discover is None else settings.discover
@@ -112,8 +112,8 @@ class ChunkPlan:
             described = iter(self.results.rows("descriptions", ["brief", "text"], boxes).to_pylist())
             for at, image in zip(some.tolist(), chunk.images.take(some).to_pylist(), strict=True):
                 picture = Picture(
-                    **{name: image[name] for name in ("image_id", "sha256", "width", "height", "hidden_bottom")},
-                    path=folder.images_dir(self.source) / image["file_name"],
+                    **{name: image[name] for name in ("image_id", "sha256", "width", "height")},
+                    file=ImageFile.of(folder.images_dir(self.source) / image["file_name"], image),
                     wants_discovery=bool(self.wants["discoveries"][at]),
                     wants_scene=bool(self.wants["scenes"][at]),
                     withheld=bool(self.withheld[at]),

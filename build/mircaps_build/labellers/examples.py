@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from mircaps_core.boxes import crop_windows
 from mircaps_core.chosen import ChosenRows
 from mircaps_core.columns import positions, whole
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.files import FILE_COLUMNS, ImageFile
 from mircaps_core.spans import composition_of, marked_text
 
 MOST_REGIONS, MOST_SCENE_OBJECTS = 8, 45
@@ -62,7 +62,7 @@ class GroundedImages:
             images = sources[part.source]
             own = positions(part.rows["image_id"], whole(images["image_id"]))
             rows = part.rows
-            for name in ("width", "height", "hidden_bottom"):
+            for name in FILE_COLUMNS:
                 rows = rows.append_column(name, images[name].take(own))
             tables.append(rows)
         if not tables:
@@ -97,7 +97,7 @@ class RegionExamples:
     def __getitem__(self, at: int) -> Regions:
         row, group = self._places[at]
         image, _ = self._images[row]
-        with reading(image.path):
+        with reading(image.file):
             return regions_of(Views(image), _described(image)[group], self._lexicon)
 
 
@@ -120,7 +120,7 @@ class SceneExamples:
         image, row = self._images[self._places[at]]
         numbers = {region_id: number for number, region_id in enumerate(row["objects"]["region_id"], 1)}
         prompt = scene_prompt(image, image.items, self._lexicon, whole=True, as_json=False)
-        with reading(image.path):
+        with reading(image.file):
             marked = Views(image).numbered(image.items, whole=True)
         return Captioned(marked, prompt, marked_text(composition_of(row), numbers, brackets=True))
 
@@ -131,8 +131,8 @@ def _opened(row: dict[str, Any]) -> tuple[Picture, dict[str, Any]]:
         Item(at, category, bbox, mask=mask if mask and mask["counts"] else None, description=description)
         for at, (category, bbox, mask, description) in enumerate(objects)
     ]
-    path = Path(row["image"]["path"])
-    return Picture(row["image_id"], "", path, row["width"], row["height"], row["hidden_bottom"], items=items), row
+    file = ImageFile.of(row["image"]["path"], row)
+    return Picture(row["image_id"], "", file, row["width"], row["height"], items=items), row
 
 
 def _described(image: Picture) -> list[Sequence[Item]]:

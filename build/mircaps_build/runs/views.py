@@ -3,11 +3,11 @@
 import math
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from PIL import Image
 
-from mircaps_core.images.reading import Pixels, decode
+from mircaps_core.images.files import ImageFile
+from mircaps_core.images.reading import Pixels
 
 # Models squeeze an image into square tiles, and a narrower view would be distorted past recognition.
 _MOST_ELONGATED = 2
@@ -18,8 +18,8 @@ _FEWEST_PIXELS = 336 * 336
 class SharedImage:
     """An image file, decoded once by the first thread that needs it, and freed with the last job that holds it."""
 
-    def __init__(self, path: Path, hidden_bottom: int) -> None:
-        self._path, self._hidden_bottom = path, hidden_bottom
+    def __init__(self, file: ImageFile) -> None:
+        self._file = file
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
 
@@ -40,8 +40,7 @@ class SharedImage:
     def _decoded(self) -> Pixels:
         with self._lock:
             if self._pixels is None:
-                pixels = decode(self._path.read_bytes())
-                self._pixels = pixels[: max(1, len(pixels) - self._hidden_bottom)]
+                self._pixels = self._file.read()
             return self._pixels
 
 

@@ -8,12 +8,13 @@ from mircaps_build.engines import Dialogue, Endpoints, Job, Request, open_engine
 from mircaps_build.training.captioner import model_named
 from mircaps_build.training.examples import open_image
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.files import ImageFile
 
 _BLIP_BATCH = 16
 
 
 def describe(
-    files: Sequence[tuple[str, int]],
+    files: Sequence[ImageFile],
     prompt: str,
     max_new_tokens: int,
     model: str | None,
@@ -21,7 +22,7 @@ def describe(
     device: str | None,
     max_pixels: int | None,
 ) -> Iterator[tuple[int, str]]:
-    """Each image's place with its greedy caption, in any order. A file is a path with its `hidden_bottom`."""
+    """Each image's place with its greedy caption, in any order."""
     request = Request(prompt, max_new_tokens)
     if model and endpoint is None and _is_blip(model := model_named(model)):
         return _by_blip(files, max_new_tokens, model, device)
@@ -30,12 +31,12 @@ def describe(
         (reply,) = yield [request]
         if reply.error:
             raise MircapsError(
-                f"No caption for {files[at][0]}: {reply.error}. Put that right; the same command resumes."
+                f"No caption for {files[at].path}: {reply.error}. Put that right; the same command resumes."
             )
         return at, reply.text
 
     engine = open_engine(model, endpoint=endpoint, device=None if endpoint else device, max_pixels=max_pixels)
-    return engine.run(Job(partial(open_image, *file), ask(at)) for at, file in enumerate(files))
+    return engine.run(Job(partial(open_image, file), ask(at)) for at, file in enumerate(files))
 
 
 def _is_blip(model: str) -> bool:
@@ -49,7 +50,7 @@ def _is_blip(model: str) -> bool:
 
 
 def _by_blip(
-    files: Sequence[tuple[str, int]], max_new_tokens: int, name: str, device: str | None
+    files: Sequence[ImageFile], max_new_tokens: int, name: str, device: str | None
 ) -> Iterator[tuple[int, str]]:
     from mircaps_build.engines.local.devices import choose_device, choose_dtype
     from mircaps_build.training.vision_language import load_model
@@ -58,7 +59,7 @@ def _by_blip(
     model, processor = load_model(name, choose_dtype(None, chosen))
     model.to(chosen).eval()
     for start in range(0, len(files), _BLIP_BATCH):
-        images = [open_image(*file) for file in files[start : start + _BLIP_BATCH]]
+        images = [open_image(file) for file in files[start : start + _BLIP_BATCH]]
         pixels = processor.image_processor(images, return_tensors="pt")["pixel_values"].to(chosen, model.dtype)
         tokens = model.generate(pixel_values=pixels, max_new_tokens=max_new_tokens, do_sample=False, num_beams=1)
         yield from enumerate(map(str.strip, processor.batch_decode(tokens, skip_special_tokens=True)), start)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from mircaps_build.runs.views import SharedImage
 from mircaps_core.boxes import Floats, corners_of
 from mircaps_core.chosen import ChosenRows, class_names, unlabelled_warnings
 from mircaps_core.columns import Indices, owners_of, positions, python_values, texts
 from mircaps_core.conversations import prompt_for
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage
 
 
@@ -34,16 +33,16 @@ class Boxed(NamedTuple):
 
 
 @contextmanager
-def reading(path: str | Path) -> Iterator[None]:
+def reading(file: ImageFile) -> Iterator[None]:
     try:
         yield
     except (OSError, BadImage) as error:
-        raise MircapsError(f"{path} is missing or damaged. Run `mircaps verify`, then go on.") from error
+        raise MircapsError(f"{file.path} is missing or damaged. Run `mircaps verify`, then go on.") from error
 
 
-def open_image(path: str, hidden_bottom: int) -> Image.Image:
-    with reading(path):
-        return SharedImage(Path(path), hidden_bottom).whole()
+def open_image(file: ImageFile) -> Image.Image:
+    with reading(file):
+        return Image.fromarray(file.read())
 
 
 class CaptionExamples:
@@ -60,7 +59,7 @@ class CaptionExamples:
             self._captions = pc.list_flatten(rows["captions"])
             self._owners = owners_of(rows["captions"])
             self._aspects = pc.struct_field(pc.list_flatten(rows["caption_info"]), "aspect")
-        self._paths, self._hidden = pc.struct_field(rows["image"], "path"), chosen.hidden_bottoms(rows["image_id"])
+        self._files = chosen.files(rows)
         if not len(self):
             raise MircapsError("No chosen training image has a caption. Run `mircaps caption`, or choose others.")
 
@@ -70,7 +69,7 @@ class CaptionExamples:
     def __getitem__(self, at: int) -> Captioned:
         prompt = self._prompt or prompt_for(self._config, self._aspects[at].as_py())
         row = self._owners[at]
-        return Captioned(open_image(self._paths[row].as_py(), self._hidden[row]), prompt, self._captions[at].as_py())
+        return Captioned(open_image(self._files[row]), prompt, self._captions[at].as_py())
 
 
 class BoxExamples:
@@ -87,15 +86,15 @@ class BoxExamples:
         self.notes = unlabelled_warnings(sorted(label_sets), boxed)
         self.notes += [f"{unlabelled:,} images were left out: they have no box labels."] if unlabelled else []
         self._classes = positions(boxes.category, texts(self.classes))
-        self._paths, self._hidden = pc.struct_field(rows["image"], "path"), chosen.hidden_bottoms(rows["image_id"])
+        self._files = chosen.files(rows)
         self._offsets, self._corners = boxes.offsets(len(rows)), corners_of(boxes.bbox)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._files)
 
     def __getitem__(self, at: int) -> Boxed:
         own = slice(self._offsets[at], self._offsets[at + 1])
-        image = open_image(self._paths[at].as_py(), self._hidden[at])
+        image = open_image(self._files[at])
         # A box ends where the shown image does, and one wholly below that is no target.
         starts, ends = np.hsplit((self._corners[own] / np.tile(image.size, 2)).clip(0, 1), 2)
         shown = (ends > starts).all(axis=1)

@@ -145,12 +145,12 @@ def test_a_deep_image_is_not_shown_white(root, run, server):
 
 
 def test_hidden_rows_are_never_shown_and_each_image_is_decoded_once(root, add_cars, run, server, monkeypatch):
-    from mircaps_build.runs import views
+    from mircaps_core.images import files
 
     add_cars(boxes=[("car", [8, 8, 40, 24]), ("bus", [50, 8, 40, 24]), ("truck", [8, 40, 40, 24])])
     hide_bottom(root, 20, "cars")
-    decoded, decode = [], views.decode
-    monkeypatch.setattr(views, "decode", lambda data: decoded.append(1) or decode(data))
+    decoded, decode = [], files.decode
+    monkeypatch.setattr(files, "decode", lambda data: decoded.append(1) or decode(data))
 
     summary = run(verify=False)
 

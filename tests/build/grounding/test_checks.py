@@ -10,6 +10,7 @@ from mircaps_build.grounding.scenes.checks import Fault, check_scene, ids_in
 from mircaps_build.grounding.scenes.composing import compose_scene
 from mircaps_build.grounding.scenes.reading import read_sentences
 from mircaps_build.grounding.wording import Lexicon
+from mircaps_core.images.files import ImageFile
 from mircaps_core.spans import concatenated
 from mircaps_core.text.cleanse import cleanse
 from tests.build.grounding.stand_ins import scene_json
@@ -176,7 +177,7 @@ def test_a_composed_crowd_names_every_object_by_a_phrase_that_agrees_with_it():
         bbox = [rng.uniform(1, 400) for _ in range(4)]
         items.append(Item(number, category, bbox, brief=brief, description=details))
 
-    scene = compose_scene(Picture("p", "", None, 800, 800), items, LEXICON)
+    scene = compose_scene(Picture("p", "", ImageFile(""), 800, 800), items, LEXICON)
 
     assert len(ids_in([scene])) == 300
     assert scene.caption == cleanse(scene.caption)
