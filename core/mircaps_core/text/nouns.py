@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-_IRREGULAR = {
+IRREGULAR_PLURALS = {
     "person": "people", "man": "men", "woman": "women", "child": "children", "foot": "feet", "tooth": "teeth",
     "goose": "geese", "mouse": "mice", "ox": "oxen", "knife": "knives", "leaf": "leaves", "loaf": "loaves",
     "calf": "calves", "wolf": "wolves", "scarf": "scarves", "hoof": "hooves", "cactus": "cacti", "fungus": "fungi",
@@ -91,20 +91,20 @@ def noun_for(category: str) -> Noun:
     elif last in _PIECES and (last != "glass" or name == last):
         unit = "piece"
     else:
-        return Noun(spelled, "", _plural(spelled), _with_article(spelled))
-    return Noun(spelled, f"{unit} of ", f"{_plural(unit)} of {spelled}", f"a {unit} of {spelled}")
+        return Noun(spelled, "", plural_of(spelled), _with_article(spelled))
+    return Noun(spelled, f"{unit} of ", f"{plural_of(unit)} of {spelled}", f"a {unit} of {spelled}")
 
 
 def _with_article(phrase: str) -> str:
     return f"an {phrase}" if _VOWEL_SOUND.match(phrase) else f"a {phrase}"
 
 
-def _plural(name: str) -> str:
+def plural_of(name: str) -> str:
     if compound := re.fullmatch(r"(.+?)( (?:of|on|in|with|without) .+)", name):
-        return _plural(compound[1]) + compound[2]
+        return plural_of(compound[1]) + compound[2]
     last = re.split("[ -]", name)[-1]
-    if last in _IRREGULAR:
-        return name.removesuffix(last) + _IRREGULAR[last]
+    if last in IRREGULAR_PLURALS:
+        return name.removesuffix(last) + IRREGULAR_PLURALS[last]
     if last.endswith(_UNCHANGED_ENDINGS):
         return name
     if last.endswith("man") and last not in _REGULAR_MAN:
