@@ -1,9 +1,11 @@
-"""Every model is loaded through here, so that no checkpoint can have code fetched from the Hub and run."""
+"""Every model is loaded through here, so that none runs code from the Hub, and none runs without its weights."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +16,9 @@ from transformers.utils.import_utils import is_env_variable_true
 
 from mircaps_build.engines.local.devices import is_out_of_memory
 from mircaps_core.errors import MircapsError
+
+_NEVER_USED = re.compile(r"^pooler\.|\.num_batches_tracked$")
+_CLASS_HEAD = re.compile(r"class_embed|class_labels_classifier|score_head")
 
 
 def _refuse_kernel(name: str, **_: object) -> NoReturn:
@@ -41,15 +46,21 @@ class Checkpoint:
         return kind.from_pretrained(self.name, revision=self._revision or "main", trust_remote_code=False, **options)
 
     def model(self, kind: Any, **options: Any) -> Any:
-        # A config.json may name a Hub repository as either implementation.
-        return self.load(kind, config=self.config, attn_implementation=None, experts_implementation=None, **options)
+        """Refuses one that lacks weights: transformers would make them up, and only warn.
 
-    def whole_model(self, kind: Any, **options: Any) -> Any:
-        """transformers would make up any weights that are missing, and only warn. No pooler is ever used."""
-        model, report = self.model(kind, output_loading_info=True, **options)
-        if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
-            raise ValueError(f"it lacks weights such as {min(missing)}")
+        With `ignore_mismatched_sizes`, a detector's class heads alone may be new.
+        """
+        # A config.json may name a Hub repository as either implementation.
+        options |= {"attn_implementation": None, "experts_implementation": None}
+        model, report = self.load(kind, config=self.config, output_loading_info=True, **options)
+        made_up = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if options.get("ignore_mismatched_sizes"):
+            made_up = set(filterfalse(_CLASS_HEAD.search, made_up))
+        if missing := sorted(filterfalse(_NEVER_USED.search, made_up)):
+            raise ValueError(f"it lacks weights such as {missing[0]} ({len(missing):,} in all)")
         return model
+
+    whole_model = model
 
     @property
     def commit(self) -> str | None:
@@ -71,10 +82,10 @@ def loading(
         if is_out_of_memory(cause):
             advice = f"Close what else is using it, or choose a smaller one with {option}."
             raise error(f"The {role} {name} does not fit in memory. {advice}") from cause
-        raise error(
-            f"The {role} {name} could not be loaded: {str(cause).strip()[:400]}\n"
-            f"Give {option} the Hub id or the folder of {wanted}."
-        ) from cause
+        advice = f"Give {option} the Hub id or the folder of {wanted}."
+        if isinstance(cause, ImportError):
+            advice = "The fault is not the model's: install the package that it needs, and run the command again."
+        raise error(f"The {role} {name} could not be loaded: {str(cause).strip()[:400]}\n{advice}") from cause
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""No checkpoint gets code from the Hub, and a damaged one gets a message."""
+"""No checkpoint gets code from the Hub, and one that is damaged or lacks weights gets a message."""
 
 import json
 import os
@@ -8,10 +8,16 @@ import sys
 import pytest
 
 from mircaps_build.engines import open_engine
+from mircaps_build.grounding.perception import open_detector, open_segmenter
 from mircaps_core.errors import MircapsError
 
 pytest.importorskip("transformers")
 
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mircaps_build.checkpoints import Checkpoint, loading
+from tests.build.grounding.stand_ins import tiny_sam
 from tests.build.training.tiny_checkpoints import write_checkpoint
 
 # The stand-in takes the place of the download, before transformers binds it.
@@ -45,3 +51,47 @@ def test_a_chat_model_with_damaged_weights_gives_a_message(tmp_path):
 
     with pytest.raises(MircapsError, match=r"could not be loaded: .*\nGive --model"):
         open_engine(str(tmp_path), device="cpu")
+
+
+def drop_weights(folder, part):
+    weights = load_file(folder / "model.safetensors")
+    kept = {name: weight.clone() for name, weight in weights.items() if part not in name}
+    assert len(kept) < len(weights)
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_chat_model_that_lacks_weights_is_refused(tmp_path):
+    write_checkpoint("internvl", tmp_path)
+    drop_weights(tmp_path, "multi_modal_projector")
+
+    with pytest.raises(MircapsError, match=r"lacks weights such as \S*multi_modal_projector"):
+        open_engine(str(tmp_path), device="cpu")
+
+
+def test_a_sam_without_its_mask_decoder_is_refused(tmp_path):
+    tiny_sam()[0].save_pretrained(tmp_path)
+    drop_weights(tmp_path, "mask_decoder")
+
+    with pytest.raises(MircapsError, match="lacks weights such as mask_decoder"):
+        open_segmenter(str(tmp_path), "cpu", None)
+
+
+def test_a_detector_to_train_may_have_new_class_heads_and_nothing_else(tmp_path):
+    def load(**changes):
+        checkpoint = Checkpoint(str(tmp_path))
+        checkpoint.config.update({"id2label": {0: "bus", 1: "car"}, **changes})
+        return checkpoint.model(transformers.AutoModelForObjectDetection, ignore_mismatched_sizes=True)
+
+    write_checkpoint("rt_detr", tmp_path)
+
+    assert load().config.num_labels == 2
+    with pytest.raises(ValueError, match="lacks weights"):
+        load(encoder_ffn_dim=48)
+    drop_weights(tmp_path, "score_head")
+    with pytest.raises(MircapsError, match="lacks weights"):
+        open_detector(str(tmp_path), "cpu", None)
+
+
+def test_a_missing_package_is_not_blamed_on_the_model():
+    with pytest.raises(MircapsError, match=r"needs timm\n.*install the package"), loading("a/b", "a model"):
+        raise ImportError("It needs timm")
