@@ -1,7 +1,7 @@
 """The language model of every tuned family: a Llama or Qwen decoder over the trees of many images at once."""
 
-import os
-import shutil
+import logging
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mircaps_build.engines.local.devices import is_out_of_memory
 from mircaps_build.engines.local.linear import Linear
 from mircaps_build.engines.local.operations import Operations, Segment, Shape
 from mircaps_build.engines.local.sampling import log_odds
@@ -17,6 +18,8 @@ from mircaps_build.engines.local.tree import POSITIONS, TOKEN
 
 _PLAIN_DECODERS = ("llama", "qwen2", "qwen3")
 _THREE_POSITION_DECODERS = ("qwen2_5_vl_text", "qwen3_vl_text")
+
+_log = logging.getLogger(__name__)
 
 
 def fits_decoder(language_model: Any) -> bool:
@@ -31,14 +34,24 @@ def fits_decoder(language_model: Any) -> bool:
     )
 
 
-def _fastest_operations(shape: Shape, device: torch.device) -> type[Operations]:
-    """Triton comes with PyTorch's Linux builds for CUDA. It needs an Ampere card or later, and a C compiler."""
+def fastest_operations(shape: Shape, device: torch.device) -> type[Operations]:
+    """Triton comes with PyTorch's Linux builds for CUDA, and needs an Ampere card or later."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0) or find_spec("triton") is None:
         return Operations
-    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
-        return Operations
-    from mircaps_build.engines.local.kernels import KernelOperations
+    try:
+        from mircaps_build.engines.local.kernels import KernelOperations, try_a_kernel
 
+        try_a_kernel(device)
+    except Exception as error:  # it builds its launcher with the machine's C compiler, which can fail in many ways
+        if is_out_of_memory(error):
+            raise
+        _log.warning(
+            "Triton cannot build its kernels here (%s), so the model runs several times slower. Install a C compiler "
+            "and Python's headers; on Debian or Ubuntu: apt install gcc python%d.%d-dev",
+            type(error).__name__,
+            *sys.version_info[:2],
+        )
+        return Operations
     return KernelOperations if KernelOperations.fits(shape) else Operations
 
 
@@ -72,7 +85,7 @@ class Decoder:
         self._yes, self._no = head.weight[yes_tokens].float(), head.weight[no_tokens].float()
         self.logits = Linear(head).forward
         self.device: torch.device = self._norm.device
-        self.operations = _fastest_operations(self.shape, self.device)
+        self.operations = fastest_operations(self.shape, self.device)
         size = self._norm.element_size()
         self.cache_bytes_per_token: int = len(self._layers) * 2 * self.shape.key_heads * head_size * size
         self.working_bytes_per_token: int = (4 * config.intermediate_size + 8 * config.hidden_size) * size
@@ -84,7 +97,7 @@ class Decoder:
     def read(self, segments: Sequence[Segment], images: Sequence[tuple[int, Tensor]], wanted: list[int]) -> Tensor:
         """Read the segments' tokens, and return the final states of those numbered in `wanted`.
 
-        Each of `pictures` is an offset and a tensor [depth, token, channel]. Depth 0 replaces the embeddings from the
+        Each of `images` is an offset and a tensor [depth, token, channel]. Depth 0 replaces the embeddings from the
         offset on, and depth n is added after n layers (Qwen3-VL's DeepStack).
         """
         columns = np.concatenate([table[:, start:end] for _, table, start, end in segments], 1)

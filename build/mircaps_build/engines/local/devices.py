@@ -1,6 +1,8 @@
 """The device, the precision, and the best model that fits."""
 
 import os
+import re
+import subprocess
 
 import torch
 
@@ -33,9 +35,47 @@ def choose_device(name: str | None) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     chosen = {None: present[0], "cuda": "cuda:0"}.get(name, str(name))
+    if name != "cpu" and (fault := _gpu_fault(chosen if chosen in present else None)):
+        raise MircapsError(
+            f"There is a GPU that PyTorch {torch.__version__} cannot use: {fault} The builds are listed at "
+            "https://pytorch.org/get-started/locally/. To use the CPU all the same, add --device cpu."
+        )
     if chosen not in present:
         raise MircapsError(f"PyTorch finds no device {name!r} here. Choose one of: {', '.join(present)}.")
     return torch.device(chosen)
+
+
+def _gpu_fault(chosen: str | None) -> str | None:
+    """Why an NVIDIA GPU cannot be used, and the cure. Left alone, PyTorch passes over it or fails at the first step."""
+    if torch.cuda.is_available():
+        return _architecture_fault(chosen) if chosen and chosen.startswith("cuda") and torch.version.cuda else None
+    if not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
+        return None
+    try:
+        asked = subprocess.run(["nvidia-smi"], capture_output=True, text=True, errors="replace", timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if "version mismatch" in asked.stdout:
+        return "its driver was updated while it was loaded. Restart the machine."
+    if asked.returncode or not (driver := re.search(r"CUDA[\w ]*Version *: *(\d+)[\d.]*", asked.stdout)):
+        return None  # as on a cluster's login node, which has the tool and no GPU
+    cure = f"Install a build of PyTorch for CUDA {driver[1]}"
+    if not torch.version.cuda:
+        return f"this build is for CPUs only. {cure}."
+    if int(torch.version.cuda.partition(".")[0]) > int(driver[1]):
+        return f"it needs CUDA {torch.version.cuda}, and the driver has {driver[1]}. {cure}, or update the driver."
+    return "CUDA does not start. Check CUDA_VISIBLE_DEVICES, and what `nvidia-smi` shows."
+
+
+def _architecture_fault(device: str) -> str | None:
+    """Machine code runs on later cards of its own generation, and PTX ("compute") on all later cards."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    fitting = (kind == "compute" or int(a) == major for kind, a, b in built if (int(a), int(b)) <= (major, minor))
+    if not built or any(fitting):
+        return None
+    age = "an older" if (major, minor) < min((int(a), int(b)) for _, a, b in built) else "a newer"
+    return f"this build has no code for compute capability {major}.{minor}. Install one for {age} CUDA."
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:

@@ -109,6 +109,12 @@ def _attend(
     tl.store(out + (token * GROUP * KEY_HEADS + head)[:, None] * SIZE + channel, total / mass[:, None], real[:, None])
 
 
+def try_a_kernel(device: torch.device) -> None:
+    """Raises where Triton cannot build or launch one."""
+    with torch.cuda.device(device):
+        _gate[(1, 1)](torch.ones(2, device=device), torch.empty(1, device=device), 1, _GATE_BLOCK)
+
+
 class KernelOperations(Operations):
     @staticmethod
     def fits(shape: Shape) -> bool:
