@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 from mircaps_build.engines import Job, Request, Sampling, YesNo, open_engine  # noqa: E402
 from mircaps_build.engines.local.general import GeneralEngine  # noqa: E402
@@ -241,7 +241,7 @@ def test_a_card_that_really_fills_up_still_gives_every_answer():
     assert texts(replies) == expected
 
 
-@pytest.mark.parametrize("family", ["internvl", "qwen2_5_vl", "qwen3_vl", "llava"])
+@pytest.mark.parametrize("family", ["smolvlm", "internvl", "qwen2_5_vl", "qwen3_vl", "llava"])
 def test_a_saved_model_opens_from_its_folder(family, tmp_path):
     for part in tiny(family):
         part.save_pretrained(tmp_path)
@@ -259,3 +259,30 @@ def test_a_saved_model_opens_from_its_folder(family, tmp_path):
 def test_a_wrong_choice_is_explained(options, message, tmp_path):
     with pytest.raises(MircapsError, match=message):
         open_engine(str(tmp_path), **options)
+
+
+def test_a_saved_model_without_a_chat_template_opens(tmp_path):
+    for part in tiny_paligemma():
+        part.save_pretrained(tmp_path)
+
+    ((reply,),) = ask(open_engine(str(tmp_path), device=DEVICE), IMAGES[:1], [Request("Why", 2)])
+
+    assert reply.finish != "error"
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_vl_moe"])
+def test_other_models_whose_processors_have_a_video_part_open_too(kind, tmp_path):
+    model, processor = tiny("qwen3_vl" if kind == "qwen3_vl_moe" else "qwen2_5_vl")
+    settings = {name: value for name, value in model.config.to_dict().items() if name != "model_type"}
+    for part in ("text_config", "vision_config"):
+        del settings[part]["model_type"]
+    settings["text_config"] |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    settings["vision_config"] |= {"embed_dim": 32, "hidden_size": 64} if kind == "qwen2_vl" else {}
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+
+    engine = open_engine(str(tmp_path), device=DEVICE)
+
+    assert isinstance(engine, GeneralEngine)
+    assert ask(engine, IMAGES[:1], [YesNo("Is it?")])[0][0].log_odds is not None

@@ -1,4 +1,4 @@
-"""The default model of a CPU, with its real weights."""
+"""The models for a CPU, with their real weights."""
 
 import pytest
 from PIL import Image, ImageDraw
@@ -7,6 +7,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from mircaps_build.engines import Request, YesNo, default_model, open_engine  # noqa: E402
+from mircaps_build.engines.local.tuned import TunedEngine  # noqa: E402
 from tests.build.engines.jobs import ask  # noqa: E402
 from tests.build.engines.tiny_models import plain_generate  # noqa: E402
 from tests.real_models import downloadable  # noqa: E402
@@ -37,14 +38,16 @@ def test_float32_gives_the_text_of_plain_generate(name):
     )
 
 
-def test_the_defaults_see_the_image():
-    engine = open_engine(device="cpu")
+@pytest.mark.parametrize("model", ["SmolVLM-256M-Instruct", "SmolVLM2-500M-Video-Instruct"])
+def test_the_defaults_see_the_image(model):
+    engine = open_engine(downloadable(f"HuggingFaceTB/{model}"), device="cpu")
     checks = [YesNo(f"Is there a {thing}? Answer Yes or No.") for thing in ("red circle", "dog")]
     caption = Request("Describe the colour of the circle in detail.", stop="sentence", answer_start="The circle is")
 
     ((sentence, circle, dog),) = ask(engine, [red_circle()], [caption], checks)
 
+    assert isinstance(engine, TunedEngine)
     assert sentence.text.startswith("The circle is ") and "red" in sentence.text
     assert (sentence.finish, sentence.text.count(".")) == ("stop", 1)
-    assert circle.log_odds > 0 > dog.log_odds
+    assert circle.yes and circle.log_odds > dog.log_odds + 2
     assert (len(engine.info.revision), engine.info.max_pixels, engine.info.forces_answer_start) == (40, 512**2, True)

@@ -11,10 +11,10 @@ from mircaps_build.engines.interface import Engine, EngineInfo
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.decoder import fits_decoder
 from mircaps_build.engines.local.devices import choose_device, choose_dtype
-from mircaps_build.engines.local.families import FAMILIES
 from mircaps_build.engines.local.general import GeneralEngine
 from mircaps_build.engines.local.tuned import TunedEngine
 
+_PARTS = ("image_processor", "tokenizer")
 _WANTED = (
     "an image-text-to-text model that transformers runs without custom code (for InternVL, an id that ends in -HF), "
     "or serve the model and give its endpoint"
@@ -59,14 +59,17 @@ def engine_for(
 
 
 def processor_class(config: Any) -> Any:
-    """InternVL's and Qwen-VL's processors insist on a video part, which needs torchvision. Images do not."""
-    if is_torchvision_available() or config.model_type not in FAMILIES:
+    """Many processors insist on a video part, which needs torchvision. Images do not."""
+    if config.model_type == "smolvlm":
+        # For images it is Idefics3's, and its own also insists on num2words, to count a video's frames.
+        return transformers.Idefics3Processor
+    full: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if is_torchvision_available() or not full or set(full.get_attributes()) != {*_PARTS, "video_processor"}:
         return transformers.AutoProcessor
-    full: Any = transformers.PROCESSOR_MAPPING[type(config)]
 
     def init(self: Any, image_processor: Any, tokenizer: Any, video_processor: None = None, **options: Any) -> None:
         transformers.ProcessorMixin.__init__(self, image_processor, tokenizer, **options)  # type: ignore[no-untyped-call]
 
-    attributes = classmethod(lambda _: ["image_processor", "tokenizer"])
+    attributes = classmethod(lambda _: list(_PARTS))
     without_video = type("WithoutVideo", (transformers.ProcessorMixin,), {"__init__": init})
     return type(full.__name__, (full, without_video), {"get_attributes": attributes, "__module__": full.__module__})
