@@ -8,10 +8,10 @@ from typing import Any
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json
-from mircaps_core.licences import UNKNOWN
+from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.report import Report
 from mircaps_fetch.captions.names import REASONS, ImageNames, Miss
-from mircaps_fetch.labels.model import LabelledImage, own_licence
+from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.tables.cells import read_cells
 from mircaps_fetch.tables.headers import image_column, squeezed
 from mircaps_fetch.tree import Member

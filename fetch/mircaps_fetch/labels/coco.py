@@ -8,7 +8,7 @@ import msgspec
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json
-from mircaps_core.licences import UNKNOWN
+from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import (
     CROWD,
@@ -18,7 +18,6 @@ from mircaps_fetch.labels.model import (
     Labelled,
     LabelledImage,
     box_around,
-    own_licence,
     turned_box,
     uploader_note,
 )

@@ -1,14 +1,13 @@
 """What every reader takes and returns: a tree of files, and its images with their label rows, as given."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
-from mircaps_core.licences import UNKNOWN, spdx_id
+from mircaps_core.licences import UNKNOWN
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
 from mircaps_fetch.tree import Member
@@ -18,7 +17,6 @@ CROWD = "box dropped: marks a crowd"
 NO_AREA = "box dropped: a point, a line or another shape that is not read"
 UNNAMED_CLASS = "box dropped: its class id has no name"
 
-_NO_TERMS = ("", UNKNOWN, "n/a", "na", "nan", "none", "null", "undefined", "-")
 
 # Each is x and y in turn, in the same unit as the corners of its box.
 Polygons = Sequence[Sequence[float]]
@@ -122,14 +120,6 @@ def classes_of(images: Iterable[LabelledImage]) -> list[str]:
     """For formats that have no list of their classes."""
     boxes = (box for image in images for box in image.boxes or ())
     return sorted({box.class_name for box in boxes if box.dropped != NO_AREA} - {""})
-
-
-def own_licence(*descriptions: str) -> str:
-    """An image's licence. Terms that are not understood get an id of their own, so that no default replaces them."""
-    stated = [text for text in descriptions if text.strip().lower() not in _NO_TERMS]
-    if (licence := spdx_id(*stated)) != UNKNOWN or not stated:
-        return licence
-    return "LicenseRef-" + ("-".join(re.findall(r"[A-Za-z0-9.]+", stated[-1][:80])) or "Other")
 
 
 def uploader_note(licence: str) -> str:
