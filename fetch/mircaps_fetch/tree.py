@@ -18,6 +18,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from isal import igzip_lib, isal_zlib
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import read_small
+from mircaps_core.outputs import MARKS, is_own_output, start_of
 from mircaps_core.progress import format_bytes, progress
 from mircaps_core.report import Report
 from mircaps_fetch.space import require_space
@@ -35,6 +37,8 @@ LARGEST_FILE = 2_000_000_000
 # Images hardly compress, so an archive that swells this much, to over a gigabyte, is not a dataset.
 MOST_EXPANSION = 100
 _ANY_EXPANSION_BELOW = 10**9
+
+OWN_OUTPUT = "folder skipped: mircaps wrote it (give it as the path to add it)"
 
 _LARGEST_TAR_HEADER = 10_000_000
 
@@ -141,7 +145,8 @@ def open_tree(
 ) -> Iterator[list[Member]]:
     """The files of folders and archives, sorted by path, each input's under its prefix ("" for the top).
 
-    Compressed tars are unpacked into a nameless file in `scratch`. The directory `skip` is not entered.
+    Compressed tars are unpacked into a nameless file in `scratch`. The directory `skip` is not entered,
+    nor is an export, staged version or dataset folder inside an input.
     """
     members: dict[str, Member] = {}
     with ExitStack() as opened:
@@ -182,9 +187,9 @@ def _members(path: Path, scratch: Path, skip: Path | None, opened: ExitStack, re
     try:
         # A plain tar that ends with a zip would pass for that zip.
         if container.read(257, 5) != b"ustar" and zipfile.is_zipfile(path):
-            yield from _zip_members(path, container, spool, report)
+            yield from _without_own_output(_zip_members(path, container, spool, report), report)
         elif _is_tar(path):
-            yield from _tar_members(path, container, spool, report)
+            yield from _without_own_output(_tar_members(path, container, spool, report), report)
         elif path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz"):
             raise EOFError("it has no list of files")
         else:
@@ -200,16 +205,31 @@ def _folder_members(top: Path, skip: Path | None, report: Report) -> Iterator[Me
     waiting: list[tuple[str, str, tuple[str, ...]]] = [("", str(top), (os.path.realpath(top), str(skip)))]
     while waiting:
         prefix, directory, above = waiting.pop()
-        with os.scandir(directory) as entries:
-            for entry in entries:
-                if entry.name.startswith("."):
-                    continue
-                if entry.is_file():
-                    yield _disk_member(prefix + entry.name, entry.path, entry.stat())
-                elif not entry.is_dir():
-                    report.add("file skipped: a broken link or special file", _printable(prefix + entry.name))
-                elif (real := os.path.realpath(entry.path)) not in above:
-                    waiting.append((f"{prefix}{entry.name}/", entry.path, (*above, real)))
+        with os.scandir(directory) as found:
+            entries = [entry for entry in found if not entry.name.startswith(".")]
+        marks = {entry.name: Path(entry.path) for entry in entries if entry.name in MARKS and entry.is_file()}
+        if prefix and is_own_output({name: start_of(path) for name, path in marks.items()}):
+            report.add(OWN_OUTPUT, _printable(prefix))
+            continue
+        for entry in entries:
+            if entry.is_file():
+                yield _disk_member(prefix + entry.name, entry.path, entry.stat())
+            elif not entry.is_dir():
+                report.add("file skipped: a broken link or special file", _printable(prefix + entry.name))
+            elif (real := os.path.realpath(entry.path)) not in above:
+                waiting.append((f"{prefix}{entry.name}/", entry.path, (*above, real)))
+
+
+def _without_own_output(archived: Iterator[Member], report: Report) -> list[Member]:
+    """An archive that holds nothing but one export names it as directly as its folder would."""
+    members = list(islice(archived, MOST_FILES + 1))
+    ours = {each.directory for each in members if each.name in MARKS and is_own_output({each.name: each.read()})}
+    for directory in sorted(ours - {"", "."}):
+        others = [each for each in members if not each.path.startswith(f"{directory}/")]
+        if len(others) < len(members) <= MOST_FILES and not all(is_hidden(path_parts(each.path)) for each in others):
+            report.add(OWN_OUTPUT, _printable(f"{directory}/"))
+            members = others
+    return members
 
 
 def _disk_member(name: str, path: str, status: os.stat_result) -> Member:

@@ -8,6 +8,7 @@ import pytest
 
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
+from mircaps_fetch.tree import OWN_OUTPUT
 from tests.builders import jpeg, rows, write
 
 
@@ -81,3 +82,23 @@ def test_adding_the_directory_that_holds_the_dataset_leaves_the_dataset_out(root
     summary = add(".", "x")
 
     assert (summary.images, summary.counts) == (1, {})
+
+
+@pytest.mark.parametrize("pack", [lambda files: write("in", files), zipped])
+def test_our_own_output_inside_an_input_is_passed_over(root, pack):
+    files = {"a.jpg": jpeg(0), "theirs/release.json": "{}", "theirs/b.jpg": jpeg(1)}
+    files |= {"exports/yolo/mircaps-export.json": '{"request": ""}', "exports/yolo/images/c.jpg": jpeg(2)}
+    files |= {"staged/release.json": '{"mircaps_release_format": 1}', "staged/d.jpg": jpeg(3)}
+    files |= {"other/manifest.json": '{"mircaps_format_version": 1}', "other/datasets/e.jpg": jpeg(4)}
+
+    summary = add(pack(files), "x")
+
+    assert summary.counts == {OWN_OUTPUT: 3}
+    assert [row["image_id"] for row in rows(root, "image")] == ["x/a", "x/b"]
+
+
+@pytest.mark.parametrize("pack", [lambda files: write("in", files) / "yolo", zipped])
+def test_an_export_that_is_named_is_read(root, pack):
+    add(pack({"yolo/mircaps-export.json": '{"request": ""}', "yolo/images/c.jpg": jpeg(2)}), "x")
+
+    assert [row["image_id"] for row in rows(root, "image")] == ["x/c"]
