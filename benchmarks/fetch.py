@@ -23,9 +23,9 @@ from benchmarks.fetch_workload import coco_archives, restricted_source, shots_of
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.folder.store import read_folder
 from mircaps_fetch import fetch
+from mircaps_fetch.download_cache import is_archive
 from mircaps_fetch.hosts import Client
 from mircaps_fetch.release.finding import RECORD
-from mircaps_fetch.shelf import is_archive
 from mircaps_fetch.sources import SOURCES
 from tests.standins.hosts import Hosts
 from tests.standins.sources import Miniature, offer_release, release_files, unpin, zipped

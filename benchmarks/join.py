@@ -33,8 +33,8 @@ from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Probe
 from mircaps_fetch.labels.model import Box, Labelled, LabelledImage
 from mircaps_fetch.release import JoinSettings
-from mircaps_fetch.release.layout import SourceFiles
-from mircaps_fetch.release.paper import Part
+from mircaps_fetch.release.finding import ReleaseFiles
+from mircaps_fetch.release.paper import ReleasePart
 from mircaps_fetch.sources import SOURCES
 from mircaps_fetch.tree import Member, file_member
 
@@ -111,7 +111,7 @@ def main():
                 rows["read"] += sum(len(pd.read_csv(path)) for path in paths)
             report, rebuilt = Report(), source.facts.restricted
             with timed("read"):
-                part = Part(source, SourceFiles(*map(file_member, paths)), JoinSettings(), report)
+                part = ReleasePart(source, ReleaseFiles(*map(file_member, paths)), JoinSettings(), report)
             with timed("join"):
                 choose_images(source, labelled.images, part.names, report, rebuilt=False)
                 files = part.captions(labelled, rebuilt=rebuilt)

@@ -16,7 +16,7 @@ from mircaps_build.grounding.discovery import tags_in
 from mircaps_build.grounding.scenes.reading import read_sentences
 from mircaps_core.spans import from_denseworld, from_glamm
 from mircaps_fetch.hosts.remote_file import Address
-from mircaps_fetch.hosts.replies import Reply as HostReply
+from mircaps_fetch.hosts.replies import HostReply
 from tests.builders import add_street
 from tests.fuzz.mutations import mutants, survivors
 

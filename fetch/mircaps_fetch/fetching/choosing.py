@@ -43,7 +43,7 @@ def choose_images(
         report.notes.append(
             f"Frame numbers repeat across the splits, and {unknown:,} of the release's {len(names):,} names are not "
             "among them, so the authors numbered the frames anew in an unknown order. Every frame is kept, and "
-            "every caption is held aside. Please report this."
+            "every caption is left unmatched. Please report this."
         )
         return len(names)
 

@@ -1,26 +1,54 @@
-"""Sources side by side: each is prepared on a thread, and taken in on the calling one, where Ctrl-C lands."""
+"""Sources side by side: each is prepared on a thread, and ingested on the calling one, where Ctrl-C lands."""
 
 import os
 import queue
+import sys
+import textwrap
 import threading
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypeVar
 
-from mircaps_core.catalogue import CATALOGUE
+from mircaps_core.catalogue import CATALOGUE, SourceFacts
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
-from mircaps_core.folder.files import names_in
+from mircaps_core.folder.files import as_json, names_in, replace_file
 from mircaps_core.folder.store import Folder
-from mircaps_fetch.fetching.consent import Accept, require_consent
+from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.fetching.outcome import Outcome, State, holdings_of
 from mircaps_fetch.hosts import Client, NeedsUser
+from mircaps_fetch.hosts.disk import read_note
 from mircaps_fetch.intake.summary import Summary
-from mircaps_fetch.shelf import Downloads, Shelf
+
+Accept = bool | Callable[[SourceFacts], bool]
 
 Prepared = TypeVar("Prepared")
 
 _ON_DISK_AT_ONCE = 2
+
+
+def require_consent(root: Path, facts: SourceFacts, accept: Accept) -> None:
+    """Show a restricted source's terms and record the answer, unless these very terms were accepted before."""
+    path = root / "consent.json"
+    record = read_note(path)
+    earlier = record.get(facts.name)
+    if not facts.needs_consent or (isinstance(earlier, dict) and earlier.get("terms") == facts.terms):
+        return
+    terms = textwrap.fill(
+        facts.terms, 100, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    print(f"Terms of {facts.title} ({facts.homepage}):\n{terms}", file=sys.stderr, flush=True)
+    if not (accept(facts) if callable(accept) else accept):
+        raise NeedsUser("Its terms were not accepted. Read them above, and add --accept-license if you agree.")
+    record[facts.name] = {
+        "terms": facts.terms,
+        "homepage": facts.homepage,
+        "accepted": datetime.now(UTC).isoformat(timespec="seconds"),
+        "by": "prompt" if callable(accept) else "--accept-license",
+    }
+    replace_file(path, [as_json(record)])
 
 
 @dataclass
@@ -45,12 +73,12 @@ class Driver:
 
     def side_by_side(
         self,
-        shelves: Mapping[str, Shelf],
+        caches: Mapping[str, DownloadCache],
         prepare: Callable[[Client, str], Prepared],
-        take_in: Callable[[str, Prepared], tuple[Summary, str]],
+        ingest: Callable[[str, Prepared], tuple[Summary, str]],
         on_disk: Collection[str] = (),
     ) -> None:
-        """Take each source in as soon as it is ready. `take_in` also says what it still lacks, or "".
+        """Ingest each source as soon as it is ready. `ingest` also says what it still lacks, or "".
 
         Those `on_disk` have no download to wait for, so they take turns: all 13, prepared, would fill over a gigabyte.
         """
@@ -72,7 +100,7 @@ class Driver:
             try:
                 if isinstance(prepared, Exception):
                     raise prepared
-                summary, lacking = take_in(name, prepared)
+                summary, lacking = ingest(name, prepared)
             except Exception as error:  # a fault in one source must not cost the other twelve their night
                 self.end(name, "needs you" if isinstance(error, NeedsUser) else "failed", _problem(error))
             else:
@@ -80,13 +108,13 @@ class Driver:
                 summary = replace(summary, notes=[note for note in summary.notes if " config: " not in note])
                 self.end(name, "incomplete" if lacking else "fetched", lacking, summary)
             finally:
-                shelves[name].close()
+                caches[name].close()
                 if name in on_disk:
                     turns.release()
             return True
 
         try:
-            self.downloads.client.map(work, list(shelves), workers=len(shelves), meanwhile=take_next)
+            self.downloads.client.map(work, list(caches), workers=len(caches), meanwhile=take_next)
             while take_next():
                 pass
         finally:

@@ -29,7 +29,7 @@ class Outcome:
     holdings: Holdings
     # What is missing and what to do about it, or "".
     problem: str = ""
-    # Only where the source was taken in by this call.
+    # Only where the source was ingested by this call.
     summary: Summary | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Everything of one source that needs the network: after `prepare`, all that it takes in is on disk."""
+"""Everything of one source that needs the network: after `prepare`, all that is ingested is on disk."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions
+from mircaps_fetch.download_cache import DownloadCache, Downloads, is_archive, opened_up
 from mircaps_fetch.fetching.choosing import choose_images
-from mircaps_fetch.fetching.request import Request
+from mircaps_fetch.fetching.request import FetchRequest
 from mircaps_fetch.hosts import NeedsUser, verify_file
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.labels.model import Labelled
 from mircaps_fetch.labels.pairing import images_in
-from mircaps_fetch.release import Part, Release
+from mircaps_fetch.release import PaperRelease, ReleasePart
 from mircaps_fetch.release.faults import correct_labels
-from mircaps_fetch.shelf import Downloads, Shelf, is_archive, opened_up
 from mircaps_fetch.sources.declaration import Route, Source, fits
 from mircaps_fetch.sources.reading import unexpected_layout
 from mircaps_fetch.space import NoRoom
@@ -36,40 +36,42 @@ class Prepared:
     labelled: Labelled
     captions: Sequence[Captions]
     # None for a source that the paper lacks.
-    part: Part | None
-    pictures_from: str
+    part: ReleasePart | None
+    images_from: str
     # Why the source does not count as whole, or "".
     lacking: str
     licences_lacking: bool
 
 
 class Preparer:
-    def __init__(self, source: Source, request: Request, downloads: Downloads, shelf: Shelf | None = None) -> None:
+    def __init__(
+        self, source: Source, request: FetchRequest, downloads: Downloads, cache: DownloadCache | None = None
+    ) -> None:
         self.source, self.request, self._downloads = source, request, downloads
         self.report = Report()
-        self.shelf = shelf or Shelf(downloads, source.name, self.report)
+        self.cache = cache or DownloadCache(downloads, source.name, self.report)
 
-    def prepare(self, release: Release, release_read: Callable[[], None]) -> Prepared:
+    def prepare(self, release: PaperRelease, release_read: Callable[[], None]) -> Prepared:
         """`release_read` is called when the release's host is free for the next source."""
         source, report = self.source, self.report
         given = self._given_files()
         if source.name not in IN_PAPER:
             release_read()
-            pictures_from, (whole, _) = self._from_owner(given, self._bring)
-            return Prepared(self._spec(whole, self._class_map(whole), ()), whole, (), None, pictures_from, "", False)
+            images_from, (whole, _) = self._from_owner(given, self._bring)
+            return Prepared(self._spec(whole, self._class_map(whole), ()), whole, (), None, images_from, "", False)
         # COCO's annotations may be given only for the licences in them.
         upstream = self.request.upstream or bool(images_in(given) or (given and not source.credits))
-        part = release.part(source, self.shelf, self.request.join, report, images=not upstream)
+        part = release.part(source, self.cache, self.request.join, report, images=not upstream)
         labelled, licences_lacking = None if upstream else part.own_images(), False
         if labelled:
-            pictures_from, class_map = "release", {name: name for name in labelled.classes}
+            images_from, class_map = "release", {name: name for name in labelled.classes}
             unknown = self._choose_and_bring(labelled, part, rebuilt=False)
             release_read()
             licences_lacking = not self._add_credits(labelled, given)
         else:
             release_read()
             choose = partial(self._choose_and_bring, part=part, rebuilt=True)
-            pictures_from, (labelled, unknown) = self._from_owner(given, choose)
+            images_from, (labelled, unknown) = self._from_owner(given, choose)
             class_map = self._class_map(labelled)
         spec = self._spec(labelled, class_map, part.metadata)
         lacking = ""
@@ -78,8 +80,8 @@ class Preparer:
                 f"{unknown:,} of the {len(part.names):,} images that the release names were not found. "
                 "If an archive of the source is lacking, give all of them with --archive FILE."
             )
-        captions = part.captions(labelled, rebuilt=pictures_from != "release")
-        return Prepared(spec, labelled, captions, part, pictures_from, lacking, licences_lacking)
+        captions = part.captions(labelled, rebuilt=images_from != "release")
+        return Prepared(spec, labelled, captions, part, images_from, lacking, licences_lacking)
 
     def from_owner(self, choose: Choose) -> Labelled:
         """The source's own images and labels, from the user's files or its hosts, with no release."""
@@ -116,8 +118,8 @@ class Preparer:
             checksum = self.source.checksum_of(path.name)
             if checksum and path.is_file() and not self._downloads.skip_checksum:
                 verify_file(self._downloads.client, path, checksum)
-            members += self.shelf.on_disk(path, path.name.partition(".")[0] if several else "")
-        return members if images_in(members) else opened_up(self.shelf, members)
+            members += self.cache.on_disk(path, path.name.partition(".")[0] if several else "")
+        return members if images_in(members) else opened_up(self.cache, members)
 
     def _from_owner(self, given: list[Member], choose: Choose) -> tuple[str, tuple[Labelled, int]]:
         if given:
@@ -139,9 +141,9 @@ class Preparer:
 
     def _on_route(self, route: Route) -> list[Member]:
         listed = self._downloads.client.map(lambda client, host: host.files(client), route.hosts, workers=4)
-        files = self.shelf.on_host(file for files in listed for file in files)
-        members = opened_up(self.shelf, files, in_part=route.in_part)
-        return members if images_in(members) else opened_up(self.shelf, members)
+        files = self.cache.on_host(file for files in listed for file in files)
+        members = opened_up(self.cache, files, in_part=route.in_part)
+        return members if images_in(members) else opened_up(self.cache, members)
 
     def _rebuild(self, members: list[Member], choose: Choose) -> tuple[Labelled, int]:
         """Read the source's own labels. Returns them, and how many of the release's images they lack."""
@@ -149,13 +151,13 @@ class Preparer:
         if not (images := images_in(members)):
             raise unexpected_layout("images", members)
         labels = [member for member in members if fits(member.name, source.label_files)]
-        self.shelf.bring(labels)
+        self.cache.bring(labels)
         labelled = source.read(sorted([*images, *labels], key=lambda member: member.path), report)
         if strangers := [name for name in labelled.classes if source.category_of(name) is None]:
             raise MircapsError(
                 f"Its labels have the classes {', '.join(strangers[:12])}, which are not among the expected "
                 f"{', '.join(source.classes)}. Nothing was guessed. Check that these are the source's own files; to "
-                "take them in under a mapping of yours, use `mircaps add --map`."
+                "add them under a mapping of yours, use `mircaps add --map`."
             )
         rows = [(image.member.path, image.boxes) for image in labelled.images if image.boxes]
         if source.box_counts:
@@ -165,14 +167,14 @@ class Preparer:
         self.report.merge(report)
         return labelled, unknown
 
-    def _choose_and_bring(self, labelled: Labelled, part: Part, *, rebuilt: bool) -> int:
+    def _choose_and_bring(self, labelled: Labelled, part: ReleasePart, *, rebuilt: bool) -> int:
         unknown = choose_images(self.source, labelled.images, part.names, self.report, rebuilt=rebuilt)
         self._bring(labelled)
         return unknown
 
     def _bring(self, labelled: Labelled) -> int:
         """A `Choose` that wants every image."""
-        self.shelf.bring(image.member for image in labelled.images if not image.dropped)
+        self.cache.bring(image.member for image in labelled.images if not image.dropped)
         return 0
 
     def _add_credits(self, labelled: Labelled, given: list[Member]) -> bool:
@@ -188,9 +190,9 @@ class Preparer:
             return False
         try:
             if not given:
-                files = self.shelf.on_host(credits.host.files(self._downloads.client))
-                given = opened_up(self.shelf, files, in_part=True)
-            self.shelf.bring(files := credits.files(given))
+                files = self.cache.on_host(credits.host.files(self._downloads.client))
+                given = opened_up(self.cache, files, in_part=True)
+            self.cache.bring(files := credits.files(given))
             known = credits.read(files)
         except NoRoom:
             raise

@@ -24,7 +24,7 @@ class Given(msgspec.Struct, frozen=True):
     stamp: str
 
 
-class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+class FetchRequest(msgspec.Struct, frozen=True, omit_defaults=True):
     """A default means that nothing was said."""
 
     release: Given | None = None
@@ -36,11 +36,11 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     def release_path(self) -> str | None:
         return self.release.path if self.release else None
 
-    def over(self, former: "Request") -> "Request":
+    def over(self, former: "FetchRequest") -> "FetchRequest":
         """This request, with what it leaves unsaid taken from an earlier one, as far as its files are still there."""
         release = former.release if former.release and os.path.exists(former.release.path) else None
         archives = former.archives if all(os.path.exists(each.path) for each in former.archives) else ()
-        return Request(
+        return FetchRequest(
             self.release or release,
             self.archives or archives,
             self.upstream or former.upstream or bool(former.archives and not archives),
@@ -51,16 +51,16 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
 class Fetched(msgspec.Struct):
     """Kept in the source's `facts`, under `fetch`."""
 
-    request: Request
+    request: FetchRequest
     # `release`, `archive`, or the page of the host.
-    pictures_from: str
+    images_from: str = msgspec.field(name="pictures_from")
     # False while many of the release's images are lacking.
     complete: bool
     # Whether nothing is left that another option, or another try, could join.
-    settled: bool
+    final: bool = msgspec.field(name="settled")
     by_order: int
 
-    def satisfies(self, request: Request, *, named: bool) -> bool:
+    def satisfies(self, request: FetchRequest, *, named: bool) -> bool:
         """Whether fetching again would change nothing.
 
         A source that was not `named` and joined fully is not redone for options that were meant for another.
@@ -72,9 +72,9 @@ class Fetched(msgspec.Struct):
             self.complete
             and request.release in (None, former.release)
             and request.archives in ((), former.archives)
-            and not (request.upstream and self.pictures_from == "release")
+            and not (request.upstream and self.images_from == "release")
             and (same_order or not self.by_order)
-            and (same_reading or (self.settled and not named))
+            and (same_reading or (self.final and not named))
         )
 
 

@@ -15,19 +15,18 @@ from mircaps_core.folder.store import Root, find_root
 from mircaps_core.progress import format_bytes
 from mircaps_fetch.captions.boxes import BBOX_FORMATS
 from mircaps_fetch.captions.names import REASONS, Miss
-from mircaps_fetch.fetching.consent import Accept
-from mircaps_fetch.fetching.driver import Driver
+from mircaps_fetch.download_cache import Downloads
+from mircaps_fetch.fetching.driver import Accept, Driver
 from mircaps_fetch.fetching.outcome import FetchIncomplete, FetchResult, Outcome
 from mircaps_fetch.fetching.preparing import Prepared, Preparer
-from mircaps_fetch.fetching.request import Fetched, Request, archives_by_source, fetched, given, source_names
+from mircaps_fetch.fetching.request import Fetched, FetchRequest, archives_by_source, fetched, given, source_names
 from mircaps_fetch.hosts import Client
 from mircaps_fetch.intake.pipeline import take_in
 from mircaps_fetch.intake.summary import Summary
-from mircaps_fetch.release import BoxOrder, JoinSettings, Release
-from mircaps_fetch.release.regions import Verdict
+from mircaps_fetch.release import BoxOrder, JoinSettings, PaperRelease
+from mircaps_fetch.release.regions import OrderVerdict
 from mircaps_fetch.restoring.run import Restoration
 from mircaps_fetch.restoring.version import is_published
-from mircaps_fetch.shelf import Downloads
 from mircaps_fetch.sources import SOURCES
 from mircaps_fetch.tables.headers import meanings_of
 
@@ -67,7 +66,7 @@ def fetch(
             `mircaps publish` made, as `hf://datasets/ORG/NAME@vX.Y.Z` or as a folder: its rows are then restored.
         upstream: Take images and labels from the sources' hosts even where the release has them.
         box_order: `upstream` also joins the region captions that only the order of the boxes can place, and marks
-            them. `certain`, the default, holds them aside.
+            them. `certain`, the default, leaves them unmatched.
         columns: Meaning to column name, for headers of the release that are not understood.
         index_from: 0 or 1, where the data does not show how the release counts boxes.
         index_per_category: The release's index counts only the boxes of the caption's category.
@@ -99,9 +98,11 @@ def fetch(
 
     with writing(root, create=True) as folder:
         offline = bool(copy and any(by_source.values()))
-        run = _Run(folder, Downloads(Client(), path / "downloads", skip_checksum, offline), keep_archives, on_outcome)
+        run = _PaperFetch(
+            folder, Downloads(Client(), path / "downloads", skip_checksum, offline), keep_archives, on_outcome
+        )
         for name in names:
-            request = Request(copy, by_source[name], upstream, join)
+            request = FetchRequest(copy, by_source[name], upstream, join)
             run.plan(name, request, accept_license, again=again, named=bool(asked))
         notes = run.fetch_planned()
         result = FetchResult({name: run.outcomes[name] for name in names}, notes)
@@ -122,11 +123,11 @@ def _check(join: JoinSettings) -> None:
 
 
 @dataclass
-class _Run(Driver):
+class _PaperFetch(Driver):
     _planned: dict[str, Preparer] = field(default_factory=dict)
-    _releases: dict[str | None, Release] = field(default_factory=dict)
+    _releases: dict[str | None, PaperRelease] = field(default_factory=dict)
 
-    def plan(self, name: str, request: Request, accept: Accept, *, again: bool, named: bool) -> None:
+    def plan(self, name: str, request: FetchRequest, accept: Accept, *, again: bool, named: bool) -> None:
         former = None if again else fetched(self.folder.manifest.sources.get(name))
         if former and former.satisfies(request, named=named):
             self.end(name, "already here")
@@ -134,7 +135,7 @@ class _Run(Driver):
             request = request.over(former.request) if former else request
             self._planned[name] = Preparer(SOURCES[name], request, self.downloads)
             if (location := request.release_path) not in self._releases:
-                self._releases[location] = Release(location, self.downloads)
+                self._releases[location] = PaperRelease(location, self.downloads)
 
     def fetch_planned(self) -> list[str]:
         planned = self._planned.values()
@@ -156,16 +157,16 @@ class _Run(Driver):
             finally:
                 read[preparer].set()
 
-        shelves = {name: each.shelf for name, each in self._planned.items()}
+        caches = {name: each.cache for name, each in self._planned.items()}
         on_disk = [
             each.source.name
             for each in planned
             if each.request.archives or (each in in_turn and each.request.release and not each.request.upstream)
         ]
-        self.side_by_side(shelves, prepare, self._take_in, on_disk)
+        self.side_by_side(caches, prepare, self._ingest, on_disk)
         sources = self.folder.manifest.sources
-        settled = [name for name, entry in sources.items() if (state := fetched(entry)) and state.settled]
-        done = set(settled) - {outcome.source for outcome in self.outcomes.values() if outcome.problem}
+        final = [name for name, entry in sources.items() if (state := fetched(entry)) and state.final]
+        done = set(final) - {outcome.source for outcome in self.outcomes.values() if outcome.problem}
         notes = [
             note for release in self._releases.values() for note in release.close(None if self.keep_archives else done)
         ]
@@ -173,26 +174,26 @@ class _Run(Driver):
         self.downloads.remove_empty_directories(waiting)
         return notes
 
-    def _take_in(self, name: str, prepared: Prepared) -> tuple[Summary, str]:
-        folder, preparer, shelf = self.folder, self._planned[name], self._planned[name].shelf
-        held, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.images
-        if prepared.lacking and sum(not image.dropped for image in arriving) < held:
-            raise MircapsError(f"{prepared.lacking} The {held:,} images that are here were left as they are.")
+    def _ingest(self, name: str, prepared: Prepared) -> tuple[Summary, str]:
+        folder, preparer, cache = self.folder, self._planned[name], self._planned[name].cache
+        existing, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.images
+        if prepared.lacking and sum(not image.dropped for image in arriving) < existing:
+            raise MircapsError(f"{prepared.lacking} The {existing:,} images that are here were left as they are.")
         summary = take_in(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
-        verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else Verdict()
+        verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else OrderVerdict()
         reasons = set(pc.unique(folder.table(name, "unmatched", ["reason"])["reason"]).to_pylist())
-        settled = reasons <= _FINAL_REASONS and not prepared.licences_lacking
-        state = Fetched(preparer.request, prepared.pictures_from, not prepared.lacking, settled, verdict.by_order)
+        final = reasons <= _FINAL_REASONS and not prepared.licences_lacking
+        state = Fetched(preparer.request, prepared.images_from, not prepared.lacking, final, verdict.by_order)
         facts = folder.source(name).facts
         facts["fetch"], facts["synthetic"] = msgspec.to_builtins(state), preparer.source.facts.synthetic
         folder.save_manifest()
         notes = [*verdict.notes, *summary.notes]
-        shelf.close()
-        if settled and not self.keep_archives:
-            shelf.discard()
-        elif not self.keep_archives and (size := shelf.fetched_bytes):
+        cache.close()
+        if final and not self.keep_archives:
+            cache.discard()
+        elif not self.keep_archives and (size := cache.fetched_bytes):
             notes.append(
-                f"Its downloads ({format_bytes(size)}) stay in {shelf.directory.parent} until it is fully joined, so "
+                f"Its downloads ({format_bytes(size)}) stay in {cache.directory.parent} until it is fully joined, so "
                 "that another option costs no new download. You may delete them."
             )
         return replace(summary, notes=notes), prepared.lacking

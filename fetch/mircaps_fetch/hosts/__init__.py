@@ -32,16 +32,13 @@ Ctrl-C stops them all at once. With threads of your own, call `client.stop()` on
 
 from mircaps_fetch.hosts.client import MIRROR_VARIABLE, Client
 from mircaps_fetch.hosts.downloader import discard, download, verify_file
-from mircaps_fetch.hosts.errors import NeedsUser, Stopped
-from mircaps_fetch.hosts.kinds.base import Host, Http, Manual
-from mircaps_fetch.hosts.kinds.drive import DriveFile, DriveFolder
-from mircaps_fetch.hosts.kinds.hub import Hub
-from mircaps_fetch.hosts.kinds.kaggle import Kaggle
-from mircaps_fetch.hosts.kinds.repositories import CALTECH_DATA, ZENODO, Figshare, Invenio, Mendeley
-from mircaps_fetch.hosts.kinds.roboflow import Roboflow
-from mircaps_fetch.hosts.link_check import Check, check
+from mircaps_fetch.hosts.drive import DriveFile, DriveFolder
+from mircaps_fetch.hosts.host import Check, Host, Http, Manual, check
+from mircaps_fetch.hosts.platforms import Hub, Kaggle, Roboflow
 from mircaps_fetch.hosts.remote_file import RemoteFile
 from mircaps_fetch.hosts.remote_zip import RemoteZip
+from mircaps_fetch.hosts.replies import NeedsUser, Stopped
+from mircaps_fetch.hosts.repositories import CALTECH_DATA, ZENODO, Figshare, Invenio, Mendeley
 
 __all__ = [
     "CALTECH_DATA",

@@ -20,10 +20,9 @@ import requests
 import urllib3
 
 from mircaps_core.errors import MircapsError
-from mircaps_fetch.hosts.errors import Stopped, Transient
 from mircaps_fetch.hosts.limits import MOST_CONNECTIONS, gate_of
 from mircaps_fetch.hosts.remote_file import Address
-from mircaps_fetch.hosts.replies import LONGEST_PAGE, Reply, connection_failure
+from mircaps_fetch.hosts.replies import LONGEST_PAGE, HostReply, Stopped, Transient, connection_failure
 
 MIRROR_VARIABLE = "MIRCAPS_MIRROR"
 USER_AGENT = f"mircaps/{version('mircaps')} (dataset downloader; +https://arxiv.org/abs/2606.21419)"
@@ -187,7 +186,7 @@ class Client:
         return [results[index] for index in range(len(items))]
 
     @contextmanager
-    def open(self, address: Address, headers: Mapping[str, str] | None = None) -> Iterator[Reply]:
+    def open(self, address: Address, headers: Mapping[str, str] | None = None) -> Iterator[HostReply]:
         """One try at a request, through its redirects. It holds one of the host's connections until closed."""
         hop = address
         for _ in range(_MOST_REDIRECTS):
@@ -197,7 +196,7 @@ class Client:
                     self.pause(wait, f"{hop.host} limits the rate of requests")
                 with self._send(hop, headers or {}) as response:
                     gate.learn(response.status_code, response.headers)
-                    reply = Reply(response, address, hop)
+                    reply = HostReply(response, address, hop)
                     next_hop = _next_hop(reply)
                     if next_hop is None:
                         yield reply
@@ -229,10 +228,10 @@ class Client:
         finally:
             _this_thread.sending = False
 
-    def get(self, address: Address, *statuses: int) -> tuple[Reply, bytes]:
+    def get(self, address: Address, *statuses: int) -> tuple[HostReply, bytes]:
         """A small reply, read whole, with retries. Its status is 200 or one of `statuses`."""
 
-        def attempt(client: Client) -> tuple[Reply, bytes]:
+        def attempt(client: Client) -> tuple[HostReply, bytes]:
             with client.open(address) as reply:
                 reply.require(200, *statuses)
                 body = reply.read(_LONGEST_LISTING)
@@ -256,7 +255,7 @@ class Client:
         return content
 
 
-def _next_hop(reply: Reply) -> Address | None:
+def _next_hop(reply: HostReply) -> Address | None:
     hop, link_in_page = reply.answered, reply.asked.link_in_page
     is_page = "html" in reply.headers.get("Content-Type", "") and "Content-Disposition" not in reply.headers
     if reply.response.is_redirect:

@@ -10,16 +10,16 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.progress import progress
 from mircaps_fetch.hosts.client import Client
 from mircaps_fetch.hosts.disk import (
+    PartFile,
     explain_disk_errors,
     path_inside,
     read_note,
     with_ending,
     write_note,
 )
-from mircaps_fetch.hosts.errors import NeedsUser, RangeRefused
 from mircaps_fetch.hosts.link import Link
-from mircaps_fetch.hosts.part_file import PartFile
 from mircaps_fetch.hosts.remote_file import RemoteFile
+from mircaps_fetch.hosts.replies import NeedsUser, RangeRefused
 
 _RECEIPT = ".receipt.json"
 _MISMATCH = ".mismatch"

@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 
 
 @dataclass(frozen=True)
-class Limits:
+class HostLimits:
     """At most `connections` at once and, where the host has such a rule, `requests` in any `seconds`."""
 
     connections: int
@@ -20,27 +20,27 @@ class Limits:
 
 # A key also covers its subdomains; the first match counts.
 _LIMITS = {
-    "zenodo.org": Limits(4, requests=60),
-    "data.caltech.edu": Limits(4, requests=60),
-    "api.figshare.com": Limits(1, requests=1, seconds=1),
-    "ndownloader.figshare.com": Limits(4, requests=60),
-    "huggingface.co": Limits(8, requests=500, seconds=300),
-    "google.com": Limits(4),
-    "ox.ac.uk": Limits(4),
-    "amazonaws.com": Limits(32),
-    "images.cocodataset.org": Limits(32),
-    "storage.googleapis.com": Limits(16),
+    "zenodo.org": HostLimits(4, requests=60),
+    "data.caltech.edu": HostLimits(4, requests=60),
+    "api.figshare.com": HostLimits(1, requests=1, seconds=1),
+    "ndownloader.figshare.com": HostLimits(4, requests=60),
+    "huggingface.co": HostLimits(8, requests=500, seconds=300),
+    "google.com": HostLimits(4),
+    "ox.ac.uk": HostLimits(4),
+    "amazonaws.com": HostLimits(32),
+    "images.cocodataset.org": HostLimits(32),
+    "storage.googleapis.com": HostLimits(16),
 }
-_OTHER_HOSTS = Limits(8)
+_OTHER_HOSTS = HostLimits(8)
 MOST_CONNECTIONS = max(limits.connections for limits in _LIMITS.values())
 
 
-def limits_of(host: str) -> Limits:
+def limits_of(host: str) -> HostLimits:
     return next((limits for name, limits in _LIMITS.items() if f".{host}".endswith(f".{name}")), _OTHER_HOSTS)
 
 
 class Gate:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: HostLimits) -> None:
         self.connections = threading.Semaphore(limits.connections)
         self._limits = limits
         self._lock = threading.Lock()

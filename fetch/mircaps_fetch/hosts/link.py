@@ -8,10 +8,9 @@ from itertools import chain
 
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.hosts.client import Client
-from mircaps_fetch.hosts.errors import RangeRefused, Transient
 from mircaps_fetch.hosts.limits import limits_of
 from mircaps_fetch.hosts.remote_file import Address
-from mircaps_fetch.hosts.replies import Reply, take
+from mircaps_fetch.hosts.replies import HostReply, RangeRefused, Transient, take
 
 # Enough to tell a web page from a file. HEAD would not do: a link signed for GET refuses it.
 _PROBE_BYTES = 512
@@ -101,7 +100,7 @@ class Link:
                 client.raise_if_stopped()
                 yield chunk
 
-    def _require_range(self, reply: Reply, start: int) -> None:
+    def _require_range(self, reply: HostReply, start: int) -> None:
         reply.require(200, 206, 416)
         if reply.status == 200:
             _file_start(reply, self.name)
@@ -113,35 +112,35 @@ class Link:
             )
 
 
-def _file_start(reply: Reply, name: str) -> tuple[bytes, Iterator[bytes]]:
+def _file_start(reply: HostReply, name: str) -> tuple[bytes, Iterator[bytes]]:
     chunks = reply.chunks(decode=reply.status == 200 and _is_packed(reply, name))
     start = take(chunks, _PROBE_BYTES + (reply.status == 206))  # One more drains a probe, and frees its connection.
     reply.refuse_page(name, start, chunks)
     return start, chunks
 
 
-def _is_packed(reply: Reply, name: str) -> bool:
+def _is_packed(reply: HostReply, name: str) -> bool:
     """Whether the host compressed the file on the way. Some label a stored .tar.gz so, and that must stay as it is."""
     return reply.headers.get("Content-Encoding", "identity") != "identity" and not name.endswith("gz")
 
 
-def _content_range(reply: Reply) -> tuple[int, int] | None:
+def _content_range(reply: HostReply) -> tuple[int, int] | None:
     """The first byte sent and the size of the whole file."""
     found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
     return (int(found[1]), int(found[2])) if found and reply.status == 206 else None
 
 
-def _length(reply: Reply, name: str) -> int | None:
+def _length(reply: HostReply, name: str) -> int | None:
     length = reply.headers.get("Content-Length", "")
     return int(length) if reply.status == 200 and length.isdecimal() and not _is_packed(reply, name) else None
 
 
-def _validator(reply: Reply) -> str | None:
+def _validator(reply: HostReply) -> str | None:
     etag = reply.headers.get("ETag")
     return etag if etag and not etag.startswith("W/") else reply.headers.get("Last-Modified")
 
 
-def _google_md5(reply: Reply) -> str | None:
+def _google_md5(reply: HostReply) -> str | None:
     # An ETag is never taken for a hash: on S3 it is none for uploads in parts, nor for some encrypted ones.
     found = re.search(r"md5=([A-Za-z0-9+/]{22}==)", reply.headers.get("x-goog-hash", ""))
     return f"md5:{base64.b64decode(found[1]).hex()}" if found else None

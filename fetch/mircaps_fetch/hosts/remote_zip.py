@@ -1,4 +1,7 @@
-"""Some members of a remote zip, without the rest."""
+"""Some members of a remote zip, without the rest.
+
+Not `remotezip`, which makes a request for each member: at Zenodo's 60 a minute, one source would take hours.
+"""
 
 import io
 import lzma
@@ -6,20 +9,20 @@ import shutil
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+from zipfile import ZipInfo
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import Advance, progress
 from mircaps_fetch.hosts.client import Client
-from mircaps_fetch.hosts.disk import explain_disk_errors, path_inside, with_ending
+from mircaps_fetch.hosts.disk import PartFile, explain_disk_errors, path_inside, with_ending
 from mircaps_fetch.hosts.downloader import download, probe
-from mircaps_fetch.hosts.part_file import PartFile
 from mircaps_fetch.hosts.remote_file import RemoteFile
-from mircaps_fetch.hosts.zip_plan import Member, plan_requests
 from mircaps_fetch.space import require_space
 
 Read = Callable[[Client, int, int], Generator[bytes, None, None]]
@@ -38,6 +41,39 @@ _MOST_RATIONED_REQUESTS, _RATIONED_GAPS = 120, 20
 # A member gets parallel ranges and a `.part` file of its own above the second size, and above the first if it alone
 # is more than one connection's share.
 _LARGE_MEMBER, _HUGE_MEMBER = 8 << 20, 64 << 20
+
+
+class ZipEntry(NamedTuple):
+    """A member's bytes in the archive, from its local header up to the next member."""
+
+    start: int
+    end: int
+    info: ZipInfo
+
+
+def plan_requests(
+    members: Sequence[ZipEntry], *, spare: int, widest_gap: int, largest: int, most_gaps: int | None = None
+) -> list[list[ZipEntry]]:
+    """Group members, given in archive order, into runs of at most `largest` bytes (or of one larger member).
+
+    Unwanted bytes between members are fetched too where that saves a request: the narrowest gaps first,
+    and `spare` bytes at most in all, or as many as it takes to leave only `most_gaps`.
+    """
+    gaps = sorted((after.start - before.end, after.start) for before, after in pairwise(members))
+    bridged: set[int] = set()
+    for gap, start in gaps:
+        too_many = most_gaps is not None and len(gaps) - len(bridged) > most_gaps
+        if gap > min(max(spare, 0), widest_gap) and not too_many:
+            break
+        spare -= gap
+        bridged.add(start)
+    runs: list[list[ZipEntry]] = []
+    for member in members:
+        if member.start in bridged and member.end - runs[-1][0].start <= largest:
+            runs[-1].append(member)
+        else:
+            runs.append([member])
+    return runs
 
 
 class RemoteZip:
@@ -119,14 +155,14 @@ class RemoteZip:
         """On a disk that ignores letter case, `A.jpg` would silently stand in for `a.jpg`."""
         seen: dict[str, Path] = {}
         for path in paths:
-            duplicate = seen.setdefault(str(path).lower(), path)
-            if duplicate is not path and duplicate.samefile(path):
+            namesake = seen.setdefault(str(path).lower(), path)
+            if namesake is not path and namesake.samefile(path):
                 raise MircapsError(
                     f"Two members of {self._name} become the one file {path} on this disk. If their names differ "
                     "only in letter case, choose a disk that tells them apart with --root."
                 )
 
-    def _extract_small(self, members: list[Member], paths: dict[int, Path], advance: Advance) -> None:
+    def _extract_small(self, members: list[ZipEntry], paths: dict[int, Path], advance: Advance) -> None:
         link, total = self._link, _packed_bytes(members)
         allowed = int(_MOST_BYTES_PER_WANTED_BYTE * sum(member.info.compress_size for member in members))
         spare = allowed - total - self._directory_bytes - 1024
@@ -140,7 +176,7 @@ class RemoteZip:
             largest = link.request_size(members[-1].end - members[0].start)
             runs = plan_requests(members, spare=0, widest_gap=0, largest=largest, most_gaps=_RATIONED_GAPS)
 
-        def extract_run(client: Client, run: list[Member]) -> None:
+        def extract_run(client: Client, run: list[ZipEntry]) -> None:
             with closing(self._read(client, run[0].start, run[-1].end)) as chunks:
                 stream = _Stream(chunks, run[0].start)
                 for member in run:
@@ -151,7 +187,7 @@ class RemoteZip:
 
         self._client.map(extract_run, runs, workers=link.connections if link else 2)
 
-    def _extract_large(self, member: Member, path: Path, advance: Advance) -> None:
+    def _extract_large(self, member: ZipEntry, path: Path, advance: Advance) -> None:
         assert self._link
         size = member.end - member.start
         part = PartFile(path, size, f"{self._link.validator} {member.start} {member.info.CRC}")
@@ -165,7 +201,7 @@ class RemoteZip:
             raise
         part.remove()
 
-    def _save(self, member: Member, stream: "_Stream", path: Path) -> None:
+    def _save(self, member: ZipEntry, stream: "_Stream", path: Path) -> None:
         draft = with_ending(path, ".unpacking")
         try:
             with draft.open("wb") as file:
@@ -175,7 +211,7 @@ class RemoteZip:
             raise
         draft.replace(path)
 
-    def _unpack(self, member: Member, stream: "_Stream", out: IO[bytes]) -> None:
+    def _unpack(self, member: ZipEntry, stream: "_Stream", out: IO[bytes]) -> None:
         info = member.info
         try:
             if info.flag_bits & 1:
@@ -202,13 +238,13 @@ class RemoteZip:
                 "again to fetch what is missing; if this repeats, the archive itself is damaged."
             ) from None
 
-    def _member(self, name: str) -> Member:
+    def _member(self, name: str) -> ZipEntry:
         if name not in self._members:
             examples = ", ".join(map(repr, list(self._members)[:3]))
             raise MircapsError(f"{self._name} has no {name!r}. Its {len(self._members):,} files begin with {examples}.")
         return self._members[name]
 
-    def _is_there(self, member: Member, path: Path) -> bool:
+    def _is_there(self, member: ZipEntry, path: Path) -> bool:
         if not path.is_file() or path.stat().st_size != member.info.file_size:
             return False
         crc = 0
@@ -216,7 +252,7 @@ class RemoteZip:
             crc = zlib.crc32(block, crc)
         return crc == member.info.CRC
 
-    def _read_directory(self, size: int, client: Client) -> tuple[dict[str, Member], int]:
+    def _read_directory(self, size: int, client: Client) -> tuple[dict[str, ZipEntry], int]:
         source: Any = _Seekable(lambda start, end: b"".join(self._read(client, start, end)), size)
         try:
             with zipfile.ZipFile(source) as archive:
@@ -226,12 +262,12 @@ class RemoteZip:
                 raise zipfile.BadZipFile("its members overlap")
         except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
             raise MircapsError(f"{self._name} cannot be read as a zip ({error}). Please report this.") from None
-        members = (Member(info.header_offset, end, info) for info, end in zip(infos, starts[1:], strict=True))
+        members = (ZipEntry(info.header_offset, end, info) for info, end in zip(infos, starts[1:], strict=True))
         files = {member.info.filename: member for member in members if not member.info.filename.endswith(("/", "\\"))}
         return files, source.bytes_read
 
 
-def _packed_bytes(members: list[Member]) -> int:
+def _packed_bytes(members: list[ZipEntry]) -> int:
     return sum(member.end - member.start for member in members)
 
 
@@ -247,15 +283,15 @@ class _Stream:
     """Chunks as a file that is read forwards. `position` counts from the start of the archive."""
 
     def __init__(self, chunks: Generator[bytes, None, None], position: int) -> None:
-        self._chunks, self._position, self._held = chunks, position, memoryview(b"")
+        self._chunks, self._position, self._buffer = chunks, position, memoryview(b"")
 
     def read(self, count: int) -> bytes:
         pieces = []
         while count:
-            self._held = self._held or memoryview(next(self._chunks, b""))
-            if not self._held:
+            self._buffer = self._buffer or memoryview(next(self._chunks, b""))
+            if not self._buffer:
                 raise EOFError("it ends too soon")
-            piece, self._held = self._held[:count], self._held[count:]
+            piece, self._buffer = self._buffer[:count], self._buffer[count:]
             pieces.append(piece)
             count -= len(piece)
             self._position += len(piece)

@@ -1,4 +1,4 @@
-"""What a reply means when it is not what was asked for."""
+"""Failures, and what a reply means when it is not what was asked for."""
 
 import html
 import json
@@ -10,7 +10,6 @@ import requests
 import urllib3
 
 from mircaps_core.errors import MircapsError
-from mircaps_fetch.hosts.errors import NeedsUser, Transient
 from mircaps_fetch.hosts.limits import asked_wait
 from mircaps_fetch.hosts.remote_file import Address, fit_to_show
 
@@ -20,8 +19,28 @@ _PAGE_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype\s+html|html|head|bo
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz")
 
 
+class NeedsUser(MircapsError):
+    """Nothing is broken, but the user must act: give a key, accept terms or use a browser."""
+
+
+class Stopped(BaseException):
+    """The work was told to stop. As with Ctrl-C, no handler of failures takes it for one."""
+
+
+class RangeRefused(MircapsError):
+    """A byte range was not served: the file changed, or the host stopped honouring ranges."""
+
+
+class Transient(Exception):
+    """A failure worth another try. `wait` is the pause in seconds that the host asked for."""
+
+    def __init__(self, reason: str, wait: float | None = None) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
 @dataclass
-class Reply:
+class HostReply:
     """An open reply. `asked` is the request as made, and `answered` is where its redirects ended."""
 
     response: requests.Response

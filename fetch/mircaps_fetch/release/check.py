@@ -8,13 +8,12 @@ from typing import Literal
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import format_bytes
 from mircaps_core.report import Report
+from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.hosts import Client, Invenio
 from mircaps_fetch.hosts.remote_file import fit_to_show
-from mircaps_fetch.release.finding import Finder
-from mircaps_fetch.release.layout import SourceFiles
+from mircaps_fetch.release.finding import Finder, ReleaseFiles
 from mircaps_fetch.release.paper import read_release_file
-from mircaps_fetch.release.settings import JoinSettings
-from mircaps_fetch.shelf import Downloads, Shelf
+from mircaps_fetch.release.regions import JoinSettings
 from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member, file_member
 
@@ -35,11 +34,11 @@ class ReleaseLayout(Invenio):
     def test(self, client: Client) -> str:
         with tempfile.TemporaryDirectory() as scratch:
             downloads = Downloads(client, Path(scratch, "downloads"), listing_only=True)
-            finder, shelf = Finder(None, downloads), Shelf(downloads, "check", Report())
+            finder, cache = Finder(None, downloads), DownloadCache(downloads, "check", Report())
 
-            def find(_: Client, source: Source) -> SourceFiles | MircapsError:
+            def find(_: Client, source: Source) -> ReleaseFiles | MircapsError:
                 try:
-                    return finder.find(source.facts, shelf, images=False)
+                    return finder.find(source.facts, cache, images=False)
                 except MircapsError as error:
                     return error
 
@@ -47,11 +46,11 @@ class ReleaseLayout(Invenio):
             if not finder.top and isinstance(results[0], MircapsError):
                 raise results[0]
             self.findings.extend(f"file {file.path} ({format_bytes(file.size)})" for file in finder.top[:_FILES_SHOWN])
-            found = [result for result in results if isinstance(result, SourceFiles)]
+            found = [result for result in results if isinstance(result, ReleaseFiles)]
             for source, result in zip(self.sources, results, strict=True):
                 self.findings.append(f"{source.name}: {_describe(result, scratch)}")
             understood = [
-                self._read_header(shelf, member, level, Path(scratch))
+                self._read_header(cache, member, level, Path(scratch))
                 for files in found[:_SOURCES_WITH_HEADERS_READ]
                 for member, level in zip((files.captions, files.region_captions), _LEVELS, strict=True)
                 if member
@@ -61,8 +60,10 @@ class ReleaseLayout(Invenio):
             raise MircapsError(f"{outcome}, and {sum(understood)} of {len(understood)} headers were understood")
         return outcome
 
-    def _read_header(self, shelf: Shelf, member: Member, level: Literal["image", "region"], scratch: Path) -> bool:
-        start = shelf.start_of(member, _START_BYTES)
+    def _read_header(
+        self, cache: DownloadCache, member: Member, level: Literal["image", "region"], scratch: Path
+    ) -> bool:
+        start = cache.start_of(member, _START_BYTES)
         (scratch / member.name).write_bytes(start.rpartition(b"\n")[0] if len(start) == _START_BYTES else start)
         lines = " / ".join(fit_to_show(line) for line in start.decode(errors="replace").splitlines()[:2])
         self.findings.append(f"{member.name} starts: {lines}")
@@ -75,7 +76,7 @@ class ReleaseLayout(Invenio):
         return True
 
 
-def _describe(result: SourceFiles | MircapsError, scratch: str) -> str:
+def _describe(result: ReleaseFiles | MircapsError, scratch: str) -> str:
     if isinstance(result, MircapsError):
         return " ".join(str(result).replace(scratch, "").split())
     tables = [member.name for member in (result.captions, result.region_captions, *result.metadata) if member]

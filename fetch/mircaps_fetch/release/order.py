@@ -1,18 +1,31 @@
-"""How well a region file's indexes fit the source's own order of boxes. This is evidence, never proof."""
+"""How well a region file's indexes fit the source's own order of boxes, and a page of crops to judge it by.
 
+This is evidence, never proof.
+"""
+
+import base64
+from collections.abc import Sequence
 from dataclasses import dataclass
+from html import escape
 from typing import NamedTuple
 
 import numpy as np
 
 from mircaps_core.columns import Indices, Mask
+from mircaps_core.images.reading import BadImage, decode, encode_crop
 from mircaps_fetch.captions.boxes import Counting, rows_by_index
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.release.boxes import References, RowList, misfits, of_kept_classes
+from mircaps_fetch.tree import Member, Unreadable
 
 # A reading with at most this many times the best one's misfits is not ruled out.
 _NEAR_TIE = 1.1
+
+_STYLE = (
+    "body{font:16px/1.4 system-ui;max-width:60em;margin:2em auto;padding:0 1em}td,th{padding:.3em .8em;text-align:left}"
+    "img{height:180px;width:240px;object-fit:contain;background:#eee}"
+)
 
 
 class Reading(NamedTuple):
@@ -92,3 +105,41 @@ def weigh_order(rows: LabelRows, crowds: Mask, boxes: References, counting: Coun
 def _reading(words: str, found: Indices) -> Reading:
     agreeing = int(np.count_nonzero(found >= 0))
     return Reading(words, agreeing + int(np.count_nonzero(found == Miss.OTHER_CATEGORY)), agreeing)
+
+
+class CaptionedCrop(NamedTuple):
+    image: Member
+    # Left, top, right, bottom.
+    window: Sequence[int]
+    number: int
+    category: str
+    captions: Sequence[str]
+
+
+def order_page(source: str, evidence: OrderEvidence, samples: Sequence[CaptionedCrop]) -> str:
+    readings = "".join(
+        f"<tr><td>{escape(reading.words)}<td>{reading.in_range:,}"
+        f"<td>{f'{reading.agreeing:,}' if evidence.has_categories else 'not stated'}"
+        for reading in evidence.readings
+    )
+    return (
+        f'<!doctype html><meta charset="utf-8"><title>{source}: box order</title><style>{_STYLE}</style>'
+        f"<h1>{source}: do these captions describe these crops?</h1>"
+        "<p>Each crop is one of several boxes in its image, paired with captions by upstream order. If colours, "
+        f"clothes and poses match throughout, run <code>mircaps fetch {source} --box-order upstream</code>."
+        f"<table>{''.join(map(_row, samples))}</table>"
+        f"<h2>Ways to count</h2><p>{escape(str(evidence))}"
+        f"<table><tr><th>Counting<th>Indexes that find a box<th>With the stated category{readings}</table>\n"
+    )
+
+
+def _row(sample: CaptionedCrop) -> str:
+    left, top, right, bottom = sample.window
+    try:
+        crop = encode_crop(decode(sample.image.read())[top:bottom, left:right])
+    except (BadImage, Unreadable):
+        return ""
+    title = escape(f"{sample.image.name}, index {sample.number}: {sample.category}")
+    captions = "".join(f"<li>{escape(caption)}" for caption in sample.captions)
+    source = f"data:image/jpeg;base64,{base64.b64encode(crop).decode()}"
+    return f'<tr><td><img alt="{title}" src="{source}"><td><b>{title}</b><ul>{captions}</ul>'

@@ -15,45 +15,45 @@ from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions, Joined, find_images
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
 from mircaps_fetch.captions.targets import Targets
+from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.labels import yolo
 from mircaps_fetch.labels.model import CROWD, Box, Labelled
 from mircaps_fetch.labels.paper import UNIFIED_NAMES
 from mircaps_fetch.release import faults
-from mircaps_fetch.release.finding import Finder
-from mircaps_fetch.release.layout import SourceFiles, paper_name
-from mircaps_fetch.release.regions import RegionCaptions, Verdict
-from mircaps_fetch.release.settings import JoinSettings
-from mircaps_fetch.shelf import Downloads, Shelf
+from mircaps_fetch.release.finding import Finder, ReleaseFiles, paper_name
+from mircaps_fetch.release.regions import JoinSettings, OrderVerdict, RegionCaptions
 from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member
 
 ORIGIN = f"zenodo:{RELEASE_RECORD}"
 
 
-class Release:
+class PaperRelease:
     """At a path, or by default on Zenodo. Nothing is read until a part is asked for."""
 
     def __init__(self, location: str | None, downloads: Downloads) -> None:
         self._finder = Finder(Path(location) if location else None, downloads)
 
-    def part(self, source: Source, shelf: Shelf, settings: JoinSettings, report: Report, *, images: bool) -> "Part":
-        """Fetch the source's captions onto its shelf. `pictures`: the release's own are wanted too. Thread-safe."""
-        files = self._finder.find(source.facts, shelf, images=images)
-        shelf.bring(filter(None, (files.captions, files.region_captions, *files.metadata)))
-        part = Part(source, files, settings, report)
+    def part(
+        self, source: Source, cache: DownloadCache, settings: JoinSettings, report: Report, *, images: bool
+    ) -> "ReleasePart":
+        """Fetch the source's captions into its cache. `images`: the release's own are wanted too. Thread-safe."""
+        files = self._finder.find(source.facts, cache, images=images)
+        cache.bring(filter(None, (files.captions, files.region_captions, *files.metadata)))
+        part = ReleasePart(source, files, settings, report)
         # Together, because a zip may hold them in turns, and Zenodo counts requests.
-        shelf.bring([*files.labels, *(part.named_images() if images else ())])
+        cache.bring([*files.labels, *(part.named_images() if images else ())])
         return part
 
-    def close(self, settled: Collection[str] | None) -> list[str]:
-        """Delete the shared downloads if every source in them is `settled`; None keeps them. Returns notes."""
-        return self._finder.close(settled)
+    def close(self, final: Collection[str] | None) -> list[str]:
+        """Delete the shared downloads if every source in them is `final`; None keeps them. Returns notes."""
+        return self._finder.close(final)
 
 
-class Part:
+class ReleasePart:
     """One source's share. Both caption files are read at once, so that a bad header stops the download."""
 
-    def __init__(self, source: Source, files: SourceFiles, settings: JoinSettings, report: Report) -> None:
+    def __init__(self, source: Source, files: ReleaseFiles, settings: JoinSettings, report: Report) -> None:
         assert files.captions
         self._source, self._files, self._settings, self._report = source, files, settings, report
         self._captions = read_release_file(files.captions, "image", settings)
@@ -79,7 +79,7 @@ class Part:
         return [member for member in self._files.images if member.name in names]
 
     def own_images(self) -> Labelled | None:
-        """The release's images and boxes, or None where it lacks them. `Shelf.bring` makes the images readable."""
+        """The release's images and boxes, or None where it lacks them. The images may still be on their host."""
         files = self._files
         if not self._has_images:
             return None
@@ -104,9 +104,9 @@ class Part:
         # Regions first: their category column shows what the prompts of both were told.
         return [*filter(None, [self._regions]), _ImageCaptions(self._captions, self._regions, self._mistake)]
 
-    def verdict(self, reports: Path) -> Verdict:
+    def verdict(self, reports: Path) -> OrderVerdict:
         """After the join: what the user should know of it. Anything to look at is written to `reports`."""
-        return self._regions.verdict(reports) if self._regions else Verdict()
+        return self._regions.verdict(reports) if self._regions else OrderVerdict()
 
     def _release_labels(self) -> list[tuple[str, list[Box]]]:
         names = yolo.ClassNames(UNIFIED_NAMES)

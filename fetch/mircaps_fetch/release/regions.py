@@ -1,14 +1,15 @@
 """Joining the release's region captions, without assuming that our boxes are in the authors' order.
 
 A caption joins by coordinates, through the release's own label file, or when its box is the only one of its
-category. The rest are held aside, or with `--box-order upstream` joined by position and marked.
+category. The rest are left unmatched, or with `--box-order upstream` joined by position and marked.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,11 +26,11 @@ from mircaps_fetch.captions.targets import StatedCategories, Targets
 from mircaps_fetch.labels.model import Box
 from mircaps_fetch.release import faults
 from mircaps_fetch.release.boxes import References, misfits, references, release_rows, sole_boxes
-from mircaps_fetch.release.order import OrderEvidence, weigh_order
-from mircaps_fetch.release.order_page import Sample, order_page
-from mircaps_fetch.release.settings import JoinSettings
+from mircaps_fetch.release.order import CaptionedCrop, OrderEvidence, order_page, weigh_order
 from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member
+
+BoxOrder = Literal["certain", "upstream"]
 
 BY_ORDER_NOTE = "joined by upstream box order, which is not confirmed"
 
@@ -39,7 +40,17 @@ _SAMPLES = 12
 _SMALLEST_LEGIBLE_SIDE = 32
 
 
-class Verdict(NamedTuple):
+class JoinSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the user may say about the release's columns and keys. A default means that nothing was said."""
+
+    columns: dict[str, str] = {}
+    index_from: int | None = None
+    index_per_category: bool = False
+    bbox_format: str | None = None
+    box_order: BoxOrder | None = None
+
+
+class OrderVerdict(NamedTuple):
     # Captions whose fate depends on `box_order`.
     by_order: int = 0
     notes: Sequence[str] = ()
@@ -50,7 +61,7 @@ class RegionCaptions:
     source: Source
     rows: CaptionRows
     settings: JoinSettings
-    # Of the images being taken in: their files, and which of their label rows mark a crowd.
+    # Of the images being ingested: their files, and which of their label rows mark a crowd.
     members: Sequence[Member]
     crowds: Mask
     # The release's label files where the boxes are rebuilt (perhaps none); None where they are the boxes.
@@ -59,7 +70,7 @@ class RegionCaptions:
     mistake: faults.Mistake
 
     _evidence: OrderEvidence | None = None
-    _samples: list[Sample] = field(default_factory=list)
+    _samples: list[CaptionedCrop] = field(default_factory=list)
     _by_order: int = 0
     _placeable: int = 0
 
@@ -81,20 +92,20 @@ class RegionCaptions:
             index = whole_numbers(keys["index"]) if "index" in keys else np.full(len(own), -1)
             boxes = references(own, index, category)
             found = self._certain(targets, boxes, report)
-            if (held := found == Miss.ORDER_UNKNOWN).any():
-                placed = self._by_upstream_order(targets, boxes, held, known)
+            if (unplaced := found == Miss.ORDER_UNKNOWN).any():
+                placed = self._by_upstream_order(targets, boxes, unplaced, known)
                 if self.settings.box_order == "upstream":
-                    found[held] = placed[held]
-                    by_order[known] = (held & (placed >= 0))[boxes.of_record]
+                    found[unplaced] = placed[unplaced]
+                    by_order[known] = (unplaced & (placed >= 0))[boxes.of_record]
             label_rows[known] = found[boxes.of_record]
         return Joined(self.rows, images, label_rows, self._notes(targets, label_rows, by_order, report))
 
-    def verdict(self, reports: Path) -> Verdict:
+    def verdict(self, reports: Path) -> OrderVerdict:
         name, evidence = self.source.name, self._evidence
         page = reports / f"{name}-box-order.html"
         if evidence is None:
             page.unlink(missing_ok=True)
-            return Verdict()
+            return OrderVerdict()
         replace_file(page, [order_page(name, evidence, self._samples).encode()])
         if self.settings.box_order == "upstream":
             first = (
@@ -103,16 +114,16 @@ class RegionCaptions:
             )
         else:
             first = (
-                f"{self._by_order:,} region captions are held aside, because the authors' order of boxes is unknown. "
+                f"{self._by_order:,} region captions are unmatched, because the authors' order of boxes is unknown. "
                 f"`mircaps fetch {name} --box-order upstream` would join {self._placeable:,} of them, marked as such."
             )
         notes = [first, str(evidence), f"Judge it by the captioned crops in {page}"]
         if evidence.disputed:
             notes.append(
                 f"{evidence.disputed:,} indexes find different boxes by ways of counting that fit equally well, and "
-                "stay aside. --index-from and --index-per-category may settle them."
+                "stay unmatched. --index-from and --index-per-category may settle them."
             )
-        return Verdict(self._by_order, notes)
+        return OrderVerdict(self._by_order, notes)
 
     @property
     def _file(self) -> str:
@@ -171,15 +182,15 @@ class RegionCaptions:
             )
         return found
 
-    def _by_upstream_order(self, targets: Targets, boxes: References, held: Mask, known: Indices) -> Indices:
+    def _by_upstream_order(self, targets: Targets, boxes: References, unplaced: Mask, known: Indices) -> Indices:
         """Weigh the evidence, and keep a few captioned crops of it."""
         self._evidence = weigh_order(targets.rows, self.crowds, boxes, self._counting)
         placed, rows = self._evidence.found, targets.rows
         of_record = np.full(len(next(iter(self.rows.keys.values()))), -1)
         of_record[known] = boxes.of_record
         of_caption = of_record[self.rows.record]
-        usable = held & (placed >= 0) & np.append(rows.kept, False)[np.maximum(placed, -1)]
-        self._by_order = int(np.count_nonzero(np.append(held, False)[of_caption]))
+        usable = unplaced & (placed >= 0) & np.append(rows.kept, False)[np.maximum(placed, -1)]
+        self._by_order = int(np.count_nonzero(np.append(unplaced, False)[of_caption]))
         self._placeable = int(np.count_nonzero(np.append(usable, False)[of_caption]))
 
         shown = np.flatnonzero(usable)
@@ -188,7 +199,7 @@ class RegionCaptions:
         shown = np.sort(shown[first_of_each(boxes.images[shown])][:_SAMPLES])
         windows = crop_windows(rows.bbox[placed[shown]], targets.frames[boxes.images[shown]]).tolist()
         self._samples = [
-            Sample(
+            CaptionedCrop(
                 self.members[boxes.images[box]],
                 window,
                 int(boxes.index[box]),

@@ -13,16 +13,16 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_core.splits import without_roboflow_suffix
+from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.fetching.preparing import Preparer
-from mircaps_fetch.fetching.request import Request
+from mircaps_fetch.fetching.request import FetchRequest
 from mircaps_fetch.intake.frames import place_boxes
 from mircaps_fetch.intake.label_rows import boxes_table, unify_rows
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import images_in
-from mircaps_fetch.release import JoinSettings, Release
-from mircaps_fetch.shelf import Downloads, Shelf
+from mircaps_fetch.release import JoinSettings, PaperRelease
 from mircaps_fetch.sources import SOURCES
 
 # What intake appends to the stems of namesakes.
@@ -35,7 +35,7 @@ class Hosted:
 
     spec: SourceSpec
     staging: Staging
-    shelf: Shelf
+    cache: DownloadCache
     wanted: dict[str, tuple[str, str]]
     # Hashes of images that need no copy, though their boxes are wanted.
     in_place: set[str]
@@ -43,16 +43,16 @@ class Hosted:
     # The keys of the names under which an image with other bytes was offered.
     changed: set[str] = field(default_factory=set)
 
-    def look(self, request: Request, downloads: Downloads, authors: Release) -> None:
+    def look(self, request: FetchRequest, downloads: Downloads, authors: PaperRelease) -> None:
         """Stage the wanted images from the user's files; else from the source's host, then the authors' release."""
         source = SOURCES.get(self.spec.name) if self.spec.kind == "paper" else None
         if source is None:
-            files = [member for each in request.archives for member in self.shelf.on_disk(Path(each.path))]
+            files = [member for each in request.archives for member in self.cache.on_disk(Path(each.path))]
             self._take(Labelled("images", [LabelledImage(member) for member in images_in(files)]), {})
             return
         failure = None
         try:
-            preparer = Preparer(source, request, downloads, self.shelf)
+            preparer = Preparer(source, request, downloads, self.cache)
             labelled = preparer.from_owner(self._choose)
             self._take(labelled, {name: source.category_of(name) or "" for name in labelled.classes})
         except MircapsError as error:
@@ -60,7 +60,7 @@ class Hosted:
         # The publisher probably had the authors' copies, which need no browser and may differ from the owner's.
         if self.wanted and source.facts.released and not (request.archives or request.upstream):
             try:
-                copies = authors.part(source, self.shelf, JoinSettings(), Report(), images=True).own_images()
+                copies = authors.part(source, self.cache, JoinSettings(), Report(), images=True).own_images()
                 if copies:
                     self._choose(copies)
                     self._take(copies, {})
@@ -74,7 +74,7 @@ class Hosted:
         """Keep, and download, only the images that some wanted name may mean."""
         keys = {name_key(file_name) for _, file_name in self.wanted.values()}
         labelled.images = [image for image in labelled.images if not keys.isdisjoint(self._keys_of(image))]
-        self.shelf.bring(image.member for image in labelled.images if not image.dropped)
+        self.cache.bring(image.member for image in labelled.images if not image.dropped)
         return 0
 
     def _keys_of(self, image: LabelledImage) -> Sequence[str]:

@@ -14,20 +14,19 @@ from mircaps_core.folder.exclusions import adopt, is_excluded, unknown_entries
 from mircaps_core.folder.files import names_in
 from mircaps_core.folder.store import digest
 from mircaps_core.report import Report
-from mircaps_fetch.fetching.consent import Accept
-from mircaps_fetch.fetching.driver import Driver
+from mircaps_fetch.download_cache import DownloadCache
+from mircaps_fetch.fetching.driver import Accept, Driver
 from mircaps_fetch.fetching.outcome import FetchResult
-from mircaps_fetch.fetching.request import Fetched, Given, Request, archives_by_source, source_names
+from mircaps_fetch.fetching.request import Fetched, FetchRequest, Given, archives_by_source, source_names
 from mircaps_fetch.intake.pipeline import reserve_directory, take_in_with
 from mircaps_fetch.intake.spec import SourceSpec
 from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.intake.summary import Summary
-from mircaps_fetch.release import Release
+from mircaps_fetch.release import PaperRelease
 from mircaps_fetch.restoring.hosted import Hosted
 from mircaps_fetch.restoring.rows import read_images
 from mircaps_fetch.restoring.tables import Restorer
 from mircaps_fetch.restoring.version import Version
-from mircaps_fetch.shelf import Shelf
 from mircaps_fetch.space import NoRoom
 
 # Hosts lose or replace an image now and then. More than this is a wrong or partial copy, which is worth another try.
@@ -37,8 +36,8 @@ _MOST_IMAGES_LACKING = 0.1
 @dataclass
 class _Job:
     spec: SourceSpec
-    request: Request
-    shelf: Shelf
+    request: FetchRequest
+    cache: DownloadCache
     report: Report
     # Whether all that the source holds came from some version.
     was_restored: bool
@@ -59,7 +58,7 @@ class Restoration(Driver):
         again: bool,
     ) -> FetchResult:
         self._version = version = Version(location, self.downloads)
-        self._authors = Release(None, self.downloads)
+        self._authors = PaperRelease(None, self.downloads)
         names = self._chosen(asked)
         notes = []
         if unknown_entries(self.folder, version.exclusions):
@@ -67,10 +66,10 @@ class Restoration(Driver):
             commit(self.folder)
         papers = [name for name in names if version.release.sources[name].kind == "paper"]
         files = {names[0]: tuple(archives)} if len(names) == 1 else archives_by_source(archives, papers)
-        planned = (self._plan(name, Request(None, files.get(name, ()), upstream), accept, again) for name in names)
+        planned = (self._plan(name, FetchRequest(None, files.get(name, ()), upstream), accept, again) for name in names)
         jobs = {job.spec.name: job for job in planned if job}
         self.side_by_side(
-            {name: job.shelf for name, job in jobs.items()},
+            {name: job.cache for name, job in jobs.items()},
             lambda _, name: self._prepare(jobs[name]),
             lambda name, restorer: self._store(jobs[name], restorer),
             [name for name, job in jobs.items() if job.request.archives],
@@ -87,7 +86,7 @@ class Restoration(Driver):
             raise MircapsError(f"{self._version.location} lacks {', '.join(lacking)}. Its sources: {', '.join(held)}.")
         return [name for name in held if name in chosen or not asked]
 
-    def _plan(self, name: str, request: Request, accept: Accept, again: bool) -> _Job | None:
+    def _plan(self, name: str, request: FetchRequest, accept: Accept, again: bool) -> _Job | None:
         folder, published = self.folder, self._version.release.sources[name]
         entry, facts = folder.manifest.sources.get(name), CATALOGUE.get(name) if published.kind == "paper" else None
         former = entry.facts.get("restored", {}) if entry else {}
@@ -107,12 +106,12 @@ class Restoration(Driver):
             name, "published", "paper" if facts else "user", facts.folder if facts else None, published.domain
         )
         reserve_directory(folder, spec)
-        return _Job(spec, request, Shelf(self.downloads, name, report := Report()), report, bool(former))
+        return _Job(spec, request, DownloadCache(self.downloads, name, report := Report()), report, bool(former))
 
     def _prepare(self, job: _Job) -> Restorer:
         """All that needs the network. Images and boxes that the folder has already are not looked for."""
         folder, name = self.folder, job.spec.name
-        self._version.bring(name, job.shelf)
+        self._version.bring(name, job.cache)
         published = read_images(self._version, name)
         images, boxes, held = published.images, published.boxes, folder.table(name, "images", ["sha256", "file_name"])
         on_disk = names_in(folder.images_dir(name))
@@ -129,7 +128,7 @@ class Restoration(Driver):
             if row["sha256"] not in in_place or row["image_id"] in unboxed
         }
         hosted, job.restricted = (
-            Hosted(job.spec, Staging(folder, job.spec), job.shelf, wanted, in_place),
+            Hosted(job.spec, Staging(folder, job.spec), job.cache, wanted, in_place),
             len(restricted),
         )
         try:
@@ -154,12 +153,12 @@ class Restoration(Driver):
         facts = folder.source(name).facts
         facts["restored"] = {"state": "" if problem else self._state(name), "lacking": lacking}
         if job.spec.kind == "paper":
-            facts["fetch"] = msgspec.to_builtins(Fetched(Request(), self._version.location, not problem, True, 0))
+            facts["fetch"] = msgspec.to_builtins(Fetched(FetchRequest(), self._version.location, not problem, True, 0))
             facts["synthetic"] = CATALOGUE[name].synthetic
         folder.save_manifest()
-        job.shelf.close()
+        job.cache.close()
         if not problem and not self.keep_archives:
-            job.shelf.discard()
+            job.cache.discard()
         return summary, problem
 
     def _advice(self, name: str, lacking: int, restricted: int) -> str:

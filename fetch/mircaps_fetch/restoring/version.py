@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import digest
 from mircaps_core.published import EXCLUDED_FILE, RELEASE_FILE, Exclusion, local_config, parse_exclusions, parse_release
+from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.hosts import Hub, RemoteFile, discard, download, verify_file
-from mircaps_fetch.shelf import Downloads, Shelf
 
 _ON_THE_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^\s@]+?))?/?")
 
@@ -50,15 +50,15 @@ class Version:
     def content_digest(self, source: str) -> str:
         return digest(sorted(self.release.files[path].sha256 for path in self.shards(source)))
 
-    def bring(self, source: str, shelf: Shelf) -> None:
+    def bring(self, source: str, cache: DownloadCache) -> None:
         """Make the source's shards readable, and hold each against the hash that the release lists."""
         listed = {path: self.release.files[path] for path in self.shards(source)}
         if self._on_hub:
-            members = shelf.on_host(
+            members = cache.on_host(
                 replace(self._hub_file(path), size=file.size, checksum=f"sha256:{file.sha256}")
                 for path, file in listed.items()
             )
-            shelf.bring(members)
+            cache.bring(members)
             self._paths |= {member.path: Path(str(member.place)) for member in members}
             return
         for path, file in listed.items():

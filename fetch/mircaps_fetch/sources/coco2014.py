@@ -17,7 +17,7 @@ from mircaps_fetch.tree import Member
 _INSTANCES = "instances_*.json"
 
 
-class _Image(msgspec.Struct, gc=False):
+class _CreditedImage(msgspec.Struct, gc=False):
     file_name: str
     license: int | None = None
     flickr_url: str = ""
@@ -29,7 +29,7 @@ class _Licence(msgspec.Struct):
 
 
 class _Listing(msgspec.Struct):
-    images: list[_Image]
+    images: list[_CreditedImage]
     licenses: list[_Licence]
 
 

@@ -28,7 +28,7 @@ class _Entry(msgspec.Struct, gc=False):
     head_attr: _Flags = _Flags()
 
 
-class _Record(msgspec.Struct, gc=False):
+class _OdgtLine(msgspec.Struct, gc=False):
     ID: str
     gtboxes: list[_Entry]
 
@@ -47,8 +47,8 @@ def read(members: Sequence[Member], report: Report) -> Labelled:
     return Labelled("odgt", images, ["person", "head"])
 
 
-def _records(file: Member) -> Iterator[_Record]:
-    decode = msgspec.json.Decoder(_Record).decode
+def _records(file: Member) -> Iterator[_OdgtLine]:
+    decode = msgspec.json.Decoder(_OdgtLine).decode
     for number, line in enumerate(file.text().splitlines(), 1):
         try:
             if line.strip():
@@ -59,7 +59,7 @@ def _records(file: Member) -> Iterator[_Record]:
             ) from None
 
 
-def _boxes(record: _Record) -> Iterator[Box]:
+def _boxes(record: _OdgtLine) -> Iterator[Box]:
     for entry in record.gtboxes:
         # A `mask` entry marks a crowd or a reflection. Its hbox repeats its fbox and has no flag, yet is no head.
         body = CROWD if entry.tag != "person" else _IGNORED if entry.extra.ignore else ""

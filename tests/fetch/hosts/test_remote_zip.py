@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.hosts import ZENODO, Http, Invenio, RemoteZip, discard
-from mircaps_fetch.hosts.zip_plan import Member, plan_requests
+from mircaps_fetch.hosts.remote_zip import ZipEntry, plan_requests
 from tests.standins.hosts import cut
 from tests.standins.hosts_http import Blob, Reply
 
@@ -182,7 +182,7 @@ def test_what_is_not_a_zip_is_named(open_zip, content):
 def test_plan_covers_each_member_once_within_its_limits(layout, spare, largest):
     members, position = [], 0
     for gap, size in layout:
-        members.append(Member(position + gap, position := position + gap + size, None))
+        members.append(ZipEntry(position + gap, position := position + gap + size, None))
     runs = plan_requests(members, spare=spare, widest_gap=40, largest=largest)
     assert [member for run in runs for member in run] == members
     assert sum(run[-1].end - run[0].start for run in runs) <= sum(size for _, size in layout) + max(spare, 0)

@@ -6,8 +6,7 @@ import pytest
 
 from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_fetch import FetchIncomplete, check_sources, fetch
-from mircaps_fetch.release.finding import RECORD
-from mircaps_fetch.release.layout import by_owner
+from mircaps_fetch.release.finding import RECORD, by_owner
 from mircaps_fetch.tree import Member
 from tests.builders import write
 from tests.standins import sources

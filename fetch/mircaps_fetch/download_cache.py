@@ -1,6 +1,6 @@
 """Files on hosts, in remote zips and on disk as members of one tree, fetched only when they are wanted.
 
-A member that is still on its host already has the place where it will lie. `Shelf.bring` makes it readable.
+A member that is still on its host already has the place where it will lie. `DownloadCache.bring` makes it readable.
 """
 
 import os
@@ -41,7 +41,7 @@ class _InZip(NamedTuple):
 
 @dataclass
 class Downloads:
-    """What the shelves of one command share. With `listing_only`, no whole file is ever fetched."""
+    """What the caches of one command share. With `listing_only`, no whole file is ever fetched."""
 
     client: Client
     directory: Path
@@ -69,7 +69,7 @@ def without_archive_ending(name: str) -> str:
     return next((name[: -len(ending)] for ending in _ARCHIVE_ENDINGS if name.lower().endswith(ending)), name)
 
 
-class Shelf:
+class DownloadCache:
     """One source's files. It remembers what it fetched or unpacked, and `discard` deletes that and nothing else."""
 
     def __init__(self, downloads: Downloads, name: str, report: Report) -> None:
@@ -223,12 +223,12 @@ class Shelf:
         return target
 
 
-def opened_up(shelf: Shelf, members: Sequence[Member], *, in_part: bool = False) -> list[Member]:
+def opened_up(cache: DownloadCache, members: Sequence[Member], *, in_part: bool = False) -> list[Member]:
     """The members with each archive replaced by its files. Several archives are kept apart by their names."""
     archives = [member for member in members if is_archive(member.name)]
-    shelf.bring(archive for archive in archives if not (in_part and archive.suffix == ".zip"))
+    cache.bring(archive for archive in archives if not (in_part and archive.suffix == ".zip"))
     files = [member for member in members if not is_archive(member.name)]
     for archive in archives:
         prefix = without_archive_ending(archive.path) if len(archives) > 1 else ""
-        files += shelf.inside(archive, prefix, in_part=in_part)
+        files += cache.inside(archive, prefix, in_part=in_part)
     return files

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from mircaps_fetch.hosts.client import Client
-from mircaps_fetch.hosts.kinds.base import Host, all_pages, listed_checksum, matching
+from mircaps_fetch.hosts.host import Host, all_pages, listed_checksum, matching
 from mircaps_fetch.hosts.remote_file import Address, RemoteFile
 
 ZENODO = "https://zenodo.org"

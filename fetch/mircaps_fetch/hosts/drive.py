@@ -7,9 +7,9 @@ from typing import Any
 
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.hosts.client import Client
-from mircaps_fetch.hosts.errors import NeedsUser
-from mircaps_fetch.hosts.kinds.base import MOST_LISTINGS, Host, matching
+from mircaps_fetch.hosts.host import MOST_LISTINGS, Host, matching
 from mircaps_fetch.hosts.remote_file import Address, RemoteFile, fit_to_show
+from mircaps_fetch.hosts.replies import NeedsUser
 
 _GOOGLE_TYPE = "application/vnd.google-apps."
 
@@ -64,7 +64,7 @@ class DriveFolder(Host):
 
     def _children(self, client: Client, folder_id: str) -> list[tuple[str, str, str]]:
         _load_gdown()
-        # gdown's public function opens a session of its own, which would bypass our limits, retries and mirror.
+        # Private, since gdown's public function opens its own session: users would lose retries and MIRCAPS_MIRROR.
         from gdown.download_folder import _parse_embedded_folder_view
         from gdown.exceptions import DownloadError
 

@@ -1,24 +1,27 @@
-"""What all declarations share, and the two that need no listing."""
+"""What all hosts share, the two that need no listing, and the test of their links."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import format_bytes
 from mircaps_fetch.hosts.client import Client
-from mircaps_fetch.hosts.errors import NeedsUser
 from mircaps_fetch.hosts.link import Link
 from mircaps_fetch.hosts.remote_file import Address, RemoteFile
+from mircaps_fetch.hosts.replies import NeedsUser, Stopped
 
 MOST_LISTINGS = 200
 _FILES_AT_ONCE = 4
 _FILES_TESTED = 6
 _NAMES_SHOWN = 20
+
+Status = Literal["ok", "needs you", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,3 +162,40 @@ def _test_file(client: Client, file: RemoteFile) -> str:
     size = "size unknown" if link.size is None else format_bytes(link.size)
     checksum = file.checksum or link.checksum or "no checksum"
     return f"{file.name!r} ({size}, {'ranges' if link.ranges else 'no ranges'}, {checksum})"
+
+
+@dataclass(frozen=True)
+class Check:
+    """As text it is one line, with no key, signed link or local path in it."""
+
+    host: Host
+    status: Status
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.host.page}: {self.detail}"
+
+
+def check(client: Client, hosts: Sequence[Host], *, seconds: float = 50) -> list[Check]:
+    """Test all at once, and give a result for each, in order, within `seconds`."""
+    hasty = replace(client, attempts=2, timeout=min(client.timeout, 15), longest_wait=10)
+    deadline = time.monotonic() + seconds
+
+    def check_one(client: Client, host: Host) -> Check:
+        limited = client.branch()
+
+        def stop_at_deadline() -> bool:
+            if time.monotonic() > deadline:
+                limited.stop()
+            return False
+
+        try:
+            [detail] = limited.map(lambda client, _: host.test(client), [None], workers=1, meanwhile=stop_at_deadline)
+        except Stopped:
+            client.raise_if_stopped()
+            return Check(host, "failed", f"no answer within {seconds:g} s")
+        except MircapsError as error:
+            return Check(host, "needs you" if isinstance(error, NeedsUser) else "failed", " ".join(str(error).split()))
+        return Check(host, "ok", detail)
+
+    return hasty.map(check_one, hosts, workers=len(hosts))
