@@ -33,7 +33,7 @@ def plain(options, work):
     from cleanvision import Imagelab
 
     from mircaps_assess.assessing import assess
-    from mircaps_core.images.duplicates import find_duplicates
+    from mircaps_core.images.duplicates import pairs_among
     from mircaps_core.images.fingerprint import fingerprint
     from mircaps_core.images.reading import decode
     from mircaps_core.parallel import thread_count
@@ -54,7 +54,7 @@ def plain(options, work):
     show(f"cleanvision, {len(prints):,} images, {thread_count()} jobs", theirs)
     ours, _ = timed(lambda: assess(work / "mircaps", quality=False, clip=False))
     show("assess --no-quality --no-clip, with its report", ours, theirs)
-    searching, pairs = timed(lambda: find_duplicates(np.array(prints)))
+    searching, pairs = timed(lambda: pairs_among(np.array(prints)))
     show(
         f"  plus finding the {len(pairs):,} near-duplicates, which add has done",
         ours + fingerprinting + searching,

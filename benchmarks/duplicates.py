@@ -19,38 +19,38 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from mircaps_core.images.duplicate_thumbnails import Bytes
-from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.duplicates import pairs_among
+from mircaps_core.images.duplicates.sketches import Bytes
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 
-Picture = Image.Image
+Photo = Image.Image
 Random = np.random.Generator
 
 
-def fingerprints(images: Iterable[Picture | Bytes]) -> Bytes:
+def fingerprints(images: Iterable[Photo | Bytes]) -> Bytes:
     joined = b"".join(fingerprint(np.asarray(image)) for image in images)
     return np.frombuffer(joined, np.uint8).reshape(-1, FINGERPRINT_BYTES)
 
 
-def reencode(image: Picture, rng: Random) -> Picture:
+def reencode(image: Photo, rng: Random) -> Photo:
     file = io.BytesIO()
     image.save(file, "JPEG", quality=int(rng.integers(30, 90)))
     return Image.open(file)
 
 
-def cut(image: Picture, sides: Iterable[float]) -> Picture:
+def cut(image: Photo, sides: Iterable[float]) -> Photo:
     left, top, right, bottom = sides
     width, height = image.size
     return image.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
 
 
-def mixed(image: Picture, rng: Random) -> Picture:
+def mixed(image: Photo, rng: Random) -> Photo:
     for name in ("cropped", "stretched", "brightness scaled", "mirrored" if rng.random() < 0.5 else "resized"):
         image = EDITS[name](image, rng)
     return reencode(image, rng)
 
 
-EDITS: dict[str, Callable[[Picture, Random], Picture]] = {
+EDITS: dict[str, Callable[[Photo, Random], Photo]] = {
     "re-encoded": reencode,
     "resized": lambda p, rng: ImageOps.scale(p, rng.uniform(0.25, 0.9)),
     "stretched": lambda p, rng: p.resize((416, 416), Image.Resampling.BILINEAR),
@@ -67,7 +67,7 @@ EDITS: dict[str, Callable[[Picture, Random], Picture]] = {
 }
 
 
-def scene(background: Picture, photos: list[Picture], rng: Random, frames: int = 2) -> list[Picture]:
+def scene(background: Photo, photos: list[Photo], rng: Random, frames: int = 2) -> list[Photo]:
     """Consecutive frames of 3 to 6 objects, 8 to 22% of a side long, that move up to 1.5% a frame each way."""
     size = np.array(background.size)
     result = [background.copy() for _ in range(frames)]
@@ -83,7 +83,7 @@ def scene(background: Picture, photos: list[Picture], rng: Random, frames: int =
     return result
 
 
-def plain_images(rng: Random, count: int) -> Iterator[Picture | Bytes]:
+def plain_images(rng: Random, count: int) -> Iterator[Photo | Bytes]:
     """In turn: a plain colour, a plain colour with a small shape, an aircraft on blue sky, and noise."""
     aircraft = np.array([(10, 0), (2, 1), (-2, 9), (-4, 9), (-2, 1), (-8, 1), (-10, 4), (-10, 0)], float)
     aircraft = np.concatenate([aircraft, aircraft[::-1] * [1, -1]])
@@ -102,7 +102,7 @@ def plain_images(rng: Random, count: int) -> Iterator[Picture | Bytes]:
         yield rng.integers(0, 256, (48, 64, 3), np.uint8)
 
 
-def collages(photos: list[Picture], rng: Random, count: int) -> Iterator[Bytes]:
+def collages(photos: list[Photo], rng: Random, count: int) -> Iterator[Bytes]:
     """Unrelated images in any number: a sky, a ground and a subject, each from a random part of a random photo."""
     sheets = [np.asarray(photo.resize((side, side))) for photo in photos for side in (48, 64, 96)]
 
@@ -118,7 +118,7 @@ def collages(photos: list[Picture], rng: Random, count: int) -> Iterator[Bytes]:
         yield image
 
 
-def planted(photos: list[Picture], rng: Random) -> Iterator[tuple[Picture | Bytes, str, str]]:
+def planted(photos: list[Photo], rng: Random) -> Iterator[tuple[Photo | Bytes, str, str]]:
     """Images with their family and kind. A family's first image is the original, and the rest are its copies."""
     for number, photo in enumerate(photos):
         yield photo, f"photo {number}", "original"
@@ -133,10 +133,10 @@ def planted(photos: list[Picture], rng: Random) -> Iterator[tuple[Picture | Byte
         yield image, f"plain {number}", "original"
 
 
-def quality(photos: list[Picture]) -> None:
+def quality(photos: list[Photo]) -> None:
     labelled = [(fingerprints([p]), family, kind) for p, family, kind in planted(photos, np.random.default_rng(0))]
     prints, families, kinds = zip(*labelled, strict=True)
-    pairs = {(i, j) for i, j in find_duplicates(np.concatenate(prints)).tolist()}
+    pairs = {(i, j) for i, j in pairs_among(np.concatenate(prints)).tolist()}
     wanted, found = Counter[str](), Counter[str]()
     for index, kind in enumerate(kinds):
         if kind == "original":
@@ -157,14 +157,14 @@ def quality(photos: list[Picture]) -> None:
     print(f"negatives: {len(photos) * len(list(combinations(range(7), 2)))} pairs of scenes from one camera")
 
 
-def timed(name: str, new: Bytes, held: Bytes | None = None) -> set[tuple[int, int]]:
+def timed(name: str, new: Bytes, existing: Bytes | None = None) -> set[tuple[int, int]]:
     start = time.perf_counter()
-    pairs = find_duplicates(new, held)
+    pairs = pairs_among(new, existing)
     print(f"{name:44} {time.perf_counter() - start:6.2f} s  {len(pairs):7,} pairs", flush=True)
     return {(i, j) for i, j in pairs.tolist()}
 
 
-def camera_frames(photos: list[Picture], rng: Random, cameras: int, scenes: int) -> Iterator[Picture]:
+def camera_frames(photos: list[Photo], rng: Random, cameras: int, scenes: int) -> Iterator[Photo]:
     """Four images a scene: three consecutive frames and a cropped copy of the first."""
     small = [photo.resize((160, 120)) for photo in photos]
     for background in small[:cameras]:
@@ -173,14 +173,14 @@ def camera_frames(photos: list[Picture], rng: Random, cameras: int, scenes: int)
             yield from (*frames, EDITS["cropped"](frames[0], rng))
 
 
-def speed(photos: list[Picture]) -> None:
+def speed(photos: list[Photo]) -> None:
     rng = np.random.default_rng(0)
     pixels = np.asarray(photos[0].resize((640, 480)))
     print(f"fingerprint of 640x480: {min(timeit.repeat(lambda: fingerprint(pixels), number=1000, repeat=3)):.3f} ms")
     unrelated = fingerprints(collages(photos, rng, 141_000))
     timed("5,000 unrelated", unrelated[:5000])
-    timed("10 new, 141,000 held", fingerprints(photos[:10]), unrelated)
-    timed("5,000 new, 136,000 held", unrelated[:5000], unrelated[5000:])
+    timed("10 new, 141,000 existing", fingerprints(photos[:10]), unrelated)
+    timed("5,000 new, 136,000 existing", unrelated[:5000], unrelated[5000:])
     timed("141,000 unrelated", unrelated)
     small = [photo.resize((160, 120)) for photo in photos[:120]]
     timed("5,000 variants of 120 photos", fingerprints(mixed(small[i % len(small)], rng) for i in range(5000)))
@@ -191,11 +191,11 @@ def speed(photos: list[Picture]) -> None:
     still = np.asarray(small[0].resize((64, 48))).clip(4, 251) - 4
     timed("10,000 alike", fingerprints(still + rng.integers(0, 9, still.shape, np.uint8) for _ in range(10_000)))
     tracemalloc.start()
-    find_duplicates(unrelated)
+    pairs_among(unrelated)
     print(f"peak memory for 141,000: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
 
 
-def load(folder: Path) -> list[Picture]:
+def load(folder: Path) -> list[Photo]:
     files = sorted(path for path in folder.rglob("*") if path.parent.name != "panoptic" and "metrics" not in path.parts)
     return [Image.open(path).convert("RGB") for path in files if path.suffix.lower() in {".jpg", ".jpeg", ".png"}]
 

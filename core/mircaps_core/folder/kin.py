@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mircaps_core.columns import Column, table_of
 from mircaps_core.folder.store import Folder
-from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.duplicates import pairs_among
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES
 from mircaps_core.schemas import TABLES
 
@@ -29,7 +29,7 @@ def duplicates_of_absent(folder: Folder, absent: pa.Table, sources: Iterable[str
     held = pa.concat_tables([absent[:0], *(folder.table(source, "fingerprints") for source in sources if len(absent))])
     if not len(held):
         return TABLES["twins"].empty_table()
-    pairs = find_duplicates(_matrix(absent["fingerprint"]), _matrix(held["fingerprint"]))
+    pairs = pairs_among(_matrix(absent["fingerprint"]), _matrix(held["fingerprint"]))
     everyone = pa.concat_tables([absent, held])["sha256"]
     return table_of(TABLES["twins"], sha256=everyone.take(pairs[:, 0]), twin=everyone.take(pairs[:, 1]))
 

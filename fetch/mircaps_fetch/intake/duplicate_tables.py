@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mircaps_core.columns import Column, is_in, positions, release_memory, table_of, texts
 from mircaps_core.folder.store import FINGERPRINTS_PER_GROUP, Folder
-from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.duplicates import pairs_among
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES
 from mircaps_core.schemas import TABLES
 
@@ -42,7 +42,7 @@ def update_duplicates(folder: Folder, source: str, hashes: Column, new_count: in
         owners, prints = _fingerprints(
             folder, [*(other for other in folder.manifest.sources if other != source), source]
         )
-        pairs = find_duplicates(prints[-new_count:], prints[:-new_count])
+        pairs = pairs_among(prints[-new_count:], prints[:-new_count])
         pairs = (pairs - new_count) % len(prints)
         found = table_of(TABLES["twins"], sha256=owners.take(pairs[:, 0]), twin=owners.take(pairs[:, 1]))
         duplicates = pa.concat_tables([duplicates, found])

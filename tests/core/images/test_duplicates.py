@@ -6,7 +6,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from mircaps_core.errors import MircapsError
-from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.duplicates import pairs_among
+from mircaps_core.images.duplicates.files import find_duplicates
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 
 
@@ -15,8 +16,8 @@ def prints(images):
     return np.frombuffer(joined, np.uint8).reshape(-1, FINGERPRINT_BYTES)
 
 
-def duplicates(new, held=None):
-    return {(i, j) for i, j in find_duplicates(new, held).tolist()}
+def duplicates(new, existing=None):
+    return {(i, j) for i, j in pairs_among(new, existing).tolist()}
 
 
 def texture(seed, size=(160, 120)):
@@ -176,11 +177,27 @@ def test_a_huge_cluster_stays_connected_with_few_pairs(kind, new_count):
 
 
 def test_nothing_new_gives_no_pairs():
-    held = prints([texture(0)] * 2)
+    existing = prints([texture(0)] * 2)
 
-    assert find_duplicates(held[:0], held).shape == find_duplicates(held[:1]).shape == (0, 2)
+    assert pairs_among(existing[:0], existing).shape == pairs_among(existing[:1]).shape == (0, 2)
 
 
-def test_rows_of_another_length_are_refused():
-    with pytest.raises(MircapsError, match="one row of 1152"):
-        find_duplicates(np.zeros((3, 64), np.uint8))
+def test_files_and_folders_give_pairs_of_paths(tmp_path):
+    (tmp_path / "old" / ".cache").mkdir(parents=True)
+    seeds = {"a.jpg": 1, "b.PNG": 1, "c.jpg": 2, "old/d.jpg": 2, "old/e.jpg": 3, "old/f.png": 3, "old/.cache/g.jpg": 1}
+    for name, seed in seeds.items():
+        texture(seed).save(tmp_path / name)
+    a, b, c, d, e, f, _ = (tmp_path / name for name in seeds)
+
+    assert find_duplicates(tmp_path) == [(a, b), (c, d), (e, f)]
+    assert find_duplicates([str(c), c], against=tmp_path) == [(c, d)]
+    assert find_duplicates([]) == []
+
+
+def test_a_missing_or_damaged_file_is_named(tmp_path):
+    (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8")
+
+    with pytest.raises(MircapsError, match=r"cut\.jpg cannot be read"):
+        find_duplicates(tmp_path)
+    with pytest.raises(MircapsError, match="no file or folder"):
+        find_duplicates(tmp_path / "none")

@@ -4,12 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices
-from mircaps_core.images.duplicate_sketches import Sketches, best_fit
-from mircaps_core.images.duplicate_thumbnails import (
+from mircaps_core.images.duplicates.sketches import (
     WHOLE,
     Bytes,
     Floats,
+    Sketches,
     Windows,
+    best_fit,
     orient,
     part,
     resample,

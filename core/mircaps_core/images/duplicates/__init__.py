@@ -1,4 +1,7 @@
-"""Find near-duplicates: re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."""
+"""Find near-duplicates: re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames.
+
+`sketches` boils each fingerprint down, `index` suggests pairs that look alike, and `check` decides on each pair.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,14 +11,12 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from mircaps_core.columns import Indices
-from mircaps_core.errors import MircapsError
 from mircaps_core.groups import connected
-from mircaps_core.images.duplicate_check import are_duplicates
-from mircaps_core.images.duplicate_crowds import crowd_pairs
-from mircaps_core.images.duplicate_index import CROWD, could_be_suggested, run_starts, suggest
-from mircaps_core.images.duplicate_sketches import CROPS, LENGTH, Sketches, crop_sketches
-from mircaps_core.images.duplicate_thumbnails import Bytes, batches, thumbnails
+from mircaps_core.images.duplicates.check import are_duplicates
+from mircaps_core.images.duplicates.index import CROWD, could_be_suggested, crowd_pairs, run_starts, suggest
+from mircaps_core.images.duplicates.sketches import CROPS, LENGTH, Bytes, Sketches, batches, crop_sketches, thumbnails
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, LUMA_SIDE
+from mircaps_core.images.fingerprint import fingerprint as fingerprint
 from mircaps_core.parallel import in_parallel
 
 _HANDFUL = 32
@@ -24,25 +25,18 @@ _LARGE_CLUSTER = 32
 _BLANK_RANGE = 2
 
 
-def find_duplicates(new: NDArray[np.uint8], held: NDArray[np.uint8] | None = None) -> NDArray[np.int64]:
-    """Sorted pairs (i, j) of near-duplicates with i < j, where i indexes `new` and j indexes `new` followed by `held`.
+def pairs_among(new: NDArray[np.uint8], existing: NDArray[np.uint8] | None = None) -> NDArray[np.int64]:
+    """Sorted pairs (i, j) of near-duplicates with i < j. i indexes `new`, and j `new` followed by `existing`.
 
-    Both are arrays of shape (n, FINGERPRINT_BYTES). Pairs of two held images are not sought. Whether a pair is
+    Both hold fingerprints, one a row. Pairs of two existing images are not sought. Whether a pair is
     found depends on those two images alone, except among more than 32 copies or about 64 look-alikes: there each
-    image is paired with a few, which keeps a cluster of near-duplicates connected, held members included.
+    image is paired with a few, which keeps a cluster of near-duplicates connected, existing members included.
     """
-    old = new[:0] if held is None else held
-    for given in (new, old):
-        if given.dtype != np.uint8 or given.shape[1:] != (FINGERPRINT_BYTES,):
-            raise MircapsError(
-                f"Cannot look for near-duplicates in an array of {given.dtype} with shape {given.shape}. "
-                f"Give one row of {FINGERPRINT_BYTES} uint8 for each image, as made by fingerprint()."
-            )
     if not len(new):
         return np.empty((0, 2), np.int64)
     # Our threads do the sharing out. BLAS's own would wait on each other, ten times longer on a busy machine.
     with threadpool_limits(1, "blas"):
-        return _search(new, old)
+        return _search(new, new[:0] if existing is None else existing)
 
 
 def _search(new: Bytes, old: Bytes) -> Indices:
@@ -73,13 +67,13 @@ def _search(new: Bytes, old: Bytes) -> Indices:
     return _tidy([numbers[duplicates], numbers[confirmed(rest[~linked])], *_blank_pairs(blanks, len(new))])
 
 
-def _survey(new: Bytes, held: Bytes) -> tuple[Indices, Sketches, list[list[int]]]:
+def _survey(new: Bytes, existing: Bytes) -> tuple[Indices, Sketches, list[list[int]]]:
     """The numbers and sketches of the images to search, and groups of blank images of one colour."""
-    numbers = np.empty(len(new) + len(held), np.int64)
+    numbers = np.empty(len(new) + len(existing), np.int64)
     sketches = np.empty((len(numbers), len(CROPS), LENGTH), np.int8)
     blanks: dict[bytes, list[int]] = {}
     count = 0
-    for offset, given in ((0, new), (len(new), held)):
+    for offset, given in ((0, new), (len(new), existing)):
         few = sketches[:count] if offset and count <= _HANDFUL else None
         parts = list(batches(len(given), 128))
         results = in_parallel(partial(_sketch, few=few), [given[batch] for batch in parts], "Sketching images")
@@ -107,13 +101,13 @@ def _sketch(rows: Bytes, few: Sketches | None) -> tuple[Indices, Sketches, dict[
 
 def _blank_pairs(groups: list[list[int]], new_count: int) -> Iterator[Indices]:
     for members in (np.array(group) for group in groups if len(group) > 1 and group[0] < new_count):
-        new, held = members[members < new_count], members[members >= new_count]
+        new, existing = members[members < new_count], members[members >= new_count]
         if len(members) <= CROWD:
             yield np.stack(np.meshgrid(new, members), axis=2).reshape(-1, 2)
         else:
             yield np.stack([new[:-1], new[1:]], axis=1)
-            turns = max(len(new), len(held)) if len(held) else 0
-            yield np.stack([np.resize(new, turns), np.resize(held, turns)], axis=1)
+            turns = max(len(new), len(existing)) if len(existing) else 0
+            yield np.stack([np.resize(new, turns), np.resize(existing, turns)], axis=1)
 
 
 def _tidy(parts: list[Indices]) -> Indices:
@@ -121,3 +115,6 @@ def _tidy(parts: list[Indices]) -> Indices:
     a, b = np.concatenate(parts).T
     codes = np.sort((np.minimum(a, b) << 32 | np.maximum(a, b))[a != b])
     return np.stack(np.divmod(codes[run_starts(codes)], 1 << 32), axis=1)
+
+
+find_duplicates = pairs_among
