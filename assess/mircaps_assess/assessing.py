@@ -13,16 +13,16 @@ import pyarrow as pa
 from mircaps_assess.clip import ClipModel, ClipUnavailable, find_model
 from mircaps_assess.clip.stage import ClipResult, PairQueue, score_pairs
 from mircaps_assess.clip.step import ClipStep
-from mircaps_assess.figures import Evidence, figures_of
+from mircaps_assess.figures import Evidence, figures_of, worst_images
 from mircaps_assess.pixels.stage import measure
-from mircaps_assess.report import paper
-from mircaps_assess.report.outputs import CLIP_SCORES, REPORT, copy_outputs, write_outputs
+from mircaps_assess.report import REPORT, paper
+from mircaps_assess.report.outputs import CLIP_SCORES, copy_outputs, write_outputs
 from mircaps_assess.sampling import choose
 from mircaps_assess.statistics.duplicates import check_against, duplicates_of, list_images
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
 from mircaps_build.runs.storage import shared_paths
-from mircaps_core.assessment import ASSESSMENT_VERSION, Assessment, Sample, assessment_dir, rows_described
+from mircaps_core.assessment import ASSESSMENT_VERSION, MOST_LISTED, Assessment, Sample, assessment_dir, rows_described
 from mircaps_core.columns import Mask, joined, numbers, release_memory
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.commit import open_folder
@@ -31,8 +31,6 @@ from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.locks import locked, locked_output
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.progress import progress
-
-_CORRUPTED_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -123,13 +121,14 @@ def assess(
                 category: {size: everything.boxes[category, size] for size in BOX_SIZES}
                 for category in overall.categories
             },
-            corrupted={images["image_id"][at].as_py(): damage[at] for at in sorted(damage)[:_CORRUPTED_LISTED]},
+            corrupted={images["image_id"][at].as_py(): damage[at] for at in sorted(damage)[:MOST_LISTED]},
             clip_model=model.public_name if model and scored else None,
             worst_pairs=scored.worst if scored else {},
             duplicates=duplicates.figures,
             against=own,
             left_out=left_out,
             paper=paper.published_figures(),
+            worst_images=worst_images(images["image_id"], measures),
         )
         write_outputs(folder, home, assessment, images, measures, damage, duplicates, own_dir)
         if out_dir and out_dir != home:

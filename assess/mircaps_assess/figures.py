@@ -13,10 +13,18 @@ from mircaps_assess.sampling import mean_interval, rate_interval
 from mircaps_assess.statistics.tallies import BOX_SIZES, CaptionTally, SourceTally
 from mircaps_core.assessment import SIZE_MEASURES, CaptionFigures, Counts, Figure, Figures, Histogram, Integrity
 from mircaps_core.boxes import Floats
-from mircaps_core.columns import Indices, Mask
+from mircaps_core.columns import Column, Indices, Mask
 from mircaps_core.schemas import SPLITS
 
+# The measure by which each fault is ranked, and its sign: 1 where the lowest is the worst.
+FAULTS = {
+    "darkest": ("brightness", 1), "brightest": ("brightness", -1), "flattest": ("contrast", 1),
+    "blurriest": ("sharpness", 1), "narrowest": ("aspect_ratio", 1), "widest": ("aspect_ratio", -1),
+    "smallest": ("pixels", 1), "niqe": ("niqe", -1), "brisque": ("brisque", -1), "piqe": ("piqe", -1),
+}  # fmt: skip
+
 _MOST_BINS = 40
+_WORST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,19 @@ def figures_of(tally: SourceTally, evidence: Evidence, rows: slice) -> Figures:
             checked, corrupted, corrupted / max(checked, 1), rate_interval(corrupted, checked, share) if share else None
         ),
         clip_score=_clip_scores(evidence.pairs, rows, share) if evidence.pairs else {},
+        images_by_category={name: tally.images_by_category[name] for name, _ in categories.most_common()},
     )
+
+
+def worst_images(image_ids: Column, measures: Mapping[str, Floats]) -> dict[str, dict[str, float]]:
+    """A measure in which all images are equal has no worst."""
+    measures, found = {**measures, "pixels": measures["width"].astype(np.float64) * measures["height"]}, {}
+    for fault, (name, sign) in FAULTS.items():
+        values = measures.get(name, np.empty(0))
+        if len(known := np.flatnonzero(np.isfinite(values))) and np.ptp(values[known]):
+            worst = known[np.argsort(sign * values[known], kind="stable")[:_WORST_LISTED]]
+            found[fault] = dict(zip(image_ids.take(worst).to_pylist(), values[worst].round(4).tolist(), strict=True))
+    return found
 
 
 def figure_of(values: NDArray[Any], share: float | None = None, images: Indices | None = None) -> Figure | None:

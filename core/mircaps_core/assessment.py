@@ -11,6 +11,9 @@ from mircaps_core.folder.store import Folder, digest
 # Raise this when a field changes its meaning: older results then count as absent.
 ASSESSMENT_VERSION = 1
 
+# Lists of findings end here. The CSV files have the rest.
+MOST_LISTED = 1000
+
 # The keys of `Figures.measures`. A key is absent where nothing was measured; `Assessment.left_out` says why.
 SIZE_MEASURES = ("width", "height", "aspect_ratio")
 PLAIN_MEASURES = (
@@ -95,6 +98,8 @@ class Figures(msgspec.Struct):
     integrity: Integrity
     # On the paper's scale of 0 to 100, by level: `image`, `region`, `overall`.
     clip_score: dict[str, Figure]
+    # The images that have a box of each category.
+    images_by_category: dict[str, int] = {}
 
 
 class ScoredPair(msgspec.Struct):
@@ -136,6 +141,8 @@ class Duplicates(msgspec.Struct):
     between_sources: list[Overlap]
     # A few, leaks first. `twins.csv` beside the stored result has every pair.
     examples: list[DuplicatePair]
+    # The first thousand leaks, each with a near-duplicate in train, or None if only a published version knows of it.
+    leaking: dict[str, str | None] = {}
 
 
 class Against(msgspec.Struct):
@@ -181,6 +188,10 @@ class Assessment(msgspec.Struct):
     left_out: dict[str, str]
     # The papers' own figures, under the same names.
     paper: dict[str, Any] = {}
+    # For each fault, such as `darkest` or `blurriest`, the measure by `image_id`, worst first.
+    worst_images: dict[str, dict[str, float]] = {}
+    # By level, the scored captions of which CLIP read only the start.
+    clip_cut_captions: dict[str, int] = {}
 
 
 def assessment_dir(folder: Folder) -> Path:

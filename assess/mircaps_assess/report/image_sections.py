@@ -3,15 +3,39 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from mircaps_assess.figures import FAULTS
 from mircaps_assess.report import paper
 from mircaps_assess.report.label_sections import LEVELS
-from mircaps_assess.report.markup import DASH, TIMES, Content, Html, counted, histogram, note, share, table, tag
+from mircaps_assess.report.markup import (
+    DASH,
+    TIMES,
+    Content,
+    Html,
+    counted,
+    folded,
+    histogram,
+    id_link,
+    long_table,
+    note,
+    share,
+    table,
+    tag,
+    to_viewer,
+)
 from mircaps_assess.report.thumbnails import Thumbnails
-from mircaps_core.assessment import QUALITY_MEASURES, Assessment, DuplicatePair, Figure, Overlap, ScoredPair
+from mircaps_core.assessment import (
+    MOST_LISTED,
+    QUALITY_MEASURES,
+    Assessment,
+    DuplicatePair,
+    Figure,
+    Overlap,
+    ScoredPair,
+)
 from mircaps_core.parallel import in_parallel
 from mircaps_core.schemas import SPLITS
 
-Pair = TypeVar("Pair", ScoredPair, DuplicatePair)
+Finding = TypeVar("Finding")
 
 TITLES = {
     "width": "Width", "height": "Height", "aspect_ratio": "Aspect ratio",
@@ -22,8 +46,13 @@ TITLES = {
 }  # fmt: skip
 
 _CHARTED = ("width", "height", "aspect_ratio", "brightness", "contrast", "sharpness")
-_ROWS_LISTED = 20
-_PAIRS_SHOWN = 12
+_FAULT_TITLES = {
+    "darkest": "Darkest", "brightest": "Brightest", "flattest": "Lowest contrast", "blurriest": "Blurriest",
+    "narrowest": "Narrowest", "widest": "Widest", "smallest": "Smallest",
+    "niqe": "Worst NIQE", "brisque": "Worst BRISQUE", "piqe": "Worst PIQE",
+}  # fmt: skip
+_CARDS_SHOWN = 12
+_WORST_SHOWN = 6
 _LONGEST_CAPTION = 300
 
 
@@ -45,7 +74,12 @@ def images(assessment: Assessment) -> Content:
             f"Laplacian. The paper's sizes are read as height {TIMES} width, as its aspect ratio implies."
         ),
         tag("div.narrow", table(["", "This build", "Paper"], facts)),
-        _listed(["Corrupted image", "Why"], assessment.corrupted, "pictures.csv"),
+        _listed(
+            ["Corrupted image", "Why"],
+            [[id_link(name), why] for name, why in assessment.corrupted.items()],
+            integrity.corrupted,
+            "pictures.csv",
+        ),
         _by_source(assessment, _CHARTED),
     ]
 
@@ -67,11 +101,33 @@ def quality(assessment: Assessment) -> Content:
     ]
 
 
+def worst_images(assessment: Assessment, thumbnails: Thumbnails) -> Content:
+    def value(fault: str, number: float) -> str:
+        return f"{number:,.0f} pixels" if fault == "smallest" else f"{number:,.2f}"
+
+    def card(finding: tuple[str, str, float]) -> Html:
+        fault, name, number = finding
+        words = tag("figcaption", tag("b", value(fault, number)), id_link(name))
+        return tag("figure.card", to_viewer(thumbnails.of_image(name), id=name), words)
+
+    parts: list[Content] = []
+    for fault, worst in assessment.worst_images.items():
+        ranked = [(fault, *each) for each in worst.items()]
+        rest = [[id_link(name), value(fault, number)] for _, name, number in ranked[_WORST_SHOWN:]]
+        measure = TITLES.get(FAULTS[fault][0], "Size")
+        parts += [
+            tag("h3", _FAULT_TITLES[fault], " ", None if fault in QUALITY_MEASURES else tag("small", measure.lower())),
+            _cards("div.cards", card, ranked[:_WORST_SHOWN]),
+            folded(len(rest), tag("div.narrow.dense", table(["Image", measure], rest))),
+        ]
+    return parts and [parts, note("Every image's measures are in ", tag("code", "pictures.csv"), ".")]
+
+
 def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
     scores, titles = assessment.overall.clip_score, LEVELS | {"overall": "All pairs"}
     if not scores:
         return note(assessment.left_out.get("clip_score") or assessment.left_out["clip_pairs"])
-    sampled = assessment.sample is not None
+    sampled, cut = assessment.sample is not None, assessment.clip_cut_captions
     rows = [
         [
             titles[level],
@@ -79,6 +135,7 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
             _paper(f"{paper.CLIP_SCORE[level]:.2f}"),
             f"{own.count:,}",
             _paper(f"{paper.CLIP_PAIRS[level]:,}"),
+            f"{cut.get(level, sum(cut.values())):,}",
         ]
         for level, own in scores.items()
     ]
@@ -88,34 +145,46 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         if own.clip_score
     ]
 
+    def caption(pair: ScoredPair) -> str:
+        return pair.caption if len(pair.caption) <= _LONGEST_CAPTION else pair.caption[:_LONGEST_CAPTION] + "…"
+
     def card(pair: ScoredPair) -> Html:
-        caption = pair.caption if len(pair.caption) <= _LONGEST_CAPTION else pair.caption[:_LONGEST_CAPTION] + "…"
-        words = tag(
-            "figcaption", tag("b", f"{pair.score:.1f}"), " ", caption, tag("code", pair.region_id or pair.image_id)
-        )
-        return tag("figure.card", thumbnails.of_image(pair.image_id, pair.bbox), words)
+        name = pair.region_id or pair.image_id
+        words = tag("figcaption", tag("b", f"{pair.score:.1f}"), " ", caption(pair), id_link(name))
+        return tag("figure.card", to_viewer(thumbnails.of_image(pair.image_id, pair.bbox), id=name), words)
+
+    def worst(level: str, pairs: list[ScoredPair]) -> Content:
+        rest = [
+            [[caption(pair), " ", id_link(pair.region_id or pair.image_id)], f"{pair.score:.1f}"]
+            for pair in pairs[_CARDS_SHOWN:]
+        ]
+        more = folded(len(rest), tag("div.dense", table(["Caption", "CLIPScore"], rest)))
+        return [tag("h3", f"Worst {LEVELS[level].lower()}"), _cards("div.cards", card, pairs), more]
 
     return [
         tag("div.grid", (histogram(titles[level], own, paper.CLIP_SCORE[level]) for level, own in scores.items())),
-        table(["", *_mean_heads(sampled), "Paper", "Pairs", "Paper's pairs"], rows),
+        table(["", *_mean_heads(sampled), "Paper", "Pairs", "Paper's pairs", "Cut at CLIP's limit"], rows),
         note(
             "100 times the cosine under ",
             tag("code", assessment.clip_model),
-            ". The paper names no model, and scores of different models cannot be compared.",
+            ". The paper names no model, and scores of different models cannot be compared. Of a caption that is too long for the model (77 tokens for OpenAI's), "
+            "only the start is scored.",
         ),
         table(["Source", *(titles[level] for level in scores)], by_source) if len(by_source) > 1 else None,
-        (
-            [tag("h3", f"Worst {LEVELS[level].lower()}"), _cards("div.cards", card, pairs)]
-            for level, pairs in assessment.worst_pairs.items()
+        (worst(level, pairs) for level, pairs in assessment.worst_pairs.items()),
+        note(
+            to_viewer("Every pair's score", score="clip", order="lowest"),
+            " is in ",
+            tag("code", "clip_scores.parquet"),
+            ".",
         ),
-        note("Every pair's score is in ", tag("code", "clip_scores.parquet"), "."),
     ]
 
 
 def duplicates(assessment: Assessment, thumbnails: Thumbnails) -> Content:
     duplicates, overall = assessment.duplicates, assessment.overall
     definition = "Near-duplicates are re-encoded, resized, flipped or lightly cropped copies, and neighbouring frames."
-    if not duplicates.pictures_with_twin:
+    if not (duplicates.pictures_with_twin or duplicates.leaking):
         return [
             tag("p", "No image has a near-duplicate, so nothing leaks between splits or sources."),
             note(definition),
@@ -123,7 +192,7 @@ def duplicates(assessment: Assessment, thumbnails: Thumbnails) -> Content:
     held_out, leaks = overall.counts.pictures - overall.splits["train"].pictures, sum(duplicates.leaks.values())
     facts = [
         [
-            "Images with a near-duplicate",
+            to_viewer("Images with a near-duplicate", has="a near-duplicate"),
             f"{duplicates.pictures_with_twin:,}",
             share(duplicates.pictures_with_twin, overall.counts.pictures),
         ],
@@ -132,7 +201,11 @@ def duplicates(assessment: Assessment, thumbnails: Thumbnails) -> Content:
             f"{duplicates.identical_copies:,}",
             share(duplicates.identical_copies, overall.counts.pictures),
         ],
-        ["Held-out images with a near-duplicate in train", f"{leaks:,}", share(leaks, held_out)],
+        [
+            to_viewer("Held-out images with a near-duplicate in train", has="a near-duplicate in train"),
+            f"{leaks:,}",
+            share(leaks, held_out),
+        ],
         *([f"{DASH} of {source}", f"{count:,}", ""] for source, count in duplicates.leaks.items() if count),
         ["Groups of near-duplicates", f"{duplicates.groups:,}", ""],
         ["Images in the largest group", f"{duplicates.largest_group:,}", ""],
@@ -142,6 +215,12 @@ def duplicates(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         tag("div.pair", table(["", "Count", "Share"], facts), _overlaps(duplicates.between_splits, SPLITS)),
         tag("div.fitted", _overlaps(duplicates.between_sources, sources)) if len(assessment.sources) > 1 else None,
         note(definition, " The leaks column of each row marks held-out images that have one in train."),
+        _listed(
+            ["Leak", "Its near-duplicate in train"],
+            [[id_link(name), id_link(other) if other else "not here"] for name, other in duplicates.leaking.items()],
+            leaks,
+            "pictures.csv",
+        ),
         _cards("div.cards.duplicates", lambda pair: _duplicate_card(pair, thumbnails), duplicates.examples),
         note("Every pair is in ", tag("code", "twins.csv"), "."),
     ]
@@ -165,11 +244,18 @@ def against(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         [
             tag("div.narrow", table(["With a near-duplicate", "Images", "Share"], rows)),
             _cards("div.cards.duplicates", lambda pair: _duplicate_card(pair, thumbnails), examples),
-            note("Every pair is in ", tag("code", "against.csv"), "."),
+            _listed(
+                ["Your image", "Its near-duplicate", "Split"],
+                [[tag("code", pair.twin), id_link(pair.image_id), pair.split] for pair in own.pairs[:MOST_LISTED]],
+                len(own.pairs),
+                "against.csv",
+            ),
         ]
         if rows
         else None,
-        _listed(["Not checked", "Why"], own.unreadable, "assessment.json"),
+        _listed(
+            ["Not checked", "Why"], list(own.unreadable.items())[:MOST_LISTED], len(own.unreadable), "assessment.json"
+        ),
     ]
 
 
@@ -230,11 +316,9 @@ def _size(size: tuple[int, int] | None) -> str:
     return f"{size[0]:,} {TIMES} {size[1]:,}" if size else DASH
 
 
-def _listed(head: list[str], reasons: dict[str, str], rest_in: str) -> Content:
-    if not reasons:
-        return None
-    rest = note("The rest are in ", tag("code", rest_in), ".") if len(reasons) > _ROWS_LISTED else None
-    return [table(head, list(reasons.items())[:_ROWS_LISTED]), rest]
+def _listed(head: list[str], rows: Sequence[Sequence[Content]], count: int, all_in: str) -> Content:
+    rest = note(f"These are {len(rows):,} of {count:,}. All are in ", tag("code", all_in), ".")
+    return [tag("div.dense.names", long_table(head, rows)), rest if count > len(rows) else None] if rows else None
 
 
 def _overlaps(overlaps: list[Overlap], names: Sequence[str]) -> Html:
@@ -249,22 +333,14 @@ def _overlaps(overlaps: list[Overlap], names: Sequence[str]) -> Html:
     )
 
 
-def _cards(element: str, card: Callable[[Pair], Html], pairs: Sequence[Pair]) -> Html:
-    return tag(element, in_parallel(card, pairs[:_PAIRS_SHOWN], "Drawing the report"))
+def _cards(element: str, card: Callable[[Finding], Html], findings: Sequence[Finding]) -> Html:
+    return tag(element, in_parallel(card, findings[:_CARDS_SHOWN], "Drawing the report"))
 
 
 def _duplicate_card(pair: DuplicatePair, thumbnails: Thumbnails) -> Html:
-    duplicate = (
-        thumbnails.of_image(pair.twin) if pair.twin_split else thumbnails.of_image(pair.image_id, copy=pair.twin)
-    )
-    sides = (
-        (thumbnails.of_image(pair.image_id), pair.image_id, pair.split),
-        (duplicate, pair.twin, pair.twin_split or "yours"),
-    )
-    return tag(
-        "figure.card",
-        (
-            tag("div", image, tag("figcaption", tag("span.band", split), tag("code", name)))
-            for image, name, split in sides
-        ),
-    )
+    def side(name: str, split: str | None) -> Html:
+        image = to_viewer(thumbnails.of_image(name), id=name) if split else thumbnails.of_own(name)
+        words = [tag("span.band", split or "yours"), id_link(name) if split else tag("code", name)]
+        return tag("div", image, tag("figcaption", words))
+
+    return tag("figure.card", side(pair.image_id, pair.split), side(pair.twin, pair.twin_split))

@@ -7,7 +7,6 @@ from mircaps_assess.report.markup import (
     Content,
     bars,
     beside,
-    counted,
     histogram,
     note,
     share,
@@ -29,12 +28,11 @@ LEVELS = {
     "object": "Object descriptions",
 }
 
-_CATEGORIES_SHOWN = 20
 _COUNT_COLUMNS = ("Images", "Labelled", "Boxes", "Captions", "Region captions", "With metadata")
 
 
 def counts(assessment: Assessment, folder: Folder) -> Content:
-    def row(name: str, own: Counts, theirs: PaperCounts | None = None, boxes: int | None = None) -> list[Content]:
+    def row(name: Content, own: Counts, theirs: PaperCounts | None = None, boxes: int | None = None) -> list[Content]:
         ours = [getattr(own, field) for field in own.__struct_fields__]
         papers = (theirs.images, theirs.images, boxes, *theirs[1:]) if theirs else (None,) * len(ours)
         pairs = zip(ours, papers, strict=True)
@@ -42,7 +40,7 @@ def counts(assessment: Assessment, folder: Folder) -> Content:
 
     of_paper = {name for name in assessment.sources if folder.source(name).kind == "paper" and name in IN_PAPER}
     rows = [
-        row(name, own.counts, CATALOGUE[name].paper if name in of_paper else None)
+        row(to_viewer(name, source=name), own.counts, CATALOGUE[name].paper if name in of_paper else None)
         for name, own in assessment.sources.items()
     ]
     by_split = [
@@ -63,7 +61,10 @@ def counts(assessment: Assessment, folder: Folder) -> Content:
             f"{ABSTRACT_TOTAL.region_captions:,} region captions.",
         ),
         tag("h3", "By split"),
-        table(["Split", *_COUNT_COLUMNS], (row(split, own) for split, own in assessment.overall.splits.items())),
+        table(
+            ["Split", *_COUNT_COLUMNS],
+            (row(to_viewer(split, split=split), own) for split, own in assessment.overall.splits.items()),
+        ),
         table(["Images of", *_keyed(SPLITS), ""], by_split) if len(by_split) > 1 else None,
     ]
 
@@ -115,30 +116,27 @@ def boxes(assessment: Assessment) -> Content:
     overall = assessment.overall
     if not overall.box_scale:
         return note("There are no boxes.")
-    # The paper's 15 are always shown, and the commonest of the rest.
-    others = [name for name in overall.categories if name not in CATEGORIES]
-    hidden = others[max(5, _CATEGORIES_SHOWN - len(overall.categories) + len(others)) :]
-    shown = {name: count for name, count in overall.categories.items() if name not in hidden}
     sizes = [
-        [name, *(share(count, shown[name]) for count in own.values()), stacked(own)]
+        [
+            to_viewer(name, category=name, of="regions"),
+            *(share(count, overall.categories[name]) for count in own.values()),
+            stacked(own),
+        ]
         for name, own in assessment.box_sizes_by_category.items()
-        if name in shown
     ]
     everything = [
         "All",
         *(share(count, overall.counts.boxes) for count in overall.box_sizes.values()),
         stacked(overall.box_sizes),
     ]
-    shown |= {name: 0 for name in paper.CATEGORIES if name not in shown}
-    if hidden:
-        shown[counted(len(hidden), "rarer one")] = sum(overall.categories[name] for name in hidden)
+    shown = overall.categories | {name: 0 for name in paper.CATEGORIES if name not in overall.categories}
     return [
-        bars(shown, paper.CATEGORIES, ABSTRACT_BOXES),
+        bars(shown, overall.images_by_category, paper.CATEGORIES, ABSTRACT_BOXES),
         note("The marks are the paper's shares, for the six categories whose counts it gives."),
         tag("h3", "Box sizes"),
         tag(
             "div.pair",
-            tag("div.dense", table(["Category", *_keyed(BOX_SIZES), ""], sizes, everything)),
+            tag("div.dense", long_table(["Category", *_keyed(BOX_SIZES), ""], [everything, *sizes])),
             tag(
                 "div",
                 histogram("Box side over image side", overall.box_scale),
@@ -166,6 +164,34 @@ def coverage(assessment: Assessment) -> Content:
         tag("p", "Where a source does not label a category, a missing box is no sign that the object is absent."),
         tag("div.matrix", table(["Boxes", *CATEGORIES], rows)),
         note([tag(f"span.cell.{kind}.legend", text), " "] for kind, text in keys.items()),
+    ]
+
+
+def other_datasets(assessment: Assessment) -> Content:
+    def quoted(name: str, *cells: str) -> list[Content]:
+        return [name, *(tag("span.paper.alone", cell or DASH) for cell in cells)]
+
+    rows: list[list[Content]] = []
+    for level, theirs in paper.CAPTIONS.items():
+        if own := assessment.overall.captions.get(level):
+            ours = (f"{assessment.overall.counts.pictures:,}", f"{own.captions:,}", f"{own.per_subject:.2f}")
+            rows.append([tag("b", "This build"), *ours, f"{own.words.mean:.1f}", level, "", ""])
+        published = (f"{number:,}" for number in (ABSTRACT_TOTAL.images, *theirs.values()))
+        rows.append(quoted("MIRCaps", *published, level, "automatic", "CCTV and general"))
+        rows += [quoted(name, *cells) for name, cells in paper.OTHER_CAPTIONS.items() if cells[4] == level]
+    return [
+        tag("p", "The coloured rows are quoted from the MIRCaps paper. We have not measured or checked them."),
+        tag("h3", "Captions"),
+        tag(
+            "div.dense",
+            table(["Dataset", "Images", "Captions", "For each", "Words", "Level", "Method", "Domain"], rows),
+        ),
+        note("For each: MIRCaps and this build count by captioned image or box, the others by image."),
+        tag("h3", "Detectors"),
+        tag("div.dense", table(["Dataset", *paper.DETECTION_COLUMNS], (quoted(*row) for row in paper.DETECTION))),
+        note(
+            "Each was tested on its own dataset. For this build's row, run ", tag("code", "mircaps eval detection"), "."
+        ),
     ]
 
 

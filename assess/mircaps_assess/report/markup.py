@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from typing import TypeAlias
+from urllib.parse import urlencode
 
 from mircaps_assess.figures import round_step
 from mircaps_core.assessment import Figure
@@ -20,6 +21,7 @@ class Html(str):
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 
+ROWS_SHOWN = 25
 DASH = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -37,18 +39,19 @@ def tag(name: str, /, *content: Content, **attributes: object) -> Html:
     written = "".join(
         f' {key.replace("_", "-")}="{escape(str(value))}"' for key, value in named.items() if value is not None
     )
-    return Html(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{html(content)}</{name}>"))
+    return Html(f"<{name}{written}>" + ("" if name in ("img", "meta", "link") else f"{html(content)}</{name}>"))
 
 
-def document(title: str, body: Content) -> str:
-    """A whole page, which runs no script and fetches nothing."""
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+def document(title: str, body: Content, style_sheet: str | None = None) -> str:
+    """A whole page, which runs no script and fetches nothing but a `style_sheet` from beside it on the disk."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline' file:"
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("title", title),
         tag("style", Html((files("mircaps_assess.report") / "report.css").read_text(encoding="utf-8"))),
+        style_sheet and tag("link", rel="stylesheet", href=style_sheet),
     ]
     return "<!doctype html>\n" + tag("html", tag("head", head), tag("body", tag("main", body)), lang="en") + "\n"
 
@@ -61,6 +64,24 @@ def table(head: Sequence[Content], rows: Iterable[Sequence[Content]], total: Seq
 
     header = tag("thead", tag("tr", (tag("th", cell, scope="col") for cell in head)))
     return tag("div.scroll", tag("table", header, tag("tbody", map(line, rows)), total and tag("tfoot", line(total))))
+
+
+def long_table(head: Sequence[Content], rows: Sequence[Sequence[Content]]) -> Html:
+    """A table of any length. All but its first rows are folded away."""
+    return tag("div", table(head, rows[:ROWS_SHOWN]), folded(len(rows) - ROWS_SHOWN, table(head, rows[ROWS_SHOWN:])))
+
+
+def folded(count: int, content: Content) -> Content:
+    return tag("details", tag("summary", f"{count:,} more"), content) if count > 0 else None
+
+
+def to_viewer(*content: Content, **query: str) -> Html:
+    """A link that works where `mircaps view` serves the report."""
+    return tag("a.view", *content, href=f"./#{urlencode(query)}")
+
+
+def id_link(image_or_region: str) -> Html:
+    return to_viewer(tag("code", image_or_region), id=image_or_region)
 
 
 def beside(ours: Content, paper: str | None) -> Content:
@@ -112,21 +133,20 @@ def histogram(title: str, figure: Figure, paper: float | None = None) -> Html:
     return tag("figure.chart", tag("figcaption", tag("b", title), tag("span.keys", key)), drawing)
 
 
-def bars(counts: Mapping[str, int], paper: Mapping[str, int], paper_total: int) -> Html:
-    """Each count as a share of all, with a mark at the paper's share where it gives one."""
+def bars(counts: Mapping[str, int], images: Mapping[str, int], paper: Mapping[str, int], paper_total: int) -> Html:
+    """Each category's share of all boxes, with a mark at the paper's share where it gives one."""
     whole = sum(counts.values())
     longest = max(max(count / whole, paper.get(name, 0) / paper_total) for name, count in counts.items())
-    rows = []
+    rows: list[list[Content]] = []
     for name, count in counts.items():
         track = [tag("i.bar", style=f"width:{count / whole / longest:.2%}") if count else None]
-        theirs = ""
+        theirs = None
         if name in paper:
             track.append(tag("i.mark", style=f"left:{paper[name] / paper_total / longest:.2%}"))
-            theirs = f"{paper[name]:,} · {share(paper[name], paper_total)}"
-        ours = tag("span.value", f"{count:,} · {share(count, whole)}")
-        rows.append([tag("span.name", name), ours, tag("span.value.paper", theirs), tag("span.track", track)])
-    head = [tag("span"), tag("span.value.head", "Boxes"), tag("span.value.head", "Paper"), tag("span")]
-    return tag("div.bars", head, rows)
+            theirs = tag("span.paper.alone", f"{paper[name]:,} · {share(paper[name], paper_total)}")
+        ours = [f"{images.get(name, 0):,}", f"{count:,}", share(count, whole)]
+        rows.append([to_viewer(name, category=name) if count else name, *ours, theirs, tag("span.track", track)])
+    return tag("div.dense.bars", long_table(["Category", "Images", "Boxes", "Share", "Paper", ""], rows))
 
 
 def stacked(parts: Mapping[str, int]) -> Html:

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mircaps_assess.report import image_sections, label_sections, paper
+from mircaps_assess.report import REPORT, RESTRICTED_IMAGES, image_sections, label_sections, paper
 from mircaps_assess.report.markup import Content, beside, counted, document, note, tag
 from mircaps_assess.report.thumbnails import Thumbnails
 from mircaps_assess.statistics.duplicates import DuplicateFindings
-from mircaps_core.assessment import SIZE_MEASURES, Assessment
+from mircaps_core.assessment import SIZE_MEASURES, Assessment, assessment_dir
 from mircaps_core.boxes import Floats
 from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL
 from mircaps_core.columns import texts
@@ -19,7 +19,6 @@ from mircaps_core.folder.files import PARTIAL, as_json, replace_file, settle
 from mircaps_core.folder.store import Folder
 from mircaps_core.spreadsheet import csv_parts
 
-REPORT = "report.html"
 CLIP_SCORES = "clip_scores.parquet"
 
 _FIGURES, _IMAGES, _DUPLICATES, _AGAINST = "assessment.json", "pictures.csv", "twins.csv", "against.csv"
@@ -47,6 +46,7 @@ def write_outputs(
             table = table.append_column(name, pa.array(values.round(4), mask=~np.isfinite(values)))
     table = table.append_column("twin_group", duplicates.groups)
     table = table.append_column("damage", texts([damage.get(at) for at in range(len(table))]))
+    table = table.append_column("leaks", pa.array(duplicates.leaks))
     replace_file(home / _IMAGES, _csv_parts(table))
     replace_file(home / _DUPLICATES, _csv_parts(duplicates.pairs))
     if assessment.against:
@@ -58,7 +58,11 @@ def write_outputs(
         settle(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
     else:
         (home / CLIP_SCORES).unlink(missing_ok=True)
-    replace_file(home / REPORT, [report_html(assessment, folder, Thumbnails(folder, images, own_dir)).encode()])
+    thumbnails = Thumbnails(folder, images, own_dir)
+    page = report_html(assessment, folder, thumbnails)
+    if home == assessment_dir(folder):
+        replace_file(home / RESTRICTED_IMAGES, [thumbnails.style_sheet().encode()])
+    replace_file(home / REPORT, [page.encode()])
     replace_file(home / _FIGURES, [as_json(assessment)])
 
 
@@ -85,9 +89,11 @@ def report_html(assessment: Assessment, folder: Folder, thumbnails: Thumbnails) 
         ("unlabelled", "Unlabelled categories", "", label_sections.coverage(assessment)),
         ("images", "Images", "Tables 11 and 12", image_sections.images(assessment)),
         ("quality", "Image quality", "Table 10", image_sections.quality(assessment)),
+        ("worst", "Worst images", "", image_sections.worst_images(assessment, thumbnails)),
         ("clip", "CLIPScore", "Table 3", image_sections.clip_score(assessment, thumbnails)),
         ("duplicates", "Duplicates and leaks", "", image_sections.duplicates(assessment, thumbnails)),
         ("against", "Your images", "", image_sections.against(assessment, thumbnails)),
+        ("others", "Other datasets", "Tables 2 and 8", label_sections.other_datasets(assessment)),
     ]
     parts = [part for part in parts if part[3]]
     title = f"Quality report: {folder.root.name}"
@@ -104,7 +110,7 @@ def report_html(assessment: Assessment, folder: Folder, thumbnails: Thumbnails) 
             "et al., arXiv 2506.24102). NIQE and BRISQUE come from LIVE and CPS, The University of Texas at Austin.",
         ),
     ]
-    return document(title, body)
+    return document(title, body, RESTRICTED_IMAGES)
 
 
 def _summary(assessment: Assessment, folder: Folder) -> Content:
@@ -132,7 +138,8 @@ def _summary(assessment: Assessment, folder: Folder) -> Content:
         note(
             f"{counted(len(assessment.sources), 'source')}. The paper's figures are in ",
             tag("span.paper.alone", "this colour"),
-            ".",
+            ". ",
+            tag("span.unserved", "To open a finding, run ", tag("code", "mircaps view"), " and press Report."),
         ),
         tag(
             "div.tiles",

@@ -9,6 +9,31 @@ CAPTIONS: dict[str, dict[str, float]] = {
     "image": {"captions": 981_947, "per_subject": 6.99, "words": 12.8},
     "region": {"captions": 1_742_264, "per_subject": 6.98, "words": 12.32},
 }
+# The other datasets of Table 2, as it prints them: images, captions, captions an image, words, level, method, domain.
+OTHER_CAPTIONS = {
+    "LAION-400M": ("400,000,000", "400,000,000", "1", "about 10 to 15", "image", "automatic", "general"),
+    "Conceptual Captions": ("3,300,000", "3,300,000", "1", "9.7", "image", "automatic", "general"),
+    "MS COCO Captions": ("330,000", "1,650,000", "5", "10.5", "image", "manual", "general"),
+    "SBU Captions": ("1,000,000", "1,000,000", "1", "12.0", "image", "automatic", "general"),
+    "Flickr30k": ("31,783", "158,915", "5", "12 to 13", "image", "manual", "general"),
+    "Visual Genome": ("108,000", "5,400,000", "50", "5.0", "region", "manual", "general"),
+    "NoCaps": ("15,100", "166,100", "11", "11.0", "region", "manual", "general"),
+    "TextCaps": ("28,000", "145,000", "5", "12.4", "region", "manual", "general (OCR)"),
+    "GroundCap": ("52,016", "52,016", "1", "128.0", "region", "mixed", "movies"),
+}
+# Table 8, with "" for a blank. It calls the paper's own dataset VACaps.
+DETECTION_COLUMNS = ("Model", "Images", "Epochs", "mAP", "mAP@50", "mAP@75", "mAP@50:95", "Precision", "Recall", "IoU")
+DETECTION = (
+    ("DFire", "TFNet (15.4M)", "9,869", "200", "", "81.2", "", "46.8", "81.6", "74.8", ""),
+    ("CrowdHuman", "De-Homo (34.6M)", "19.4K", "", "93.6", "", "", "", "", "", ""),
+    ("OD-VIRAT-Tiny", "RT-DETR-50 (41M)", "599,996", "50", "47.8", "54.7", "45.9", "", "", "", ""),
+    ("OD-VIRAT-Tiny", "YOLOX-Small (8.9M)", "599,996", "50", "35.9", "48.5", "39.5", "", "", "", ""),
+    ("CUB-200-2011", "BSD-Net (30.6M)", "11,788", "100", "45.7", "44.5", "", "41.9", "48.2", "", ""),
+    ("MS COCO (2014)", "DEIM-D-FINE-L (31M)", "5,000", "50", "54.7", "72.4", "59.4", "", "", "", ""),
+    ("McShips", "AK-DSAM-YOLOv13 (938M)", "14,709", "200", "87.7", "93.8", "73.3", "", "93.3", "89.8", ""),
+    ("MIRCaps", "YOLOv12s (9.3M)", "141,364", "92", "", "68.9", "", "49.7", "80.7", "63.3", "68.4"),
+    ("MIRCaps", "RT-DETR-L (32.9M)", "141,364", "43", "", "63.6", "", "43.6", "75.7", "60.6", "47.8"),
+)
 # DenseWorld's Table 7.
 DENSEWORLD_CAPTIONS: dict[str, dict[str, float]] = {
     "grounded": {"captions": 1_000_000, "characters": 2813.1, "words": 458.4, "sentences": 20.5},

@@ -13,8 +13,19 @@ import pyarrow.compute as pc
 from mircaps_assess.cache import Cache, keys_of
 from mircaps_assess.pixels.memory import opened, reuse_freed_memory
 from mircaps_assess.pixels.stage import file_stamp
-from mircaps_core.assessment import Against, DuplicatePair, Duplicates, Overlap
-from mircaps_core.columns import Column, Indices, distinct, first_of_each, numbers, positions
+from mircaps_core.assessment import MOST_LISTED, Against, DuplicatePair, Duplicates, Overlap
+from mircaps_core.columns import (
+    Column,
+    Indices,
+    Mask,
+    distinct,
+    first_of_each,
+    is_in,
+    numbers,
+    positions,
+    take_or_null,
+    texts,
+)
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.packing import leaking_images
@@ -37,6 +48,8 @@ class DuplicateFindings(NamedTuple):
     pairs: pa.Table
     # For each image, a number that its whole group of near-duplicates shares, or null.
     groups: pa.Array
+    # For each image, whether it is held out and has a near-duplicate in a training split.
+    leaks: Mask
 
 
 def duplicates_of(folder: Folder, images: pa.Table) -> DuplicateFindings:
@@ -55,17 +68,35 @@ def duplicates_of(folder: Folder, images: pa.Table) -> DuplicateFindings:
     sizes = np.bincount(leader, minlength=1)
     has_duplicate = sizes[leader] > 1
     table = _pair_table(images, pairs, identical=len(copies))
+    leaking = leaking_images(folder)
+    leaks = is_in(hashes, texts([each for own in leaking.values() for each in own.to_pylist()]))
+    leaks &= numbers(pc.not_equal(images["split"], "train"))
     figures = Duplicates(
         pictures_with_twin=int(has_duplicate.sum()),
         groups=int((sizes > 1).sum()),
         largest_group=int(sizes.max()) if has_duplicate.any() else 0,
         identical_copies=len(copies),
-        leaks={source: len(leaking) for source, leaking in sorted(leaking_images(folder).items())},
+        leaks=dict.fromkeys(sorted(leaking), 0) | Counter(images["source"].filter(leaks).to_pylist()),
         between_splits=list(_overlaps(images["split"], original, links)),
         between_sources=list(_overlaps(images["source"], original, links)),
         examples=_examples(table, images, leader),
+        leaking=_with_trained_duplicate(images, np.flatnonzero(leaks)[:MOST_LISTED], original, links),
     )
-    return DuplicateFindings(figures, table, pa.array(np.cumsum(sizes > 1)[leader], mask=~has_duplicate))
+    return DuplicateFindings(figures, table, pa.array(np.cumsum(sizes > 1)[leader], mask=~has_duplicate), leaks)
+
+
+def _with_trained_duplicate(
+    images: pa.Table, rows: Indices, original: Indices, links: Indices
+) -> dict[str, str | None]:
+    trained = np.flatnonzero(numbers(pc.equal(images["split"], "train")))
+    same = np.full(len(images), -1)
+    same[original[trained]] = trained
+    near = same.copy()
+    for one, other in (links.T, links.T[::-1]):
+        found = (near[one] < 0) & (same[other] >= 0)
+        near[one[found]] = same[other[found]]
+    ids = images["image_id"]
+    return dict(zip(ids.take(rows).to_pylist(), take_or_null(ids, near[original[rows]]).to_pylist(), strict=True))
 
 
 def _overlaps(labels: Column, original: Indices, links: Indices) -> Iterator[Overlap]:

@@ -54,6 +54,7 @@ class SourceTally:
     masks: int = 0
     # By category and size.
     boxes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    images_by_category: Counter[str] = field(default_factory=Counter)
     box_scales: list[NDArray[np.float32]] = field(default_factory=list)
 
     def add_chunk(self, chunk: Chunk) -> None:
@@ -77,6 +78,8 @@ class SourceTally:
         cells = np.bincount(categories * len(BOX_SIZES) + np.digitize(areas, _BOX_AREA_LIMITS))
         for cell in np.flatnonzero(cells).tolist():
             self.boxes[names[cell // len(BOX_SIZES)], BOX_SIZES[cell % len(BOX_SIZES)]] += int(cells[cell])
+        having = np.unique(categories * len(images) + chunk.image_of_box) // max(len(images), 1)
+        self.images_by_category.update(dict(zip(names, np.bincount(having).tolist(), strict=True)))
 
     def add_grounded(self, folder: Folder, source: str) -> None:
         """From the shards, since composed captions are stored nowhere else."""
@@ -98,6 +101,7 @@ def total(tallies: Iterable[SourceTally]) -> SourceTally:
         result.counts += tally.counts
         result.masks += tally.masks
         result.boxes += tally.boxes
+        result.images_by_category += tally.images_by_category
         result.box_scales += tally.box_scales
         for level, part in tally.captions.items():
             own = result.captions[level]
