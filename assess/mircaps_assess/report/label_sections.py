@@ -8,11 +8,13 @@ from mircaps_assess.report.markup import (
     bars,
     beside,
     histogram,
+    long_table,
     note,
     share,
     stacked,
     table,
     tag,
+    to_viewer,
 )
 from mircaps_assess.statistics.tallies import BOX_SIZES
 from mircaps_core.assessment import Assessment, Counts
