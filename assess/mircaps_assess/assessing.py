@@ -11,14 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_assess.clip import ClipModel, ClipUnavailable, find_model
-from mircaps_assess.clip.stage import ClipResult, PairQueue, score_pairs
-from mircaps_assess.clip.step import ClipStep
-from mircaps_assess.figures import Evidence, figures_of, worst_images
+from mircaps_assess.clip.stage import ClipResult, ClipStep, PairQueue, score_pairs
 from mircaps_assess.pixels.stage import measure
 from mircaps_assess.report import REPORT, paper
-from mircaps_assess.report.outputs import CLIP_SCORES, copy_outputs, write_outputs
-from mircaps_assess.sampling import choose
+from mircaps_assess.report.outputs import CLIP_SCORES, copy_outputs, refuse_foreign_files, write_outputs
 from mircaps_assess.statistics.duplicates import check_against, duplicates_of, list_images
+from mircaps_assess.statistics.figures import Evidence, choose, figures_of, worst_images
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
 from mircaps_build.runs.storage import shared_paths
@@ -76,6 +74,8 @@ def assess(
     out_dir = Path(out).expanduser().resolve() if out is not None else None
     if out_dir and (taken := next(filter(Path.is_file, (out_dir, *out_dir.parents)), None)):
         raise MircapsError(f"{taken} is a file, and --out takes a folder for the report and its files. Give a folder.")
+    if out_dir:
+        refuse_foreign_files(out_dir)
     if clip_model and not clip:
         raise MircapsError("--clip-model and --no-clip contradict each other. Leave one out.")
     folder = open_folder(root)
@@ -124,6 +124,7 @@ def assess(
             corrupted={images["image_id"][at].as_py(): damage[at] for at in sorted(damage)[:MOST_LISTED]},
             clip_model=model.public_name if model and scored else None,
             worst_pairs=scored.worst if scored else {},
+            clip_cut_captions=scored.cut if scored else {},
             duplicates=duplicates.figures,
             against=own,
             left_out=left_out,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mircaps_assess.sampling import choose, mean_interval, rate_interval
+from mircaps_assess.statistics.figures import choose, mean_interval, rate_interval
 from mircaps_core.columns import texts
 
 IDS = texts([f"source/{number}" for number in range(400)])

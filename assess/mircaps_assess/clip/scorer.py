@@ -1,8 +1,11 @@
 """Scoring many captions of many images, each image encoded once."""
 
 import gc
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,7 +17,6 @@ from PIL import Image
 from torch import Tensor
 
 from mircaps_assess.clip import ClipModel, ClipUnavailable
-from mircaps_assess.clip.framing import Framing
 from mircaps_assess.clip.towers import ImageTower, TextTower
 from mircaps_assess.pixels.memory import opened
 from mircaps_build.checkpoints import Checkpoint, loading
@@ -23,9 +25,45 @@ from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage, Pixels
 from mircaps_core.parallel import thread_count
 
+_BAND_PIXELS = 1 << 22
+# A sliver one pixel wide would be blown up to gigabytes before its middle is cut out.
+_LONGEST_RESIZED = 16_384
+
 Shown = ImageFile | Image.Image | Pixels
 Scores = NDArray[np.float32]
 Tower = TypeVar("Tower")
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Resize the shorter side to `shortest`, then cut the middle `side` x `side`."""
+
+    shortest: int
+    side: int
+    resample: Image.Resampling
+
+    def __call__(self, rgb: Pixels) -> Pixels:
+        height, width, _ = rgb.shape
+        longest = int(self.shortest * max(height, width) / min(height, width))
+        new_width, new_height = (self.shortest, longest) if width <= height else (longest, self.shortest)
+        left, top = (new_width - self.side) // 2, (new_height - self.side) // 2
+        if longest > _LONGEST_RESIZED:
+            return self._middle(rgb, left * width / new_width, top * height / new_height)
+        # Pillow resizes across and then down. Doing the first in bands gives the same without a copy of the image.
+        narrow, rows = Image.new("RGB", (self.side, height)), max(1, _BAND_PIXELS // max(width, new_width))
+        for start in range(0, height, rows):
+            band = Image.fromarray(rgb[start : start + rows])
+            narrow.paste(band.resize((new_width, band.height), self.resample), (-left, start))
+        return np.asarray(narrow.resize((self.side, new_height), self.resample))[top : top + self.side].copy()
+
+    def _middle(self, rgb: Pixels, left: float, top: float) -> Pixels:
+        """The same to within two levels, from only the pixels that count."""
+        extent = min(rgb.shape[:2]) * self.side / self.shortest
+        margin = math.ceil(3 * max(1, extent / self.side))
+        x, y = max(0, int(left) - margin), max(0, int(top) - margin)
+        part = Image.fromarray(rgb[y : math.ceil(top + extent) + margin, x : math.ceil(left + extent) + margin])
+        box = (left - x, top - y, min(left - x + extent, part.width), min(top - y + extent, part.height))
+        return np.asarray(part.resize((self.side, self.side), self.resample, box))
 
 
 class ClipScorer:
@@ -114,6 +152,23 @@ class ClipScorer:
             vectors.append(self._text_tower(padded, torch.tensor([len(row) - 1 for row in batch], device=self._device)))
             start += len(batch)
         return torch.cat(vectors)[torch.tensor(order, device=self._device).argsort()]
+
+
+def are_cut(model: ClipModel, captions: list[str]) -> list[bool]:
+    """Whether each caption has more tokens than the model reads."""
+    tokenizer, most = _tokenizer_of(model)
+    # A token is at least a byte, and the start and end tokens come on top.
+    long = [caption for caption in captions if len(caption) + 2 > most or not caption.isascii()]
+    rows = tokenizer(long, truncation=True, max_length=most + 1, split_special_tokens=True)["input_ids"] if long else []
+    cut = {caption for caption, tokens in zip(long, rows, strict=True) if len(tokens) > most}
+    return [caption in cut for caption in captions]
+
+
+@lru_cache(1)
+def _tokenizer_of(model: ClipModel) -> tuple[Any, int]:
+    checkpoint = Checkpoint(model.name, model.revision)
+    with loading(model.name, "a `CLIPModel` with its processor", "CLIP model", "--clip-model", ClipUnavailable):
+        return _processor(checkpoint).tokenizer, checkpoint.config.text_config.max_position_embeddings
 
 
 def _processor(checkpoint: Checkpoint) -> Any:

@@ -1,7 +1,8 @@
-"""The CLIPScore of a folder's captions. Pairs wait in a file, so that the model and the tables are never both held."""
+"""The CLIPScore of a folder's captions. Pairs wait in a file, so the model and the tables never share memory."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, tee
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -11,17 +12,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mircaps_assess.cache import Cache, keys_of
-from mircaps_assess.clip.step import Captioned, ClipStep
-from mircaps_assess.figures import PairScores
-from mircaps_build.executors import Executor, Needs
+from mircaps_assess.clip import ClipModel, open_scorer
+from mircaps_assess.clip.stored import mark_as_latest, pair_keys
+from mircaps_assess.pixels.cache import Cache
+from mircaps_assess.statistics.figures import PairScores
+from mircaps_build.executors import Announce, Executor, Needs
 from mircaps_core.assessment import ScoredPair
 from mircaps_core.boxes import bbox_of, region_ids
-from mircaps_core.columns import Mask, joined, numbers, python_values, table_of
+from mircaps_core.columns import Mask, joined, numbers, table_of
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.crops import plan_crops
 from mircaps_core.folder.store import Folder
-from mircaps_core.images.files import FILE_COLUMNS, FILE_TYPE, ImageFiles, visible_content
+from mircaps_core.images.files import FILE_COLUMNS, FILE_TYPE, ImageFile, ImageFiles, visible_content
 from mircaps_core.progress import progress
 from mircaps_core.schemas import BBOX
 
@@ -41,11 +43,42 @@ _PAIRS = pa.schema(
 )
 
 
+class ImageCaptions(NamedTuple):
+    """`keys` are those of the captions' scores in the cache."""
+
+    image: ImageFile
+    captions: list[str]
+    keys: list[int]
+
+
+@dataclass
+class ClipStep:
+    model: ClipModel
+    device: str | None
+
+    def open(self, announce: Announce) -> None:
+        self._scorer = open_scorer(self.model, self.device)
+
+    def run(
+        self,
+        items: Iterable[ImageCaptions],
+        keep: Callable[[ImageCaptions, NDArray[np.float32]], None],
+        finished: Callable[[ImageCaptions], None],
+    ) -> None:
+        subjects, ahead = tee(items)
+        scored = self._scorer.scores((each.image, each.captions) for each in ahead)
+        for scores, subject in zip(scored, subjects, strict=True):
+            keep(subject, scores)
+            finished(subject)
+
+
 class ClipResult(NamedTuple):
     pairs: PairScores
     worst: dict[str, list[ScoredPair]]
     # Pairs whose image or crop could not be read.
     unscored: int
+    # By level, the scored captions that are longer than the model reads.
+    cut: dict[str, int]
 
 
 class PairQueue:
@@ -62,7 +95,7 @@ class PairQueue:
         images = chunk.images
 
         def write(captions: pa.Table, owners: NDArray[np.int64], content: pa.Array, **columns: object) -> None:
-            keys = keys_of(python_values(joined(content, "|", captions["text"])))
+            keys = pair_keys(content, captions["text"])
             own = {"image_id": captions["image_id"], "caption": captions["text"], "image": first_row + owners}
             self._writer.write_table(table_of(_PAIRS, key=keys, **own, **columns).combine_chunks())
             self.count += len(keys)
@@ -98,14 +131,21 @@ def score_pairs(
     cache_file = cache_dir / f"clip-1-{step.model.identity}.bin"
     with Cache(cache_file, 1, np.float32) as known:
         _score_missing(queue, known, step, executor, shared)
+    mark_as_latest(cache_file)
+    cut = dict.fromkeys(("image", "region"), 0)
     columns: list[tuple[NDArray[np.float32], NDArray[np.int32], Mask]] = []
     worst: dict[str, list[ScoredPair]] = {}
-    with Cache(cache_file, 1, np.float32) as known, pq.ParquetWriter(out, SCORES, compression="zstd") as writer:
+    with (
+        Cache(cache_file, 1, np.float32) as known,
+        Cache(cache_dir / f"cut-1-{step.model.identity}.bin", 1, np.uint8) as known_cuts,
+        pq.ParquetWriter(out, SCORES, compression="zstd") as writer,
+    ):
         for batch in queue.batches():
             values, scored = known.get(numbers(batch["key"]))
             scores = values[:, 0]
             rows = pa.Table.from_batches([batch]).append_column("score", pa.array(scores)).filter(scored)
             writer.write_table(rows.select(SCORES.names))
+            cut["region" if batch["region_id"].null_count == 0 else "image"] += _count_cut(rows, known_cuts, step.model)
             columns.append((scores[scored], numbers(rows["image"]), numbers(rows["region_id"].is_valid())))
             lowest = rows.take(np.argsort(scores[scored], kind="stable")[:WORST_LISTED]).to_pylist()
             for row in lowest:
@@ -114,14 +154,25 @@ def score_pairs(
                 worst.setdefault("region" if bbox else "image", []).append(pair)
     pairs = PairScores(*(np.concatenate(parts) for parts in zip(*columns, strict=True)))
     worst = {level: sorted(own, key=lambda pair: pair.score)[:WORST_LISTED] for level, own in sorted(worst.items())}
-    return ClipResult(pairs, worst, queue.count - len(pairs.scores))
+    return ClipResult(pairs, worst, queue.count - len(pairs.scores), cut)
+
+
+def _count_cut(rows: pa.Table, known: Cache, model: ClipModel) -> int:
+    keys = numbers(rows["key"])
+    cut, found = known.get(keys)
+    if not found.all():
+        from mircaps_assess.clip.scorer import are_cut
+
+        cut[~found, 0] = are_cut(model, rows["caption"].filter(~found).to_pylist())
+        known.put(keys[~found], cut[~found])
+    return int(cut.sum())
 
 
 def _score_missing(queue: PairQueue, known: Cache, step: ClipStep, executor: Executor, shared: Sequence[Path]) -> None:
     def missing() -> Iterator[pa.RecordBatch]:
         return (batch.filter(~known.get(numbers(batch["key"]))[1]) for batch in queue.batches())
 
-    def keep(subject: Captioned, scores: NDArray[np.float32]) -> None:
+    def keep(subject: ImageCaptions, scores: NDArray[np.float32]) -> None:
         if np.isfinite(scores).all():
             known.put(np.array(subject.keys, np.uint64), scores[:, None])
 
@@ -132,9 +183,9 @@ def _score_missing(queue: PairQueue, known: Cache, step: ClipStep, executor: Exe
             workers.run(subjects, keep, lambda subject: advance(len(subject.keys)))
 
 
-def _by_image(rows: pa.RecordBatch) -> Iterator[Captioned]:
+def _by_image(rows: pa.RecordBatch) -> Iterator[ImageCaptions]:
     files, captions, keys = ImageFiles(rows["file"]), rows["caption"], numbers(rows["key"])
     paths = pc.struct_field(files.column, "path")
     changes = np.flatnonzero(numbers(pc.not_equal(paths[1:], paths[:-1]))) + 1
     for start, end in pairwise([0, *changes.tolist(), len(rows)]):
-        yield Captioned(files[start], captions[start:end].to_pylist(), keys[start:end].tolist())
+        yield ImageCaptions(files[start], captions[start:end].to_pylist(), keys[start:end].tolist())

@@ -10,13 +10,12 @@ import msgspec
 import numpy as np
 
 from mircaps_assess.clip import ClipUnavailable, find_model, open_scorer
-from mircaps_assess.evaluation.bootstrap import Measure, evaluation, mean, summed
 from mircaps_assess.evaluation.caption_truth import CaptionTruth, truth_in_dataset, truth_in_file
 from mircaps_assess.evaluation.files import Id, read_records
 from mircaps_assess.evaluation.meteor import meteor, meteor_scores
 from mircaps_assess.evaluation.ngrams import are_tokenized, bleu, ngram_scores, tokenize
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_captions
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Scoring
+from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation, mean, summed
 from mircaps_build.extras import require_extra
 from mircaps_build.verification.chair import Chair
 from mircaps_core.arguments import one_or_many

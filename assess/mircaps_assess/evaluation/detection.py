@@ -8,12 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mircaps_assess.evaluation.bootstrap import Measure, evaluation
 from mircaps_assess.evaluation.files import CocoImage, Id, Rows, read_object, read_records
-from mircaps_assess.evaluation.matching import MOST_PREDICTIONS, Objects, match
-from mircaps_assess.evaluation.precision import best_confidence, detection_measure
+from mircaps_assess.evaluation.precision import MOST_PREDICTIONS, Objects, best_confidence, detection_measure, match
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_boxes
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Scoring
+from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation
 from mircaps_assess.evaluation.shapes import Segmentation, rle_of
 from mircaps_core.categories import category_of
 from mircaps_core.chosen import LEAKING, class_names, coco_id
@@ -132,12 +130,12 @@ def _truth_in_file(file: File, masks: bool) -> _Truth:
     images = in_coco_order(content.images)
     rows, names = Rows.of_coco(images, file), [each.name for each in content.categories]
     numbers: dict[int | None, int] = {each.id: at for at, each in enumerate(content.categories)}
-    picture = rows.places([each.image_id for each in content.annotations])
+    image = rows.places([each.image_id for each in content.annotations])
     category = np.array([numbers.get(each.category_id, -1) for each in content.annotations], np.int64)
-    if (picture < 0).any() or (category < 0).any():
+    if (image < 0).any() or (category < 0).any():
         raise MircapsError(f"An annotation in {file} names an image or a category that is not listed. Correct it.")
     sizes = [(image.height, image.width) if image.height and image.width else None for image in images]
-    objects = _objects(content.annotations, picture, category, sizes if masks else None, file)
+    objects = _objects(content.annotations, image, category, sizes if masks else None, file)
     labelled = _labelled([image.labelled_categories for image in images], names)
     return _Truth(rows, objects, names, numbers, labelled, [image.source for image in images], sizes, [])
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from mircaps_assess.evaluation.bootstrap import Measure, evaluation, mean, summed
 from mircaps_assess.evaluation.files import Id, Rows, read_records
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Scoring
+from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation, mean, summed
 from mircaps_assess.evaluation.shapes import Segmentation, rle_of, size_of
 from mircaps_core import masks
 from mircaps_core.chosen import AMBIGUOUS, LEAKING

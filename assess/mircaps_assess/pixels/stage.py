@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mircaps_assess.cache import Cache, keys_of
 from mircaps_assess.pixels.batch import ImageTask, Measured, MeasureStep
+from mircaps_assess.pixels.cache import Cache, keys_of
 from mircaps_build.executors import Executor, Needs
 from mircaps_core.assessment import PLAIN_MEASURES, QUALITY_MEASURES
 from mircaps_core.boxes import Floats

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from mircaps_assess.figures import FAULTS
 from mircaps_assess.report import paper
 from mircaps_assess.report.label_sections import LEVELS
 from mircaps_assess.report.markup import (
@@ -23,6 +22,7 @@ from mircaps_assess.report.markup import (
     to_viewer,
 )
 from mircaps_assess.report.thumbnails import Thumbnails
+from mircaps_assess.statistics.figures import FAULTS
 from mircaps_core.assessment import (
     MOST_LISTED,
     QUALITY_MEASURES,
@@ -167,8 +167,8 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         note(
             "100 times the cosine under ",
             tag("code", assessment.clip_model),
-            ". The paper names no model, and scores of different models cannot be compared. Of a caption that is too long for the model (77 tokens for OpenAI's), "
-            "only the start is scored.",
+            ". The paper names no model, and scores of different models cannot be compared. "
+            "Of a caption that is too long for the model (77 tokens for OpenAI's), only the start is scored.",
         ),
         table(["Source", *(titles[level] for level in scores)], by_source) if len(by_source) > 1 else None,
         (worst(level, pairs) for level, pairs in assessment.worst_pairs.items()),

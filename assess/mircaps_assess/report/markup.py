@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import TypeAlias
 from urllib.parse import urlencode
 
-from mircaps_assess.figures import round_step
+from mircaps_assess.statistics.figures import round_step
 from mircaps_core.assessment import Figure
 
 _WIDTH, _HEIGHT = 320, 128

@@ -17,6 +17,7 @@ from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL
 from mircaps_core.columns import texts
 from mircaps_core.folder.files import PARTIAL, as_json, replace_file, settle
 from mircaps_core.folder.store import Folder
+from mircaps_core.outputs import refuse_foreign
 from mircaps_core.spreadsheet import csv_parts
 
 CLIP_SCORES = "clip_scores.parquet"
@@ -25,7 +26,15 @@ _FIGURES, _IMAGES, _DUPLICATES, _AGAINST = "assessment.json", "pictures.csv", "t
 _AGAINST_COLUMNS = pa.schema(
     {"twin": pa.string(), "image_id": pa.string(), "split": pa.string(), "identical": pa.bool_()}
 )
-_FILES = (REPORT, _FIGURES, _IMAGES, _DUPLICATES, _AGAINST, CLIP_SCORES)
+# Each file, and words near its start that show it to be ours.
+_FILES = {
+    REPORT: b"<title>Quality report: ",
+    _FIGURES: b'"rows":',
+    _IMAGES: b"aspect_ratio",
+    _DUPLICATES: b"twin_split",
+    _AGAINST: b"identical",
+    CLIP_SCORES: b"PAR1",
+}
 _ROWS_AT_ONCE = 65_536
 
 
@@ -64,6 +73,11 @@ def write_outputs(
         replace_file(home / RESTRICTED_IMAGES, [thumbnails.style_sheet().encode()])
     replace_file(home / REPORT, [page.encode()])
     replace_file(home / _FIGURES, [as_json(assessment)])
+
+
+def refuse_foreign_files(target: Path) -> None:
+    for name, mark in _FILES.items():
+        refuse_foreign(target / name, mark)
 
 
 def copy_outputs(home: Path, target: Path) -> None:

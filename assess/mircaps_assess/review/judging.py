@@ -6,8 +6,7 @@ from functools import partial
 
 from PIL import Image
 
-from mircaps_assess.review.answers import Answers
-from mircaps_assess.review.questions import QUESTIONS
+from mircaps_assess.review.answers import QUESTIONS, Answers
 from mircaps_assess.review.study import Item, Study
 from mircaps_assess.view.pixels import image_file
 from mircaps_build.engines import Dialogue, Job, Reply, YesNo

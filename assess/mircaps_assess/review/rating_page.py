@@ -6,8 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from mircaps_assess.review.answers import Answers, rater_name
-from mircaps_assess.review.questions import QUESTIONS
+from mircaps_assess.review.answers import QUESTIONS, Answers, rater_name
 from mircaps_assess.review.report import report_html
 from mircaps_assess.review.study import Item, Study
 from mircaps_assess.review.tables import results_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from mircaps_assess.report.markup import DASH, Html, document, note, table, tag
-from mircaps_assess.review.questions import LEVELS, PAPER_KAPPA, PAPER_PERCENT_YES, QUESTIONS
+from mircaps_assess.review.answers import LEVELS, PAPER_KAPPA, PAPER_PERCENT_YES, QUESTIONS
 from mircaps_assess.review.study import Study
 from mircaps_assess.review.tables import Agreement, StudyResults, YesShares, band, counted_ratings, results_of
 from mircaps_core.folder.files import as_json

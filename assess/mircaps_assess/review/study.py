@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_assess.review.questions import LEVELS
+from mircaps_assess.review.answers import LEVELS
 from mircaps_assess.view.shards import ConfigRows
 from mircaps_core.arguments import one_or_many
 from mircaps_core.boxes import Floats, Keys, box_keys

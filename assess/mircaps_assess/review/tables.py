@@ -9,8 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from mircaps_assess.review.answers import Answers, Rater, rater_name, rater_of
-from mircaps_assess.review.questions import LEVELS, QUESTIONS
+from mircaps_assess.review.answers import LEVELS, QUESTIONS, Answers, Rater, rater_name, rater_of
 from mircaps_assess.review.study import Item, Study
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError

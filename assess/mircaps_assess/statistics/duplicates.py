@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_assess.cache import Cache, keys_of
+from mircaps_assess.pixels.cache import Cache, keys_of
 from mircaps_assess.pixels.memory import opened, reuse_freed_memory
 from mircaps_assess.pixels.stage import file_stamp
 from mircaps_core.assessment import MOST_LISTED, Against, DuplicatePair, Duplicates, Overlap

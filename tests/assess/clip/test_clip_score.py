@@ -2,14 +2,17 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from mircaps_assess import assess
 from mircaps_assess.clip import PictureFile, find_model, open_scorer
-from mircaps_assess.clip.framing import Framing
+from mircaps_assess.clip.scorer import Framing
+from mircaps_assess.clip.stored import stored_scores
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add
 from tests.builders import add_street, jpeg, make_image, rows, write
 from tests.standins.clip import write_clip
@@ -113,6 +116,29 @@ def test_a_folder_is_scored_as_its_rows_would_be_with_each_image_encoded_once(ro
     assert assess(clip_model=model, quality=False).assessment == result
     assert assess(clip_model=model, quality=False, sample=9).assessment.overall.clip_score["region"].interval
     assert sum(encoded_images) == 76
+
+
+def test_a_score_belongs_to_its_pixels_and_caption_whatever_else_changes(root, tmp_path, model):
+    add_street(tmp_path / "street", count=2)
+    worst = assess(clip_model=model, quality=False).assessment.worst_pairs
+    add_street(tmp_path / "more", "more", count=3, first_seed=20)
+    assess(clip=False, quality=False)
+
+    folder, image, region = read_folder(root), worst["image"][0], worst["region"][0]
+    hashes = dict(zip(*folder.table("street", "images", ["image_id", "sha256"]).to_pydict().values(), strict=True))
+    crop = next(row["image"].filename for row in rows(root, "region") if row["region_id"] == region.region_id)
+    subjects = pa.array([hashes[image.image_id], crop, crop])
+    scores = stored_scores(folder).of(subjects, pa.array([image.caption, region.caption, "Edited since."]))
+
+    np.testing.assert_equal(scores, np.float32([image.score, region.score, np.nan]))
+
+
+def test_captions_past_clips_limit_are_counted_also_from_the_cache(root, tmp_path, model):
+    lines = ["file_name,caption", "a.jpg," + "red car " * 37 + "dog", "a.jpg," + "red car " * 38]
+    path = write(tmp_path / "one", {"a.jpg": jpeg(70), "captions.csv": "\n".join(lines)})
+    add(path, "one", captions=path / "captions.csv")
+    for _ in range(2):
+        assert assess(clip_model=model, quality=False).assessment.clip_cut_captions == {"image": 1, "region": 0}
 
 
 def test_scores_equal_torchmetrics(model):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from mircaps_assess.evaluation import Scoring, evaluate_detection
-from mircaps_assess.evaluation.matching import Objects, match
-from mircaps_assess.evaluation.precision import detection_measure
+from mircaps_assess.evaluation.precision import Objects, detection_measure, match
 from mircaps_card.exports import export
 from mircaps_core.chosen import Filters, coco_id
 from mircaps_core.errors import MircapsError

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from mircaps_assess.review import judge, open_study, review_report
-from mircaps_assess.review.questions import QUESTIONS
+from mircaps_assess.review.answers import QUESTIONS
 from mircaps_build import ModelOptions
 from mircaps_core.errors import MircapsError
 from tests.builders import is_red, mircaps

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mircaps_assess.review import open_study, review_report
-from mircaps_assess.review.questions import PAPER_KAPPA
+from mircaps_assess.review.answers import PAPER_KAPPA
 from mircaps_assess.review.tables import band, fleiss_kappa
 from mircaps_core.errors import MircapsError
 from tests.assess.review.rating import rate

@@ -16,28 +16,15 @@ def keys_of(texts: Iterable[str]) -> Keys:
     return np.fromiter((xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in texts), np.uint64)
 
 
-class Cache:
-    """A file of fixed-size records, each a key and `width` numbers. It only grows, so a kill loses little.
-
-    `get` knows what the file contained when it was opened.
-    """
+class KnownValues:
+    """What a cache file contained when it was opened: records of fixed size, each `width` numbers and a key."""
 
     def __init__(self, path: Path, width: int, kind: DTypeLike = np.float64) -> None:
         self._record = np.dtype([("value", kind, (width,)), ("key", "<u8")])
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("ab")
         # A kill or a full disk may have torn the last record.
-        count = path.stat().st_size // self._record.itemsize
-        self._file.truncate(count * self._record.itemsize)
-        records = np.fromfile(path, self._record, count)
+        records = np.fromfile(path, self._record, path.stat().st_size // self._record.itemsize)
         order = np.argsort(records["key"])
         self._keys, self._values = records["key"][order], records["value"][order]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
 
     def get(self, keys: Keys) -> tuple[NDArray[Any], Mask]:
         """A row of numbers for each key, and which of the rows were found. The others are zero."""
@@ -46,6 +33,22 @@ class Cache:
         found = at >= 0
         values[found] = self._values[at[found]]
         return values, found
+
+
+class Cache(KnownValues):
+    """The same, open for adding. The file only grows, so a kill loses little."""
+
+    def __init__(self, path: Path, width: int, kind: DTypeLike = np.float64) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("ab")
+        super().__init__(path, width, kind)
+        self._file.truncate(len(self._keys) * self._record.itemsize)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
 
     def put(self, keys: Keys, values: ArrayLike) -> None:
         records = np.empty(len(keys), self._record)

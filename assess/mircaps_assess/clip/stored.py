@@ -1,0 +1,59 @@
+"""The CLIPScores that `assess` has computed so far.
+
+Each is kept under the pixels and the words that it scored, so no change to the dataset can make one stale.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mircaps_assess.pixels.cache import KnownValues, keys_of
+from mircaps_core.assessment import assessment_dir
+from mircaps_core.boxes import Keys
+from mircaps_core.columns import Column, joined, positions, python_values, take_or_null
+from mircaps_core.folder.files import replace_file
+from mircaps_core.folder.store import Folder
+from mircaps_core.images.files import FILE_COLUMNS, visible_content
+
+# Holds the name of the cache file of the model that was used last.
+_LATEST = "clip-latest.txt"
+
+
+class StoredScores:
+    def __init__(self, folder: Folder, path: Path) -> None:
+        status = path.stat()
+        # Changes when scores are added, or another model's take over.
+        self.stamp = (path.name, status.st_size)
+        self._known = KnownValues(path, 1, np.float32)
+        sources = folder.manifest.sources
+        self._images = pa.concat_tables(folder.table(source, "images", FILE_COLUMNS) for source in sources)
+        self._content = visible_content(self._images)
+
+    def of(self, subjects: Column, captions: Column) -> NDArray[np.float32]:
+        """Each caption's score, or NaN. A subject is an image's SHA-256, or the path of a region's crop."""
+        whole_images = take_or_null(self._content, positions(subjects, self._images["sha256"]))
+        crops = pc.replace_substring_regex(subjects, r"^.*[/\\]([^/\\]+)[/\\]([^/\\]+)$", r"\1/\2")
+        values, found = self._known.get(pair_keys(pc.coalesce(whole_images, crops), captions))
+        return np.where(found, values[:, 0], np.float32("nan"))
+
+
+def stored_scores(folder: Folder) -> StoredScores | None:
+    """Those of the CLIP model that `assess` used last, if any."""
+    cache_dir = assessment_dir(folder) / "cache"
+    try:
+        path = cache_dir / Path((cache_dir / _LATEST).read_text()).name
+        return StoredScores(folder, path) if folder.manifest.sources else None
+    except OSError:
+        return None
+
+
+def pair_keys(content: Column, captions: Column) -> Keys:
+    """`content` is an image's `visible_content`, or a crop's name."""
+    return keys_of(python_values(joined(content, "|", captions)))
+
+
+def mark_as_latest(cache_file: Path) -> None:
+    replace_file(cache_file.with_name(_LATEST), [cache_file.name.encode()])
