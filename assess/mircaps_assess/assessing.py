@@ -75,7 +75,7 @@ def assess(
     if out_dir and (taken := next(filter(Path.is_file, (out_dir, *out_dir.parents)), None)):
         raise MircapsError(f"{taken} is a file, and --out takes a folder for the report and its files. Give a folder.")
     if out_dir:
-        refuse_foreign_files(out_dir)
+        refuse_foreign_files(out_dir, against=against is not None, clip=clip)
     if clip_model and not clip:
         raise MircapsError("--clip-model and --no-clip contradict each other. Leave one out.")
     folder = open_folder(root)

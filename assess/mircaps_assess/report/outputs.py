@@ -17,7 +17,7 @@ from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL
 from mircaps_core.columns import texts
 from mircaps_core.folder.files import PARTIAL, as_json, replace_file, settle
 from mircaps_core.folder.store import Folder
-from mircaps_core.outputs import refuse_foreign
+from mircaps_core.outputs import refuse_foreign, start_of
 from mircaps_core.spreadsheet import csv_parts
 
 CLIP_SCORES = "clip_scores.parquet"
@@ -62,7 +62,7 @@ def write_outputs(
         pairs = pa.Table.from_pylist(msgspec.to_builtins(assessment.against.pairs), _AGAINST_COLUMNS)
         replace_file(home / _AGAINST, _csv_parts(pairs.rename_columns({"twin": "file"})))
     else:
-        (home / _AGAINST).unlink(missing_ok=True)
+        _remove_ours(home / _AGAINST, _FILES[_AGAINST])
     if assessment.clip_model:
         settle(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
     else:
@@ -75,20 +75,26 @@ def write_outputs(
     replace_file(home / _FIGURES, [as_json(assessment)])
 
 
-def refuse_foreign_files(target: Path) -> None:
+def refuse_foreign_files(target: Path, *, against: bool, clip: bool) -> None:
+    """Of the files that this run will write."""
     for name, mark in _FILES.items():
-        refuse_foreign(target / name, mark)
+        if {_AGAINST: against, CLIP_SCORES: clip}.get(name, True):
+            refuse_foreign(target / name, mark)
 
 
 def copy_outputs(home: Path, target: Path) -> None:
     """What an earlier copy left is removed, so that the target too describes one run."""
-    copied_before = (target / _FIGURES).is_file()
-    for name in _FILES:
+    for name, mark in _FILES.items():
         if (home / name).is_file():
             with (home / name).open("rb") as file:
                 replace_file(target / name, file)
-        elif copied_before:
-            (target / name).unlink(missing_ok=True)
+        else:
+            _remove_ours(target / name, mark)
+
+
+def _remove_ours(path: Path, mark: bytes) -> None:
+    if path.is_file() and mark in start_of(path):
+        path.unlink()
 
 
 def _csv_parts(table: pa.Table) -> Iterator[bytes]:

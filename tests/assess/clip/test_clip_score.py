@@ -134,7 +134,7 @@ def test_a_score_belongs_to_its_pixels_and_caption_whatever_else_changes(root, t
 
 
 def test_captions_past_clips_limit_are_counted_also_from_the_cache(root, tmp_path, model):
-    lines = ["file_name,caption", "a.jpg," + "red car " * 37 + "dog", "a.jpg," + "red car " * 38]
+    lines = ["file_name,caption", "a.jpg," + "red car " * 36, "a.jpg," + "red car " * 38]
     path = write(tmp_path / "one", {"a.jpg": jpeg(70), "captions.csv": "\n".join(lines)})
     add(path, "one", captions=path / "captions.csv")
     for _ in range(2):

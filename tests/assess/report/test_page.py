@@ -131,7 +131,7 @@ def test_the_worst_images_every_class_and_every_leak_are_named_and_linked(root, 
     files["blurred.jpg"] = encoded(make_image(99, size).filter(ImageFilter.GaussianBlur(6)))
     boxes = {f"p{at}.jpg": [(f"kind {at}", [1, 1, 20, 20]), (f"kind {at}", [30, 30, 20, 20])] for at in range(40)}
     boxes["p1.jpg"].append(("kind 0", [60, 60, 9, 9]))
-    add(write(tmp_path / "in", files | {"instances.json": coco_json(boxes)}), "own")
+    add(write(tmp_path / "in", files | {"instances.json": coco_json(dict.fromkeys(files, ()) | boxes)}), "own")
     copies = {f"test/c{seed}.jpg": encoded(make_image(seed, size), quality=50) for seed in range(40)}
     add(write(tmp_path / "copies", copies), "copies")
 
