@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from mircaps_core.folder.files import read_small
-from mircaps_core.images.reading import Pixels, decode, read_header
+from mircaps_core.images.reading import Pixels, decode, peek_header
 
 # Measuring takes about 10 bytes a pixel. One image of 7200 x 10800 fits, but not two.
 _MOST_PIXELS_AT_ONCE = 80_000_000
@@ -37,7 +37,7 @@ def room_for(pixels: int) -> Iterator[None]:
 def opened(path: str) -> Iterator[Pixels]:
     """The decoded image, once there is room for it."""
     data = read_small(path)
-    header = read_header(data)
+    header = peek_header(data)
     with room_for(header.width * header.height):
         yield decode(data)
 

@@ -4,6 +4,8 @@ import math
 
 from PIL import Image, ImageOps
 
+from mircaps_core.images.reading import as_rgb
+
 DEFAULT_MAX_PIXELS = 896 * 896
 
 _SHORTEST_SIDE = 32  # one merged patch of Qwen-VL
@@ -16,8 +18,7 @@ def fit_image(image: Image.Image, max_pixels: int) -> Image.Image:
     if 0 in image.size:
         raise OSError("the image has no pixels")
     image.load()
-    if image.mode != "RGB":
-        image = image.convert("RGB")
+    image = as_rgb(image)
     width, height = (max(side, math.ceil(max(image.size) / _MOST_ELONGATED)) for side in image.size)
     scale = max(min(1, math.sqrt(max_pixels / (width * height))), _SHORTEST_SIDE / min(width, height))
     frame = (max(_SHORTEST_SIDE, int(width * scale)), max(_SHORTEST_SIDE, int(height * scale)))

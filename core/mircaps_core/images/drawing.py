@@ -15,7 +15,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageFont
 
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
-from mircaps_core.images.reading import decode
+from mircaps_core.images.reading import as_rgb, decode
 
 Row = Mapping[str, Any]
 
@@ -100,7 +100,7 @@ def _opened(cell: Any) -> Image.Image | None:
         cell = Image.fromarray(cell)
     if cell is not None and not isinstance(cell, Image.Image):
         raise MircapsError(f"The row's image is a {type(cell).__name__}. Take it from dataset.with_format(None).")
-    return cell and cell.convert("RGB")
+    return cell and as_rgb(cell).copy()
 
 
 def _image_view(row: Row, size: int) -> Image.Image:

@@ -1,6 +1,8 @@
-"""Image files as the user's `load_dataset` will see them: upright, and in RGB."""
+"""Image files as a person sees them: upright, in RGB, and on white where they are transparent."""
 
 import io
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +41,7 @@ class Header(NamedTuple):
     width: int
     height: int
     orientation: int
+    # Whether Pillow's plain RGB of the file is wrong, so that rows show a view of it: over 8 bits, or transparent.
     deep: bool
 
     @property
@@ -48,7 +51,16 @@ class Header(NamedTuple):
 
 
 def read_header(data: bytes) -> Header:
-    """The upright size and the EXIF orientation, without decoding the pixels."""
+    """Decodes only an image with an alpha channel, as most of those turn out to be opaque."""
+    image, header = _open(data)
+    if image.has_transparency_data and not header.deep:
+        with suppress(Exception):  # `decode` reports the damage
+            return header._replace(deep=any(_is_transparent(band) for _, band in _bands(image)))
+    return header
+
+
+def peek_header(data: bytes) -> Header:
+    """The upright size and the EXIF orientation, without decoding any pixel. `deep` tells only of the bits."""
     return _open(data)[1]
 
 
@@ -65,7 +77,6 @@ def decode(data: bytes) -> Pixels:
     try:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        image.info.pop("transparency", None)
         if header.deep:
             return np.repeat(_eight_bits(np.asarray(image))[:, :, None], 3, axis=2)
         return _rgb(image)
@@ -103,15 +114,32 @@ def _known_formats(data: bytes) -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _rgb(image: Image.Image) -> Pixels:
+def as_rgb(image: Image.Image) -> Image.Image:
+    """On white where it is transparent. Pillow's own conversion shows the colour that hides there, often black."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    rgba, ground = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    ground.paste(rgba, mask=rgba)
+    return ground
+
+
+def _is_transparent(image: Image.Image) -> bool:
+    return any(image.convert("RGBA").getchannel("A").histogram()[:255])
+
+
+def _bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Strips, each with its first row. In one piece, Pillow would hold two more copies of the image on the way."""
     rows = max(1, _BAND_PIXELS // image.width)
-    if image.height <= rows:
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    # In one piece, Pillow would hold two more copies of the image on the way.
-    pixels = np.empty((image.height, image.width, 3), np.uint8)
     for top in range(0, image.height, rows):
-        band = image.crop((0, top, image.width, min(top + rows, image.height)))
-        pixels[top : top + rows] = np.asarray(band.convert("RGB"))
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _rgb(image: Image.Image) -> Pixels:
+    if image.width * image.height <= _BAND_PIXELS:
+        return np.asarray(as_rgb(image))
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for top, band in _bands(image):
+        pixels[top : top + band.height] = np.asarray(as_rgb(band))
     return pixels
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from mircaps_core.errors import MircapsError, full_disk_behind
 from mircaps_core.folder.files import read_small, replace_small
-from mircaps_core.images.reading import BadImage, decode, encode_crop, read_header
+from mircaps_core.images.reading import BadImage, decode, encode_crop, peek_header
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _METADATA_SEGMENT, _FIRST_SCAN = 0xE1, 0xDA
@@ -61,11 +61,11 @@ class Images:
             return _Plan("png", _ENLARGED)
         if is_jpeg:
             suffix = suffix if suffix.lower() in _JPEG_SUFFIXES else "jpg"
-            if has_metadata and read_header(read_small(original)).orientation != 1:
+            if has_metadata and peek_header(read_small(original)).orientation != 1:
                 return _Plan(suffix, _TURNED)
             return _Plan(suffix, "" if has_end else _REWRITTEN)
         data = read_small(original)
-        if read_header(data).orientation != 1:
+        if peek_header(data).orientation != 1:
             return _Plan("png", _TURNED)
         try:
             with Image.open(io.BytesIO(data), formats=_OTHER_COMMON_FORMATS) as image:
@@ -106,7 +106,7 @@ def upright_jpeg(original: str, counts: Counter[str]) -> bytes:
     """The file's own bytes if it is one already."""
     try:
         data = read_small(original)
-        if data.startswith(_JPEG_START) and read_header(data).orientation == 1:
+        if data.startswith(_JPEG_START) and peek_header(data).orientation == 1:
             return data
         counts["converted: to an upright JPEG, so that all samples have the same fields"] += 1
         return encode_crop(decode(data))
