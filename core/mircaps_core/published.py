@@ -1,5 +1,6 @@
 """A published version: its configs, and the two files that say what it holds and what was taken down."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,9 +14,17 @@ from mircaps_core.schemas import CONFIGS, DOMAINS, ROWS, SOURCE_NAME, SPLITS, wi
 RELEASE_FILE = "release.json"
 EXCLUDED_FILE = "excluded.json"
 RELEASE_FORMAT = 1
+_VERSION = re.compile(r"v?(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 
 # The values of the `restriction` column.
 TERMS, DUPLICATE, NO_CREDIT = "terms", "twin", "attribution"
+RESTRICTIONS = {
+    TERMS: "its terms are non-commercial, no-derivatives or unknown",
+    DUPLICATE: "it is a near-duplicate of an image with such terms",
+    NO_CREDIT: "its licence asks for credit, and it has no attribution",
+}
+# The keys of a source's `counts`, as every version has spelled them.
+COUNTS = ("pictures", "restricted pictures", "boxes", "captions", "region captions", "grounded captions")
 
 # Restricted rows take only the columns named here, so a column that is added to the local rows cannot leak.
 _RESTRICTED_COLUMNS = {
@@ -25,6 +34,15 @@ _RESTRICTED_COLUMNS = {
 }
 _RESTRICTED_OBJECT_FIELDS = ("region_id", "bbox", "category", "category_id", "origin", "description")
 _PROVENANCE = ("source", "domain", "license", "attribution", "leaks")
+
+
+def count_name(key: str) -> str:
+    return key.replace("pictures", "images")
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    """`1.2.0` or the tag `v1.2.0` as numbers; nothing for any other name."""
+    return tuple(map(int, found.groups())) if (found := _VERSION.fullmatch(version)) else ()
 
 
 def restricted_name(config: str) -> str:
@@ -83,7 +101,6 @@ class PublishedSource(msgspec.Struct):
     kind: Literal["paper", "user"]
     domain: Annotated[str, msgspec.Meta(pattern=rf"\A({'|'.join(DOMAINS)})\Z")]
     hidden_bottom: int = 0
-    # `pictures`, `restricted pictures`, `boxes`, `captions`, `region captions` and `grounded captions`.
     counts: dict[str, int] = {}
     licences: dict[str, int] = {}
     # Whether `mircaps ground` worked on it, so that its grounded rows cannot be made again from the others.

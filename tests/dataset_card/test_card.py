@@ -10,8 +10,8 @@ from huggingface_hub import DatasetCard
 
 from mircaps_assess import assess
 from mircaps_card import publish
-from mircaps_card.card.chart import category_chart
 from mircaps_card.card.facts import COLUMNS
+from mircaps_card.card.readme import category_chart
 from mircaps_core.assessment import assessment_path, read_assessment
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.folder.commit import open_folder

@@ -82,10 +82,10 @@ def boxless_hashes(folder: Folder) -> pa.Array:
 
 
 def _remember(folder: Folder, images: pa.Table) -> None:
-    held = read_list(folder, "absent", ABSENT)
-    keys, held_keys = (joined(table["source"], "/", table["sha256"]) for table in (images, held))
-    if len(new := images.filter(~is_in(keys, held_keys))):
-        write_list(folder, "absent", pa.concat_tables([held, new]))
+    existing = read_list(folder, "absent", ABSENT)
+    keys, existing_keys = (joined(table["source"], "/", table["sha256"]) for table in (images, existing))
+    if len(new := images.filter(~is_in(keys, existing_keys))):
+        write_list(folder, "absent", pa.concat_tables([existing, new]))
 
 
 def remember_duplicates(folder: Folder, hashes: list[str]) -> None:

@@ -1,6 +1,13 @@
-"""What the card and the Croissant metadata both say: credit, and the meaning of each config and column."""
+"""What the card and the Croissant metadata are made from: counts, credit, and what configs and columns mean."""
 
-from mircaps_core.published import Release, local_config
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mircaps_core.columns import Column
+from mircaps_core.published import DUPLICATE, Release, local_config
 
 TITLE = "MIRCaps"
 SUMMARY = (
@@ -48,7 +55,7 @@ COLUMNS = {
     "domain": "`general` or `cctv`.",
     "license": "The image's licence, as an SPDX id.",
     "attribution": "Whom to credit for the image.",
-    "leaks": "Whether this validation or test image has a near copy in a training split.",
+    "leaks": "Whether this validation or test image has a near-duplicate in a training split.",
     "sha256": "The SHA-256 of the whole image's file.",
     "original": "Null, unless the file has over 8 bits a channel: then this is the file, and `image` an 8-bit view.",
     "restriction": "Why the pixels are withheld: `terms`, `twin` or `attribution`.",
@@ -66,3 +73,42 @@ def page_of(release: Release) -> str:
 
 def shard_pattern(config: str, split: str = "*") -> str:
     return f"data/{config}/{split}-*.parquet"
+
+
+class Tally(defaultdict[str, Counter[str]]):
+    """Counters by topic, such as `counts`, `licences` and `categories`."""
+
+    def __init__(self) -> None:
+        super().__init__(Counter)
+
+    @classmethod
+    def of(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            for topic, counter in tally.items():
+                total[topic].update(counter)
+        return total
+
+    def add_rows(self, config: str, rows: pa.Table) -> None:
+        level, counts = local_config(config), self["counts"]
+        if level == "grounded":
+            counts["grounded captions"] += len(rows)
+            self._count("methods", rows["method"])
+            return
+        origins = pc.struct_field(pc.list_flatten(rows["caption_info"]), "origin")
+        counts["captions" if level == "image" else "region captions"] += len(origins)
+        self._count("origins", origins)
+        if level == "image":
+            categories = pc.list_flatten(pc.struct_field(rows["objects"], "category"))
+            counts.update({"pictures": len(rows), "boxes": len(categories)})
+            self._count("categories", categories)
+            self._count("box origins", pc.list_flatten(pc.struct_field(rows["objects"], "origin")))
+            self._count("licences", rows["license"])
+            if level != config:
+                counts["restricted pictures"] += len(rows)
+                self._count("restrictions", rows["restriction"])
+                self._count("twins", rows["sha256"].filter(pc.equal(rows["restriction"], DUPLICATE)))
+
+    def _count(self, topic: str, values: Column) -> None:
+        for found in pc.value_counts(values).to_pylist():
+            self[topic][found["values"] or "unknown"] += found["counts"]

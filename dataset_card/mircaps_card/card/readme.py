@@ -1,8 +1,9 @@
-"""The dataset card: `template.md`, filled from what the staged shards hold."""
+"""The dataset card: `template.md` and a chart, filled from what the staged shards hold."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 from string import Template
@@ -11,13 +12,11 @@ from typing import Any
 import yaml
 
 from mircaps_card.card import facts
-from mircaps_card.publishing.clearance import RESTRICTIONS
-from mircaps_card.publishing.release import COUNTS
-from mircaps_card.publishing.tally import Tally
+from mircaps_card.card.facts import Tally
 from mircaps_core.assessment import Assessment, Figure
 from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_core.folder.store import digest
-from mircaps_core.published import Release
+from mircaps_core.published import COUNTS, RESTRICTIONS, Release, count_name
 from mircaps_core.schemas import SPLITS
 
 _MOST_TABLE_ROWS = 30
@@ -33,6 +32,9 @@ _GATE_FIELDS = {
     "I will follow each image's licence and each source's terms": "checkbox",
     "I will not use the data to identify, track or profile anyone": "checkbox",
 }
+_MOST_BARS = 20
+_LONGEST_LABEL = 22
+_WIDTH, _ROW, _TOP, _LEFT, _LONGEST_BAR = 680, 22, 40, 160, 430
 
 
 def readme(release: Release, total: Tally, assessment: Assessment | None) -> str:
@@ -43,7 +45,7 @@ def readme(release: Release, total: Tally, assessment: Assessment | None) -> str
         version=release.version,
         page=facts.page_of(release),
         summary=facts.SUMMARY,
-        totals=", ".join(f"{counts[what]:,} {what}" for what in COUNTS if what != "restricted pictures"),
+        totals=", ".join(f"{counts[what]:,} {count_name(what)}" for what in COUNTS if what != "restricted pictures"),
         openness=_openness(counts),
         coverage=_coverage(release),
         access=_GATE_NOTE if release.gated else "",
@@ -153,7 +155,9 @@ def _sources(release: Release) -> str:
         ]
         for name, source in release.sources.items()
     )
-    return _table(["Source", "Domain", *map(str.capitalize, COUNTS), "Licences of the images"], rows)
+    return _table(
+        ["Source", "Domain", *(count_name(what).capitalize() for what in COUNTS), "Licences of the images"], rows
+    )
 
 
 def _restrictions(release: Release, reasons: Counter[str]) -> str:
@@ -256,3 +260,29 @@ def _unlinked(text: str) -> str:
 
 def _escaped(pattern: str, text: str) -> str:
     return re.sub(pattern, lambda found: f"&#{ord(found[0])};", text)
+
+
+def category_chart(boxes: Counter[str]) -> str:
+    """An SVG of horizontal bars, with a background of its own so that it reads on a dark page too."""
+    bars = sorted(boxes.items(), key=lambda bar: (-bar[1], bar[0]))
+    if len(bars) > _MOST_BARS:
+        bars, rest = bars[: _MOST_BARS - 1], bars[_MOST_BARS - 1 :]
+        bars.append((f"{len(rest):,} other categories", sum(count for _, count in rest)))
+    height, most = _TOP + _ROW * len(bars) + 12, max((count for _, count in bars), default=1)
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}" '
+        'font-family="sans-serif" font-size="13" fill="#222" role="img">',
+        "<title>Boxes by category</title>",
+        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
+        f'<text x="{_LEFT}" y="24" font-weight="bold">{boxes.total():,} boxes, by category</text>',
+    ]
+    for number, (name, count) in enumerate(bars):
+        top, length = _TOP + _ROW * number, max(1, round(_LONGEST_BAR * count / most))
+        label = "".join(filter(str.isprintable, name))
+        label = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
+        lines += [
+            f'<text x="{_LEFT - 8}" y="{top + 13}" text-anchor="end">{escape(label)}</text>',
+            f'<rect x="{_LEFT}" y="{top}" width="{length}" height="{_ROW - 5}" fill="#3b6ea8"/>',
+            f'<text x="{_LEFT + length + 6}" y="{top + 13}">{count:,}</text>',
+        ]
+    return "\n".join([*lines, "</svg>\n"])

@@ -12,7 +12,7 @@ from mircaps_core.chosen import Part, coco_id
 from mircaps_core.columns import numbers, owners_of, positions, texts, whole
 
 
-class _Image(msgspec.Struct, gc=False):
+class _ExportedImage(msgspec.Struct, gc=False):
     id: int
     file_name: str
     width: int
@@ -72,7 +72,7 @@ def write_coco(job: Job) -> None:
     job.warn_of_unlabelled()
 
 
-def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_Image]:
+def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_ExportedImage]:
     rows = part.rows
     ids = rows["image_id"].to_pylist()
     sizes = (numbers(rows[side]).tolist() for side in ("width", "height"))
@@ -81,10 +81,10 @@ def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_Image]:
     split_up: dict[str, list[str]] = {names: names.split("\n") if names else [] for names in set(label_sets)}
     credits = rows["attribution"].to_pylist()
     about = (terms, credits, ids, repeat(part.source), map(split_up.__getitem__, label_sets))
-    return list(map(_Image, map(coco_id, ids), job.put_images(part), *sizes, *about))
+    return list(map(_ExportedImage, map(coco_id, ids), job.put_images(part), *sizes, *about))
 
 
-def _annotations(job: Job, part: Part, images: list[_Image], ids: "count[int]") -> list[_Annotation]:
+def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count[int]") -> list[_Annotation]:
     boxes = job.boxes(part)
     owners = [images[at].id for at in boxes.owner.tolist()]
     classes = (positions(boxes.category, texts(job.classes)) + 1).tolist()

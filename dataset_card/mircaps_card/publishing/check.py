@@ -18,9 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_intdigest
 
-from mircaps_card.publishing.clearance import Clearance, lacks_credit
-from mircaps_card.publishing.scrub import Exposure, public_text, scrubbed
-from mircaps_card.publishing.tally import Tally
+from mircaps_card.card.facts import Tally
+from mircaps_card.publishing.clearance import Clearance, Exposure, lacks_credit, public_text, scrubbed
 from mircaps_core.columns import (
     Column,
     Indices,
@@ -59,7 +58,7 @@ class Unfit(MircapsError):
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedShards:
     files: dict[str, PublishedFile]
     tallies: dict[str, Tally]
 
@@ -68,7 +67,7 @@ def staged_paths(directory: Path) -> list[str]:
     return sorted({Path(path).relative_to(directory).as_posix() for path in files_under(directory)} - {OUTPUT_LOCK})
 
 
-def check_shards(directory: Path, clearance: Clearance) -> Checked:
+def check_shards(directory: Path, clearance: Clearance) -> CheckedShards:
     """Raise `Unfit` unless every file but the documents is a shard that holds only what is cleared."""
     by_source: dict[str, list[str]] = {source: [] for source in clearance.sources}
     for path in staged_paths(directory):
@@ -85,7 +84,7 @@ def check_shards(directory: Path, clearance: Clearance) -> Checked:
         results = list(in_parallel(check, paths, f"{source}: checking shards"))
         files |= {path: file for path, (file, _) in zip(paths, results, strict=True)}
         tallies[source] = Tally.of(tally for _, tally in results)
-    return Checked(dict(sorted(files.items())), tallies)
+    return CheckedShards(dict(sorted(files.items())), tallies)
 
 
 def check_documents(directory: Path) -> None:
@@ -158,8 +157,8 @@ class _SourceCheck:
             foreign[cut] = sorted_positions(checksums, self._crops) < 0
         foreign[~cut] = _differs(_hashes(pixels, ~cut), hashes.filter(~cut))
         if "original" in rows.column_names:
-            held = deep | numbers(rows["original"].is_valid())
-            foreign[held] |= _differs(_hashes(whole(rows["original"]), held), hashes.filter(held))
+            whole_files = deep | numbers(rows["original"].is_valid())
+            foreign[whole_files] |= _differs(_hashes(whole(rows["original"]), whole_files), hashes.filter(whole_files))
         return foreign
 
 

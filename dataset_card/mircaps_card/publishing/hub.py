@@ -11,7 +11,6 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.hf_api import RepoFile
 
 from mircaps_card.publishing.check import CARD_FILE, DOCUMENTS
-from mircaps_card.publishing.release import version_numbers
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import format_bytes
 from mircaps_core.published import (
@@ -22,6 +21,7 @@ from mircaps_core.published import (
     Release,
     parse_exclusions,
     parse_release,
+    version_numbers,
 )
 
 _DATASET = "dataset"
@@ -219,14 +219,14 @@ class Repository:
 def missing_shards(release: Release, remote: Remote) -> list[str]:
     """The shards that the head does not hold already, under the same name."""
 
-    def held_hash(path: str) -> str | None:
+    def remote_hash(path: str) -> str | None:
         entry, listed = remote.files.get(path), remote.at_head.files.get(path) if remote.at_head else None
         if entry and entry.lfs:
             return entry.lfs.sha256
         # Some repositories list only Xet hashes.
         return listed.sha256 if entry and listed and entry.size == listed.size else None
 
-    return [path for path, file in release.files.items() if held_hash(path) != file.sha256]
+    return [path for path, file in release.files.items() if remote_hash(path) != file.sha256]
 
 
 def _status(error: BaseException | None) -> int | None:

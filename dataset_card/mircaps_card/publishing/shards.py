@@ -1,6 +1,8 @@
-"""Writing one published shard from the local ones."""
+"""Which rows go into which shard and row group, and writing each shard from the local ones."""
 
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -10,17 +12,171 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_intdigest
 
-from mircaps_card.publishing.plan import ShardPlan
-from mircaps_card.publishing.scrub import Exposure, scrubbed
-from mircaps_core.columns import Indices, Mask, lists, numbers, offsets_of, owners_of, table_of, whole, with_column
+from mircaps_card.publishing.clearance import Exposure, needs_scrubbing, scrubbed
+from mircaps_core.columns import (
+    Indices,
+    Mask,
+    lists,
+    numbers,
+    offsets_of,
+    owners_of,
+    positions,
+    python_values,
+    table_of,
+    whole,
+    with_column,
+)
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL, read_small
+from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
-from mircaps_core.published import PUBLISHED, local_config
-from mircaps_core.schemas import IMAGE_CELL, ROWS
+from mircaps_core.published import PUBLISHED, is_composed, local_config, restricted_name
+from mircaps_core.report import Report
+from mircaps_core.schemas import CONFIGS, IMAGE_CELL, ROWS, SPLITS
 
+SHARD_BYTES = 128_000_000
+GROUPS_PER_SHARD = 4
+# A row's text counts as a constant, so that new captions never move an image to another shard or row group.
+_TEXT_BYTES = {"image": 4000, "region": 1000, "grounded": 16_000}
+_PLACES = 1 << 24
 PIXEL_COLUMNS = ("image.bytes", "original")
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    path: str
+    config: str
+    # The local shards of one source, config and split, and the chosen rows, counted through all of them.
+    files: tuple[StoredFile, ...]
+    rows: Indices
+    # For each chosen row: its row in the source's `images` table, and the bytes of its image or crop.
+    images: Indices
+    sizes: Indices
+    # Where each row group starts among the chosen rows, and the last one ends.
+    groups: list[int]
+    weight: int
+
+
+def plan_source(folder: Folder, source: str, images: pa.Table, shard_bytes: int, report: Report) -> list[ShardPlan]:
+    """`images` is `Clearance.images(source)`."""
+    plans: list[ShardPlan] = []
+    for config in CONFIGS:
+        shards = [shard for name, shard in folder.manifest.shards(config) if name == source]
+        for split in SPLITS:
+            if files := tuple(shard.file for shard in shards if shard.split == split):
+                rows = _LocalRows(folder, source, config, files, images, report)
+                plans += rows.plans(config, split, rows.is_open & rows.is_wanted, shard_bytes)
+                plans += rows.plans(restricted_name(config), split, ~rows.is_open & rows.is_wanted, shard_bytes)
+    return plans
+
+
+def stable_cuts(weights: Indices, priorities: Indices, most: int) -> list[int]:
+    """Bounds of runs that weigh at most `most`, unless they are one item, and mostly over a quarter of it.
+
+    A heavy run is cut in its middle half, before the item of the lowest priority. So when items come, go or change
+    their weight, cuts elsewhere nearly always stay.
+    """
+    before = np.concatenate([[0], np.cumsum(weights)])
+
+    def cuts(start: int, end: int) -> Iterator[int]:
+        weight = before[end] - before[start]
+        if weight > most and end - start > 1:
+            window = np.searchsorted(before, before[start] + np.array([0.25, 0.75]) * weight)
+            low, high = window.clip(start + 1, end - 1).tolist()
+            cut = low + int(priorities[low : high + 1].argmin())
+            yield from (*cuts(start, cut), cut, *cuts(cut, end))
+
+    return [0, *cuts(0, len(weights)), len(weights)]
+
+
+def file_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        raise MircapsError(f"{path} is missing, so nothing was published. Run: mircaps verify") from None
+
+
+class _LocalRows:
+    """A few numbers for each local row of one source, config and split."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        source: str,
+        config: str,
+        files: tuple[StoredFile, ...],
+        images: pa.Table,
+        report: Report,
+    ) -> None:
+        self._source, self._files, self._images = source, files, images
+        is_open, boxless = numbers(images["restriction"].is_null()), numbers(images["boxless"])
+        owners, sizes, wanted = [], [], []
+        for file in files:
+            rows = folder.read(file, ["image_id", "image.path", *(["caption", "method"] * (config == "grounded"))])
+            own = positions(rows["image_id"], images["image_id"])
+            paths = pc.struct_field(rows["image"], "path").filter(is_open[own])
+            size = np.zeros(len(rows), np.int64)
+            size[is_open[own]] = np.fromiter(map(file_size, python_values(paths)), np.int64, len(paths))
+            owners.append(own)
+            sizes.append(size)
+            wanted.append(_publishable(rows, is_open[own], boxless[own], report) if config == "grounded" else own >= 0)
+        self._owners, self._sizes = np.concatenate(owners), np.concatenate(sizes)
+        self.is_open: Mask = is_open[self._owners]
+        self.is_wanted: Mask = np.concatenate(wanted)
+        self._weights = self._sizes + _TEXT_BYTES[config]
+        if config == "image":
+            for row in np.flatnonzero(self.is_open & numbers(images["deep"])[self._owners]).tolist():
+                self._weights[row] += file_size(f"{folder.images_dir(source)}/{images['file_name'][self._owners[row]]}")
+
+    def plans(self, config: str, split: str, chosen: Mask, shard_bytes: int) -> list[ShardPlan]:
+        rows = np.flatnonzero(chosen)
+        if not len(rows):
+            return []
+        owners = self._owners[rows]
+        # The regions of one image stay together.
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        weights, offsets = np.add.reduceat(self._weights[rows], starts), np.append(starts, len(rows))
+        ids = self._images["image_id"].take(owners[starts]).to_pylist()
+        priorities = np.array([_hash(f"cut {image_id}") for image_id in ids], np.int64)
+        runs = sorted(pairwise(stable_cuts(weights, priorities, shard_bytes)), key=lambda run: _hash(ids[run[0]]))
+        plans = []
+        for rank, (start, end) in enumerate(runs):
+            # Names sort each source's shards evenly through the split, and those of one source out of id order.
+            place = (rank * _PLACES + _hash(self._source) % _PLACES) // len(runs)
+            groups = stable_cuts(weights[start:end], priorities[start:end], shard_bytes // GROUPS_PER_SHARD)
+            own = rows[offsets[start] : offsets[end]]
+            plans.append(
+                ShardPlan(
+                    path=f"data/{config}/{split}-{place:06x}-{self._source}.parquet",
+                    config=config,
+                    files=self._files,
+                    rows=own,
+                    images=self._owners[own],
+                    sizes=self._sizes[own],
+                    groups=(offsets[start:][groups] - offsets[start]).tolist(),
+                    weight=int(weights[start:end].sum()),
+                )
+            )
+        return plans
+
+
+def _publishable(rows: pa.Table, is_open: Mask, boxless: Mask, report: Report) -> Mask:
+    """Which grounded captions can go out. Scrubbing one would shift its spans, so it goes whole or not at all."""
+    composed = boxless & is_composed(rows["method"])
+    report.add_all("grounded caption left out: it is composed from withheld boxes", rows["image_id"].filter(composed))
+    unfit = np.zeros(len(rows), bool)
+    for exposure, own in zip(Exposure, (is_open, ~is_open, boxless), strict=True):
+        if (own := own & ~composed).any():
+            unfit[own] |= needs_scrubbing(rows["caption"].filter(own), exposure)
+    report.add_all("grounded caption left out: it quotes a local path or withheld data", rows["image_id"].filter(unfit))
+    fit: Mask = ~composed & ~unfit
+    return fit
+
+
+def _hash(text: str) -> int:
+    return xxh3_64_intdigest(text.encode()) >> 1
 
 
 def write_shard(
@@ -67,13 +223,13 @@ def _writer_options(schema: pa.Schema) -> dict[str, Any]:
 
 def _local_groups(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:
     """The local rows of each planned row group."""
-    pieces, held = _local_pieces(folder, plan), list[pa.Table]()
+    pieces, pending = _local_pieces(folder, plan), list[pa.Table]()
     for start, end in pairwise(plan.groups):
-        while sum(map(len, held)) < end - start:
-            held.append(next(pieces))
-        rows = pa.concat_tables(held)
+        while sum(map(len, pending)) < end - start:
+            pending.append(next(pieces))
+        rows = pa.concat_tables(pending)
         yield rows[: end - start].combine_chunks()
-        held = [rows[end - start :]]
+        pending = [rows[end - start :]]
 
 
 def _local_pieces(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mircaps_card.publishing.clearance import choose_sources, clear
-from mircaps_card.publishing.plan import SHARD_BYTES
-from mircaps_card.publishing.release import plain_version, version_numbers
-from mircaps_card.publishing.staging import Staging
+from mircaps_card.publishing.shards import SHARD_BYTES
+from mircaps_card.publishing.staging import StagedVersion, plain_version
 from mircaps_core.arguments import one_or_many
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.errors import MircapsError
@@ -21,7 +20,7 @@ from mircaps_core.folder.files import as_json, replace_file
 from mircaps_core.folder.locks import locked, locked_output, replace_output
 from mircaps_core.folder.restrictions import remember_duplicates
 from mircaps_core.folder.store import Folder, Root
-from mircaps_core.published import Exclusion, Gate, Release, parse_release
+from mircaps_core.published import Exclusion, Gate, Release, parse_release, version_numbers
 from mircaps_core.report import Report
 
 _REPO = re.compile(r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?/\w(?:[\w.-]{0,94}\w)?", re.ASCII)
@@ -90,7 +89,7 @@ def publish(
     directory = None if out is None else Path(out).expanduser().resolve()
     if dry_run and directory:
         last = _last_published(folder, repo, version)
-        staging = Staging(clear(_honouring(folder, [], None, report), included), directory, shard_bytes, report)
+        staging = StagedVersion(clear(_honouring(folder, [], None, report), included), directory, shard_bytes, report)
         with locked_output(directory):
             release = staging.stage(repo, version, _gate(gate, last.gated if last else None), last)
         return _publication(folder, release, last, report, directory)
@@ -104,7 +103,7 @@ def publish(
         own = parse_release(pushed.read_bytes(), str(pushed)) if pushed.is_file() else None
         remote = repository.open(version, public=public, pushed=own)
         folder = _honouring(folder, remote.exclusions, remote.at_head, report)
-        staging = Staging(
+        staging = StagedVersion(
             clear(folder, included), directory or workspace / "staged", shard_bytes, report, workspace / "marks"
         )
         release = staging.stage(repo, version, _gate(gate, remote.gated), remote.last)
@@ -127,9 +126,9 @@ def publish(
     return publication
 
 
-def _gate(asked: Gate | None, held: Gate | None) -> Gate | None:
+def _gate(asked: Gate | None, existing: Gate | None) -> Gate | None:
     """A gate is never loosened here."""
-    return held if held == "manual" else asked or held
+    return existing if existing == "manual" else asked or existing
 
 
 def _record(folder: Folder, repo: str) -> Path:
@@ -181,7 +180,7 @@ def _publication(
     commit_id: str | None = None,
     private: bool | None = None,
 ) -> Publication:
-    held = {file.sha256 for file in last.files.values()} if last else set()
+    earlier = {file.sha256 for file in last.files.values()} if last else set()
     notes, sources = list(report.notes), folder.manifest.sources
     if own := [name for name, entry in sources.items() if entry.kind == "user" and name not in release.sources]:
         notes.append(f"Your own sources are published only with --include NAME. Left out: {', '.join(own)}.")
@@ -199,7 +198,7 @@ def _publication(
         changes=release.history[0].changes,
         rows=release.row_counts(),
         total_bytes=sum(file.size for file in release.files.values()),
-        new_bytes=sum(file.size for file in release.files.values() if file.sha256 not in held),
+        new_bytes=sum(file.size for file in release.files.values() if file.sha256 not in earlier),
         counts=dict(sorted(report.counts.items())),
         report=written,
         notes=notes,
