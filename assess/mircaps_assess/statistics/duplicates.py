@@ -31,7 +31,7 @@ from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.packing import leaking_images
 from mircaps_core.folder.store import Folder
 from mircaps_core.groups import connected
-from mircaps_core.images.duplicates import find_duplicates
+from mircaps_core.images.duplicates import pairs_among
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 from mircaps_core.images.reading import IMAGE_SUFFIXES, BadImage, Pixels
 from mircaps_core.parallel import in_parallel
@@ -226,7 +226,7 @@ def _stored_fingerprints(folder: Folder, images: pa.Table) -> Pixels:
 
 def _matches(own: Pixels, stored: Pixels) -> Indices:
     """Sorted pairs of a row of `own` and its near-duplicate in `stored`."""
-    pairs = find_duplicates(own, stored)
+    pairs = pairs_among(own, stored)
     found = [_across(pairs, np.arange(len(own)), np.arange(len(stored)))]
     # In a crowd of look-alikes an image is paired only with its nearest, which may all be the user's own. Those
     # that are chained to the dataset in that way are compared with it again, a few at a time.
@@ -236,7 +236,7 @@ def _matches(own: Pixels, stored: Pixels) -> Indices:
         members, candidates = unmatched[leader[unmatched] == group], np.flatnonzero(leader[len(own) :] == group)
         for start in range(0, len(members), _UNCROWDED):
             few = members[start : start + _UNCROWDED]
-            found.append(_across(find_duplicates(own[few], stored[candidates]), few, candidates))
+            found.append(_across(pairs_among(own[few], stored[candidates]), few, candidates))
     return np.unique(np.concatenate(found), axis=0)
 
 

@@ -115,6 +115,3 @@ def _tidy(parts: list[Indices]) -> Indices:
     a, b = np.concatenate(parts).T
     codes = np.sort((np.minimum(a, b) << 32 | np.maximum(a, b))[a != b])
     return np.stack(np.divmod(codes[run_starts(codes)], 1 << 32), axis=1)
-
-
-find_duplicates = pairs_among
