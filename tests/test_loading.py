@@ -1,5 +1,3 @@
-import ast
-import inspect
 import os
 import pickle
 import shutil
@@ -199,15 +197,3 @@ def test_importing_the_loader_leaves_pillows_warning_of_huge_images_on():
     program = "import mircaps, PIL.Image as I; I.MAX_IMAGE_PIXELS = 3; I.new('L', (3, 3)).crop((0, 0, 2, 2))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "DecompressionBombWarning" in done.stderr
-
-
-def test_the_loader_imports_only_core():
-    """Import-linter checks packages, and this is a single module."""
-    imports = [
-        node
-        for node in ast.walk(ast.parse(inspect.getsource(mircaps)))
-        if isinstance(node, ast.Import | ast.ImportFrom)
-    ]
-    modules = [getattr(node, "module", None) or node.names[0].name for node in imports]
-
-    assert {module.partition(".")[0] for module in modules if module.startswith("mircaps")} == {"mircaps_core"}

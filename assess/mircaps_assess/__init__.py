@@ -10,5 +10,4 @@ if TYPE_CHECKING:
 __all__ = ["assess"]
 
 # Loaded on first use, so that the viewer does not wait for the measuring code.
-_MODULES = {"assess": "assessing"}
-__getattr__ = lazy_names(__name__, _MODULES)
+__getattr__, __dir__ = lazy_names(__name__)

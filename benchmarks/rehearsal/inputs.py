@@ -14,7 +14,7 @@ from benchmarks.rehearsal.sentences import Sentences
 from benchmarks.rehearsal.stand_in import SIZE, pixels_of, write_stand_in
 from mircaps_core import masks
 from mircaps_core.boxes import bbox_of
-from mircaps_core.chosen import EVERYTHING, ChosenRows
+from mircaps_core.chosen import EVERYTHING
 from mircaps_core.columns import joined, table_of, take_or_null
 from mircaps_core.folder.commit import writing
 from mircaps_core.folder.generated import Subjects, append_generated
@@ -144,7 +144,7 @@ def predictions():
     """Imperfect answers for the test split."""
     chance, sentences = random.Random(0), Sentences("predicted")
     files = {"captions": [], "detection": [], "grounded": [], "referring": []}
-    for part in ChosenRows(EVERYTHING, "grounded", "test").parts(["image_id", "objects"]):
+    for part in EVERYTHING.open("grounded", "test").parts(["image_id", "objects"]):
         for row in part.rows.to_pylist():
             objects, image = row["objects"], {"image_id": row["image_id"]}
             said = sentences.about(objects["category"][0])

@@ -17,11 +17,4 @@ __all__ = ["ModelOptions", "caption", "caption_sets", "ground", "use_caption_set
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 # Loaded on first use, so that the engines can be used without the dataset folder's libraries.
-_MODULES = {
-    "ModelOptions": "runs.models",
-    "caption": "captioning.run",
-    "caption_sets": "captioning.sets",
-    "ground": "grounding.run",
-    "use_caption_set": "captioning.sets",
-}
-__getattr__ = lazy_names(__name__, _MODULES)
+__getattr__, __dir__ = lazy_names(__name__)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mircaps_cli.model_options import DeviceOption, RayOption
-from mircaps_cli.options import RootOption
+from mircaps_cli.options import DeviceOption, RayOption, RootOption
 
 if TYPE_CHECKING:
     from mircaps_core.assessment import Assessment, Figure

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from mircaps_cli.model_options import run_options
-from mircaps_cli.options import RootOption, with_options
+from mircaps_cli.options import RootOption, SourcesOption, at_the_terminal, model_options, stage_options, with_options
 from mircaps_cli.printing import print_counts
 from mircaps_core.errors import MircapsError
 
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-SourcesOption = Annotated[
-    list[str] | None, typer.Option("--source", metavar="NAME", help="Only this source. May be repeated.")
-]
 UseOption = Annotated[
     Literal["replace", "fill", "off"] | None,
     typer.Option(help="Show the set in place of other captions, only where there are none, or not at all."),
@@ -29,7 +25,7 @@ _USES = {"replace": "replaces other captions", "fill": "fills gaps", "off": "off
 
 
 @app.command()
-@with_options(run=run_options)
+@with_options(stage_options, model_options)
 def caption(
     *,
     level: Annotated[Literal["image", "region"] | None, typer.Option(help="Only images, or only boxes.")] = None,
@@ -40,12 +36,23 @@ def caption(
         str | None, typer.Option("--set", metavar="NAME", help="The set to write. Default: named after the model.")
     ] = None,
     use: UseOption = None,
-    run: dict[str, Any],
+    root: RootOption = None,
+    **run: Any,
 ) -> None:
     """Write seven checked captions for each image and box. Run it again to resume."""
     from mircaps_build import caption
 
-    summary = caption(level=level, sources=source or (), limit=limit, recipe=recipe, set_name=set_name, use=use, **run)
+    summary = caption(
+        level=level,
+        sources=source or (),
+        limit=limit,
+        recipe=recipe,
+        set_name=set_name,
+        use=use,
+        root=root,
+        **run,
+        **at_the_terminal(),
+    )
     (_print_dry_run if run["dry_run"] else _print_run)(summary)
     for note in summary.notes:
         print(note)

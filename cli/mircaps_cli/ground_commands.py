@@ -4,9 +4,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mircaps_cli.caption_commands import SourcesOption
-from mircaps_cli.model_options import run_options
-from mircaps_cli.options import in_panel, with_options
+from mircaps_cli.options import (
+    RootOption,
+    SourcesOption,
+    at_the_terminal,
+    in_panel,
+    model_options,
+    stage_options,
+    with_options,
+)
 from mircaps_cli.printing import print_counts
 from mircaps_core.errors import MircapsError
 
@@ -19,7 +25,7 @@ _option = in_panel("Masks and discovery")
 
 
 @app.command()
-@with_options(run=run_options)
+@with_options(stage_options, model_options)
 def ground(
     *,
     stage: Annotated[
@@ -41,7 +47,8 @@ def ground(
     threshold: Annotated[float | None, _option(metavar="SCORE", help="The least score of a detection.")] = None,
     drc: Annotated[str | None, typer.Option(metavar="DIR", help="Describe objects with a `train drc` model.")] = None,
     scm: Annotated[str | None, typer.Option(metavar="DIR", help="Write scenes with a `train scm` model.")] = None,
-    run: dict[str, Any],
+    root: RootOption = None,
+    **run: Any,
 ) -> None:
     """Make masks, object descriptions and a dense grounded caption for each image. Run it again to resume."""
     arguments = dict(locals())
@@ -53,6 +60,7 @@ def ground(
         categories=arguments.pop("categories") or (),
         **arguments.pop("run"),
         **arguments,
+        **at_the_terminal(),
     )
     (_print_dry_run if run["dry_run"] else _print_run)(summary)
     for note in summary.notes:

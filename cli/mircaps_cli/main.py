@@ -4,9 +4,10 @@ import gc
 import sys
 import warnings
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from mircaps_cli import (
     assess_commands,
@@ -24,7 +25,28 @@ from mircaps_cli import (
 )
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 
+# What `--help` lists, in this order.
+_JOBS = {
+    "Bring data in": ("demo", "sources", "fetch", "add"),
+    "Caption and ground it": ("caption", "ground", "sets", "recipe"),
+    "Look at it": ("view", "assess", "review"),
+    "Correct it": ("edit", "exclude", "remove", "log", "undo"),
+    "Use it": ("export", "train", "eval", "publish"),
+    "Keep the folder sound": ("verify", "clean"),
+}
+
+
+class _CommandsByJob(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        order = [name for names in _JOBS.values() for name in names]
+        for job, names in _JOBS.items():
+            for name in self.commands.keys() & names:
+                self.commands[name].rich_help_panel = job  # type: ignore[attr-defined]
+        return sorted(self.commands, key=order.index)
+
+
 app = typer.Typer(
+    cls=_CommandsByJob,
     help="Build, caption and load the MIRCaps dataset.",
     no_args_is_help=True,
     add_completion=False,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mircaps_cli import model_options as models
+from mircaps_cli import options as models
 from mircaps_cli.options import RootOption, in_panel
 from mircaps_cli.printing import print_table
 from mircaps_cli.view_commands import BrowserOption, PortOption, serve

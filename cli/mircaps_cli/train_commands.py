@@ -1,19 +1,13 @@
 """`train captioner`, `detector`, `drc` and `scm`."""
 
 import os
-import shlex
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from mircaps_cli.filter_options import filter_options
-from mircaps_cli.options import in_panel, with_options
-
-if TYPE_CHECKING:
-    from mircaps_build.training import Trained, Training
-    from mircaps_core.chosen import Filters
+import mircaps
+from mircaps_cli.options import ModelBoxesOption, filter_options, in_panel, keywords, with_options
 
 app = typer.Typer()
 kinds = typer.Typer(help="Fine-tune a model on the training split. The same command resumes.", no_args_is_help=True)
@@ -50,113 +44,70 @@ def _training(
         bool, _option("--gradient-checkpointing", help="Less memory, for more time.")
     ] = False,
     workers: Annotated[int | None, _option(metavar="N", help="Processes that load images.")] = None,
-) -> "Training":
-    options = dict(locals())
-    from mircaps_build.training import Training
-
-    return Training(**options)
+) -> None:
+    """What the four kinds share."""
 
 
 @kinds.command()
-@with_options(training=_training, filters=filter_options)
+@with_options(_training, filter_options)
 def captioner(
-    *,
-    training: "Training",
     model: Annotated[
-        str, typer.Option(metavar="ID", help="smolvlm, blip, blip2, qwen2.5-vl, a Hub id or a folder.")
-    ] = "smolvlm",
+        str | None, typer.Option(metavar="ID", help="smolvlm (default), blip, blip2, qwen2.5-vl, a Hub id or a folder.")
+    ] = None,
     level: Annotated[str, typer.Option(metavar="NAME", help="image, region or dense.")] = "image",
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="One prompt for every caption.")] = None,
     max_pixels: MaxPixels = None,
     train_vision: TrainVision = False,
-    filters: "Filters",
+    **shared: Any,
 ) -> None:
     """A vision-language model, on captions. By default one epoch of LoRA, in batches of 8."""
-    from mircaps_build.training import train_captioner
-
-    result = train_captioner(
-        replace(training, model=model),
-        filters,
-        level=level,
-        prompt=prompt,
-        max_pixels=max_pixels,
-        train_vision=train_vision,
-    )
-    _print(result, {"image": "captions", "region": "captions --level region"}.get(level), filters)
+    _train("captioner", locals())
 
 
 @kinds.command()
-@with_options(training=_training, filters=filter_options, without=("lora_rank", "gradient_checkpointing"))
+@with_options(_training, filter_options, without=("lora_rank", "gradient_checkpointing"))
 def detector(
-    *,
-    training: "Training",
     model: Annotated[
         str | None, typer.Option(metavar="ID", help="A Hub id or a folder. Default: PekingU/rtdetr_r50vd.")
     ] = None,
     image_size: Annotated[int, typer.Option(metavar="N", help="The side of the square that the model sees.")] = 640,
-    model_boxes: Annotated[bool, typer.Option("--model-boxes", help="Include model-labelled boxes.")] = False,
-    filters: "Filters",
+    model_boxes: ModelBoxesOption = False,
+    **shared: Any,
 ) -> None:
     """RT-DETR, on boxes. By default as in the paper: 43 epochs of AdamW at 1e-4, in batches of 2."""
-    from mircaps_build.training import train_detector
-
-    result = train_detector(replace(training, model=model), filters, image_size=image_size, model_boxes=model_boxes)
-    _print(result, "detection", filters)
+    _train("detector", locals())
 
 
 @kinds.command()
-@with_options(training=_training, filters=filter_options)
+@with_options(_training, filter_options)
 def drc(
-    *,
-    training: "Training",
     model: Annotated[
         str | None, typer.Option(metavar="ID", help="qwen2.5-vl (default), smolvlm, a Hub id or a folder.")
     ] = None,
     max_pixels: MaxPixels = None,
     train_vision: TrainVision = False,
-    filters: "Filters",
+    **shared: Any,
 ) -> None:
     """DenseWorld's region captioner, on the object descriptions, for `ground --drc`."""
-    from mircaps_build.labellers import train_drc
-
-    result = train_drc(replace(training, model=model), filters, max_pixels=max_pixels, train_vision=train_vision)
-    _print(result, None, filters)
+    _train("drc", locals())
 
 
 @kinds.command()
-@with_options(training=_training, filters=filter_options)
+@with_options(_training, filter_options)
 def scm(
-    *,
-    training: "Training",
     model: Annotated[
         str | None, typer.Option(metavar="ID", help="A Hub id or a folder. Default: InternVL3-8B.")
     ] = None,
     composed: Annotated[bool, typer.Option("--composed", help="Also learn from scenes made by rules.")] = False,
     max_pixels: MaxPixels = None,
     train_vision: TrainVision = False,
-    filters: "Filters",
+    **shared: Any,
 ) -> None:
     """DenseWorld's scene writer, on the grounded captions, for `ground --scm`."""
-    from mircaps_build.labellers import train_scm
-
-    result = train_scm(
-        replace(training, model=model), filters, composed=composed, max_pixels=max_pixels, train_vision=train_vision
-    )
-    _print(result, None, filters)
+    _train("scm", locals())
 
 
-def _print(result: "Trained", scored_as: str | None, filters: "Filters") -> None:
-    if os.environ.get("RANK", "0") != "0":
-        return
-    losses = list(result.losses.values())
-    trend = f"; the loss went from {losses[0]:.3f} to {losses[-1]:.3f}" if losses else ""
-    print(f"{result.steps:,} of {result.total_steps:,} steps on {result.examples:,} examples{trend}.")
-    for note in result.notes:
-        print(note)
-    if result.steps < result.total_steps:
-        print("Stopped at a checkpoint. The same command goes on from there.")
-        return
-    print(f"The model is in {result.directory}")
-    if scored_as:
-        arguments = ["--model", result.directory, *(["--root", filters.root] if filters.root else [])]
-        print(f"To score it: mircaps eval {scored_as} {shlex.join(map(str, arguments))}")
+def _train(kind: str, options: dict[str, Any]) -> None:
+    trained = mircaps.train(kind, **keywords(options))
+    if os.environ.get("RANK", "0") == "0":
+        print(trained)

@@ -1,114 +1,84 @@
-"""Choosing rows by source, category, domain and licence, without touching an image."""
+"""What `chosen.Filters` does to a table of rows, without touching an image."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.arguments import one_or_many
-from mircaps_core.categories import CATEGORIES, category_of
-from mircaps_core.columns import Indices, Mask, is_in, map_distinct, numbers, owners_of, texts, whole
+from mircaps_core.arguments import File, Names
+from mircaps_core.boxes import region_ids
+from mircaps_core.columns import (
+    Column,
+    Indices,
+    Mask,
+    is_in,
+    joined,
+    lists,
+    numbers,
+    offsets_of,
+    owners_of,
+    whole,
+    with_column,
+)
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.manifest import Shard
-from mircaps_core.folder.readme import WHY_EMPTY
+from mircaps_core.folder.chunks import Chunk
+from mircaps_core.folder.rows import image_cells
 from mircaps_core.folder.store import Folder
-from mircaps_core.licences import is_open, stated_licence
-from mircaps_core.schemas import CONFIGS, DOMAINS
+from mircaps_core.schemas import IMAGE_CELL
 
-Names = str | Iterable[str] | None
+__all__ = ["COMMERCIAL", "Names"]
 
 COMMERCIAL = "commercial"
+ORIGINS = ("source", "model", "human")
+
+_REGION_PART = re.compile(r"#[0-9a-f]{16}$")
 
 
-@dataclass(frozen=True)
-class Selection:
-    """A row is chosen when it passes every filter that is not None. Build one with `Selection.of`."""
+class IdList:
+    """Ids of images and of regions. A listed image brings all its regions, and a listed region its image."""
 
-    sources: tuple[str, ...] | None = None
-    categories: tuple[str, ...] | None = None
-    domains: tuple[str, ...] | None = None
-    licences: tuple[str, ...] | None = None
+    def __init__(self, ids: Iterable[str]) -> None:
+        self.ids = frozenset(ids)
+        self._images = frozenset(_REGION_PART.sub("", each) for each in self.ids)
 
-    @classmethod
-    def of(cls, sources: Names, categories: Names, domain: Names, license: Names) -> "Selection":
-        def listed(names: Names, normalise: Callable[[str], str]) -> tuple[str, ...] | None:
-            if names is None:
-                return None
-            return tuple(sorted({normalise(name) for name in one_or_many(names)}))
+    def images(self, image_ids: Column) -> Mask:
+        return listed_in(image_ids, self._images)
 
-        return cls(
-            listed(sources, str), listed(categories, category_of), listed(domain, _domain), listed(license, _licence)
-        )
-
-    def shards(self, folder: Folder, config: str) -> list[tuple[str, Shard]]:
-        """The shards that hold a chosen row, with their sources.
-
-        If there is none, the error says which filter left none.
-        """
-        if config not in CONFIGS:
-            raise MircapsError(f"There is no config named {config!r}. Choose from: {', '.join(CONFIGS)}.")
-        for source in self.sources or ():
-            folder.source(source)
-        manifest = folder.manifest
-        if self.categories:
-            self._check_categories(folder)
-        shards = manifest.shards(config)
-        if not shards:
-            raise MircapsError(f"The {config} config of {folder.root} is empty: {WHY_EMPTY[config]}.")
-        chosen = [
-            (source, shard)
-            for source, shard in shards
-            if (self.sources is None or source in self.sources)
-            and (self.domains is None or manifest.sources[source].domain in self.domains)
-        ]
-        if not chosen:
-            having = ", ".join(dict.fromkeys(f"{name} ({manifest.sources[name].domain})" for name, _ in shards))
-            raise MircapsError(
-                f"No {config} row is of the chosen sources and domains. These have {config} rows: {having}. "
-                f"If a source lacks them, {WHY_EMPTY[config]}."
-            )
-        if self.categories is None and self.licences is None:
-            return chosen
-        columns = ["license", "category" if config == "region" else "objects.category"]
-        if matching := [(source, shard) for source, shard in chosen if self._any_row(folder, shard, columns)]:
-            return matching
-        rows = pa.concat_tables(folder.read(shard.file, columns) for _, shard in chosen)
-        raise MircapsError(
-            f"No {config} row has the chosen categories and licences. The chosen sources have the categories "
-            f"{_listing(_categories(rows)[0])}, and the licences {_listing(rows['license'])}. "
-            "Widen the selection, or state the licence of your own images with `mircaps add --license`."
-        )
-
-    def mask(self, rows: pa.Table) -> Mask:
-        """Which rows pass the category and licence filters. An image passes if any of its objects does."""
-        chosen = np.ones(len(rows), bool)
-        if (licences := self.licences) is not None:
-
-            def allowed(licence: str) -> bool:
-                return licence in licences or (COMMERCIAL in licences and is_open(licence))
-
-            chosen &= numbers(map_distinct(rows["license"], allowed, pa.bool_()))
-        if self.categories is not None:
-            names, owners = _categories(rows)
-            chosen &= np.bincount(owners[is_in(names, texts(self.categories))], minlength=len(rows)) > 0
-        return chosen
-
-    def _any_row(self, folder: Folder, shard: Shard, columns: list[str]) -> bool:
-        with folder.parquet(shard.file) as file:
-            return any(self.mask(file.read_row_group(group, columns)).any() for group in range(file.num_row_groups))
-
-    def _check_categories(self, folder: Folder) -> None:
-        """A misspelt name among right ones would silently narrow the selection."""
-        labelled = folder.manifest.labelled_categories
-        if unknown := set(self.categories or ()) - labelled - set(CATEGORIES):
-            raise MircapsError(
-                f"No source labels {', '.join(sorted(unknown))}. Labelled: {', '.join(sorted(labelled)) or 'nothing'}."
-            )
+    def regions(self, image_ids: Column, region_ids: Column) -> Mask:
+        return listed_in(image_ids, self.ids) | listed_in(region_ids, self.ids)
 
 
-def _categories(rows: pa.Table) -> tuple[pa.Array, Indices]:
+def listed_in(column: Column, listed: frozenset[str]) -> Mask:
+    """Arrow would hash the whole list anew for each of a thousand small tables."""
+    return np.fromiter(map(listed.__contains__, column.to_pylist()), bool, len(column))
+
+
+def read_ids(given: File | Iterable[str]) -> list[str]:
+    """The ids, which may be the lines of a file. A single string is an id unless a file has that name."""
+    if not isinstance(given, str | os.PathLike):
+        return list(map(str, given))
+    path = Path(given).expanduser()
+    if isinstance(given, str) and not os.path.exists(path):
+        return [given]
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise MircapsError(f"The ids in {path} cannot be read ({error}). Give a UTF-8 file, one id a line.") from None
+    return [line.strip() for line in lines if line.strip()]
+
+
+def origin_kind(origin: str | None) -> str:
+    """Which of `ORIGINS` a caption's stored origin, such as `model:ORG/NAME@rev` or a file's name, belongs to."""
+    kind = (origin or "").partition(":")[0]
+    return kind if kind in ORIGINS else "source"
+
+
+def categories_in(rows: pa.Table) -> tuple[pa.Array, Indices]:
     """Every category in the rows, and the row that each stands in."""
     if "category" in rows.column_names:
         return rows["category"], np.arange(len(rows))
@@ -116,15 +86,36 @@ def _categories(rows: pa.Table) -> tuple[pa.Array, Indices]:
     return per_row.flatten(), owners_of(per_row)
 
 
-def _listing(column: pa.Array) -> str:
-    return ", ".join(sorted(pc.unique(column).to_pylist())) or "(none)"
+def caption_info(rows: pa.Table) -> tuple[pa.Table, Indices]:
+    """The `aspect`, `origin` and `score` of every caption in the rows, and the row that each stands in."""
+    per_row = whole(rows["caption_info"])
+    return pa.Table.from_struct_array(per_row.flatten()), owners_of(per_row)
 
 
-def _domain(name: str) -> str:
-    if name.lower() not in DOMAINS:
-        raise MircapsError(f"There is no domain named {name!r}. Choose from: {', '.join(DOMAINS)}.")
-    return name.lower()
+def with_only(rows: pa.Table, kept: Mask) -> pa.Table:
+    """The rows with only these of all their captions."""
+    offsets = offsets_of(owners_of(rows["caption_info"])[kept], len(rows))
+    for name in {"captions", "caption_info"}.intersection(rows.column_names):
+        rows = with_column(rows, name, lists(offsets, whole(rows[name]).flatten().filter(kept)).cast(rows[name].type))
+    return rows
 
 
-def _licence(name: str) -> str:
-    return COMMERCIAL if name.lower() == COMMERCIAL else stated_licence(name)
+def within(chunk: Chunk, image_ids: frozenset[str], regions: frozenset[str], passing: Mask) -> Chunk:
+    """The chunk with only these images and regions, and with those of their captions that are `passing`."""
+    images, boxes = listed_in(chunk.images["image_id"], image_ids), listed_in(region_ids(chunk.boxes), regions)
+    captions, keys = chunk.captions, chunk.known_keys
+    of_image = (numbers(captions["box"]) == 0) & is_in(captions["image_id"], chunk.images["image_id"].filter(images))
+    kept = passing & (of_image | is_in(captions["box"], chunk.boxes["box"].filter(boxes)))
+    known = None if keys is None else keys[np.concatenate([images, boxes])]
+    tables = {"images": chunk.images.filter(images), "boxes": chunk.boxes.filter(boxes)}
+    return replace(chunk, **tables, captions=captions.filter(kept), known_keys=known)
+
+
+def repointed(rows: pa.Table, folder: Folder) -> pa.Table:
+    """For a moved folder whose shards cannot be repaired, such as a read-only mount."""
+    if folder.manifest.root != str(folder.root):
+        for number, field in enumerate(rows.schema):
+            if field.type == IMAGE_CELL:
+                inside = pc.utf8_slice_codeunits(pc.struct_field(rows[number], "path"), len(folder.manifest.root))
+                rows = rows.set_column(number, field, image_cells(joined(str(folder.root), inside)))
+    return rows

@@ -13,12 +13,4 @@ if TYPE_CHECKING:
 __all__ = ["FetchIncomplete", "add", "add_captions", "check_sources", "fetch", "list_sources"]
 
 # Loaded on first use, so that `add` does not wait for the network libraries.
-_MODULES = {
-    "FetchIncomplete": "fetching.outcome",
-    "add": "adding",
-    "add_captions": "adding",
-    "check_sources": "fetching.listing",
-    "fetch": "fetching.run",
-    "list_sources": "fetching.listing",
-}
-__getattr__ = lazy_names(__name__, _MODULES)
+__getattr__, __dir__ = lazy_names(__name__)

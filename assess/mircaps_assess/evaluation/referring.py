@@ -75,7 +75,7 @@ def _in_dataset(scoring: Scoring, left_out: Counter[str]) -> list[_Target]:
     chosen, targets = scoring.rows("grounded"), []
     for part in chosen.parts(["image_id", "objects"]):
         for row in part.rows.to_pylist():
-            objects, ambiguous = referring_objects(row, chosen.selection.categories)
+            objects, ambiguous = referring_objects(row, chosen.categories)
             left_out[AMBIGUOUS] += ambiguous
             targets += [_Target(region_id, row["image_id"], part.source, mask) for region_id, _, mask in objects]
     left_out[f"images {LEAKING}"] += chosen.leaking

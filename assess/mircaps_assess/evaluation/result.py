@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mircaps_core.boxes import Floats
-from mircaps_core.chosen import EVERYTHING, ChosenRows, Filters
+from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.printable import Printable, count_lines
 
 File: TypeAlias = str | os.PathLike[str]
 Interval: TypeAlias = tuple[float, float]
@@ -57,11 +58,11 @@ class Scoring:
     def __post_init__(self) -> None:
         check_number("--resamples", self.resamples, least=0, most=MOST_RESAMPLES)
         check_number("--seed", self.seed, least=0)
-        if self.references is not None and (self.splits or self.filters != Filters(self.filters.root)):
+        if self.references is not None and (self.splits or self.filters.keywords):
             raise MircapsError("Splits and filters choose the dataset's rows. Leave them out with --references.")
 
-    def rows(self, config: str) -> ChosenRows:
-        return ChosenRows(self.filters, config, self.splits or "test", keep_leaks=self.keep_leaks)
+    def rows(self, config: str) -> Filters:
+        return self.filters.open(config, self.splits or "test", keep_leaks=self.keep_leaks)
 
 
 USUAL = Scoring()
@@ -76,13 +77,32 @@ class Scores(msgspec.Struct, omit_defaults=True):
     gains: dict[str, float] = {}
     gain_intervals: dict[str, Interval] = {}
 
+    def lines(self, title: str) -> Iterator[str]:
+        yield f"{title}: {self.pictures:,} images" + (", with 95% intervals" if self.intervals else "")
+        for name, value in self.scores.items():
+            line = f"  {name:<12}{value:>8.4f}"
+            if name in self.intervals:
+                line += "  [{:.4f}, {:.4f}]".format(*self.intervals[name])
+            if name in self.gains:
+                line += f"   gain {self.gains[name]:+.4f}"
+            if name in self.gain_intervals:
+                line += "  [{:+.4f}, {:+.4f}]".format(*self.gain_intervals[name])
+            yield line
 
-class Evaluation(msgspec.Struct):
+
+@dataclass
+class Evaluation(Printable):
     task: str
     overall: Scores
     by_source: dict[str, Scores]
     left_out: dict[str, int]
     notes: list[str]
+
+    def lines(self) -> Iterator[str]:
+        only = next(iter(self.by_source)) if len(self.by_source) == 1 else None
+        for title, scores in {only or "Overall": self.overall, **self.by_source}.items():
+            yield from scores.lines(title)
+        yield from (*count_lines(self.left_out), *self.notes)
 
 
 def summed(rows: Floats, images: Indices, formula: Callable[..., dict[str, Floats]]) -> Measure:

@@ -15,13 +15,14 @@ from mircaps_assess.view.pixels import as_jpeg
 from mircaps_assess.view.server import Refused
 from mircaps_assess.view.viewer import viewer_page
 from mircaps_core.arguments import one_or_many
+from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import Root
 from mircaps_core.parallel import in_parallel
-from mircaps_core.selection import Names, Selection
+from mircaps_core.selection import Names
 
 MOST_IMAGES = 1000
 
@@ -74,13 +75,13 @@ def save_html(
     if target.is_dir():
         raise MircapsError(f"{target} is a folder. Give the name of a file, such as sample.html.")
     index = ImageIndex(open_folder(root))
-    selection = Selection.of(sources, categories, domain, license)
+    selection = Filters(sources=sources, categories=categories, domain=domain, license=license)
     facets = {
         "source": selection.sources or (),
         "split": one_or_many(splits),
         "category": selection.categories or (),
-        "domain": selection.domains or (),
-        "license": selection.licences or (),
+        "domain": selection.domain or (),
+        "license": selection.license or (),
     }
     for name, wanted in facets.items():
         if absent := set(wanted).difference(known := index.facets[name].names):

@@ -17,7 +17,7 @@ from mircaps_build.grounding.wording import Lexicon
 from mircaps_build.training.examples import Captioned, reading
 from mircaps_core import masks
 from mircaps_core.boxes import crop_windows
-from mircaps_core.chosen import ChosenRows
+from mircaps_core.chosen import Filters
 from mircaps_core.columns import positions, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.files import FILE_COLUMNS, ImageFile
@@ -54,7 +54,7 @@ def regions_of(views: Views, items: Sequence[Item], lexicon: Lexicon) -> Regions
 class GroundedImages:
     """The chosen `grounded` rows, held as Arrow columns and opened one at a time."""
 
-    def __init__(self, chosen: ChosenRows) -> None:
+    def __init__(self, chosen: Filters) -> None:
         tables, sources = [], dict[str, pa.Table]()
         for part in chosen.parts(["image_id", "image", "caption", "spans", "objects", "method"]):
             if part.source not in sources:

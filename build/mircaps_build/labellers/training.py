@@ -7,7 +7,7 @@ from mircaps_build.labellers.examples import GroundedImages, RegionExamples, Sce
 from mircaps_build.training.captioner import with_chat_defaults
 from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
-from mircaps_core.chosen import EVERYTHING, ChosenRows, Filters
+from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.errors import MircapsError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def train_drc(
     """
     training, chosen = (
         with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels),
-        ChosenRows(filters, "grounded", "train"),
+        filters.open("grounded", "train"),
     )
     examples, own = (
         RegionExamples(GroundedImages(chosen)),
@@ -69,7 +69,7 @@ def train_scm(
         composed: Also learn from scenes that rules put together.
     """
     training = with_chat_defaults(training, "OpenGVLab/InternVL3-8B-hf", 4, max_pixels)
-    chosen = ChosenRows(filters, "grounded", "train")
+    chosen = filters.open("grounded", "train")
     examples = SceneExamples(GroundedImages(chosen), composed=composed)
 
     def load(dtype: "torch.dtype") -> "Learner":

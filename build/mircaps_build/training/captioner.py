@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mircaps_build.training.examples import CaptionExamples
 from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
-from mircaps_core.chosen import EVERYTHING, ChosenRows, Filters
+from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.errors import MircapsError, check_number
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def train_captioner(
     if level not in _CONFIGS:
         raise MircapsError(f"There is no caption level {level!r}. Choose from: {', '.join(_CONFIGS)}.")
     training = with_chat_defaults(training, "smolvlm", 8, max_pixels)
-    chosen = ChosenRows(filters, _CONFIGS[level], "train")
+    chosen = filters.open(_CONFIGS[level], "train")
 
     def load(dtype: "torch.dtype") -> "Learner":
         from mircaps_build.training.vision_language import load_captioner

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mircaps_build.training.examples import Boxed, BoxExamples
 from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
-from mircaps_core.chosen import EVERYTHING, ChosenRows, Filters
+from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import digest
 
@@ -38,7 +38,7 @@ def train_detector(
     if training.lora_rank:
         raise MircapsError("A detector gets new output layers and is trained in full. Leave --lora-rank out.")
     training = training.with_defaults(model=DEFAULT_MODEL, **APPENDIX_F)
-    chosen = ChosenRows(filters, "image", "train")
+    chosen = filters.open("image", "train")
     examples = BoxExamples(chosen, model_boxes=model_boxes)
     load = partial(_load, str(training.model), examples.classes, image_size)
     settings: dict[str, Any] = {

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from mircaps_core.boxes import Floats, corners_of
-from mircaps_core.chosen import ChosenRows, class_names, unlabelled_warnings
+from mircaps_core.chosen import Filters, class_names, unlabelled_warnings
 from mircaps_core.columns import Indices, owners_of, positions, python_values, texts
 from mircaps_core.conversations import prompt_for
 from mircaps_core.errors import MircapsError
@@ -48,7 +48,7 @@ def open_image(file: ImageFile) -> Image.Image:
 class CaptionExamples:
     """One for each caption, with the prompts of `mircaps.load_dataset(format="trl")`."""
 
-    def __init__(self, chosen: ChosenRows, prompt: str | None) -> None:
+    def __init__(self, chosen: Filters, prompt: str | None) -> None:
         self._config, self._prompt = chosen.config, prompt
         if chosen.config == "grounded":
             rows = chosen.table(["image", "image_id", "caption"])
@@ -75,7 +75,7 @@ class CaptionExamples:
 class BoxExamples:
     """One for each labelled image, with or without objects."""
 
-    def __init__(self, chosen: ChosenRows, *, model_boxes: bool) -> None:
+    def __init__(self, chosen: Filters, *, model_boxes: bool) -> None:
         rows, boxes, unlabelled = chosen.labelled_pictures(model_boxes=model_boxes)
         if not len(boxes.owner):
             raise MircapsError("No chosen training image has a box. Choose other sources, or add --model-boxes.")

@@ -1,31 +1,17 @@
 """What every kind of training takes and gives."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.printable import Printable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """What is left at None is the kind's own default.
-
-    Attributes:
-        out: An empty folder, or that of the same run, which then resumes.
-        model: The Hub id or the folder to start from.
-        steps: Optimizer steps; in place of `epochs`.
-        batch_size: Examples on each device at once.
-        accumulate: Batches in one step.
-        warmup: The share of the steps over which the rate rises, before its cosine decay.
-        lora_rank: Train adapters of this rank, which are merged in at the end; 0 trains the weights themselves.
-        dtype: Of the arithmetic: `bfloat16`, `float16` or `float32`. By default 16 bits where the device has them.
-        device: `cuda`, `mps` or `cpu`.
-        save_every: Steps between checkpoints.
-        max_minutes: Stop at a checkpoint after this long. The same call goes on from there.
-        gradient_checkpointing: Less memory, for about a third more time.
-        workers: Processes that load images; by default some with a GPU, and none without.
-    """
+    """What is left at None is the kind's own default. `mircaps.train` describes each setting."""
 
     out: str | os.PathLike[str]
     model: str | None = None
@@ -61,7 +47,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Printable):
     """Once `steps` is `total_steps`, `directory` holds the model in the Hub's form. `losses` are by step."""
 
     directory: Path
@@ -70,3 +56,17 @@ class Trained:
     total_steps: int
     losses: dict[int, float]
     notes: list[str]
+    # The command that scores the model, if there is one.
+    scored_by: str = ""
+
+    def lines(self) -> Iterator[str]:
+        losses = list(self.losses.values())
+        trend = f"; the loss went from {losses[0]:.3f} to {losses[-1]:.3f}" if losses else ""
+        yield f"{self.steps:,} of {self.total_steps:,} steps on {self.examples:,} examples{trend}."
+        yield from self.notes
+        if self.steps < self.total_steps:
+            yield "Stopped at a checkpoint. The same command goes on from there."
+            return
+        yield f"The model is in {self.directory}"
+        if self.scored_by:
+            yield f"To score it: {self.scored_by}"

@@ -147,7 +147,7 @@ class _Questions:
         found: list[list[tuple[str, Corners]]] = [[] for _ in ids]
         for at, name, bbox in zip(boxes.owner.tolist(), boxes.category.to_pylist(), boxes.bbox.tolist(), strict=True):
             found[at].append((name, dialect.corners(bbox, self.frames[ids[at]])))
-        wanted = job.chosen.selection.categories if job.options.only_categories else None
+        wanted = job.chosen.categories if job.options.only_categories else None
         label_sets = part.rows["labelled_categories"].to_pylist()
         for image_id, is_labelled, own, labelled in zip(ids, job.labelled(part), found, label_sets, strict=True):
             names = {name for name in labelled if not wanted or name in wanted} | {name for name, _ in own}
@@ -173,7 +173,7 @@ class _Questions:
 
     @property
     def _chosen_regions(self) -> list[dict[str, Any]]:
-        wanted = self._job.chosen.selection.categories
+        wanted = self._job.chosen.categories
         return [row for row in self._all_regions if wanted is None or row["category"] in wanted]
 
 

@@ -1,10 +1,10 @@
 """`mircaps export`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from mircaps_card.exports.coco import write_coco
 from mircaps_card.exports.conversations import write_internvl, write_llava, write_qwen
@@ -14,12 +14,12 @@ from mircaps_card.exports.job import Job, Options
 from mircaps_card.exports.paper import write_paper
 from mircaps_card.exports.webdataset import write_webdataset
 from mircaps_card.exports.yolo import write_yolo
-from mircaps_core.arguments import one_or_many
-from mircaps_core.chosen import EVERYTHING, LEAKING, ChosenRows, Filters
+from mircaps_core.arguments import FilterKeywords, Names, one_or_many, with_keywords
+from mircaps_core.chosen import EVERYTHING, LEAKING, Filters
 from mircaps_core.errors import MircapsError, check_number
-from mircaps_core.folder.store import digest
+from mircaps_core.folder.store import Root, digest
 from mircaps_core.images.reading import MOST_PIXELS
-from mircaps_core.selection import Names
+from mircaps_core.printable import Printable, count_lines, split_lines
 
 # Those of Qwen2.5-VL's published processor.
 QWEN_MIN_PIXELS, QWEN_MAX_PIXELS = 4 * 28 * 28, 16_384 * 28 * 28
@@ -45,21 +45,26 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(Printable):
     """`written` counts each kind of thing by split; `counts` is what was left out, copied or converted, by reason."""
 
+    format: str
     directory: Path
     written: dict[str, dict[str, int]]
     counts: dict[str, int]
     notes: list[str]
 
+    def lines(self) -> Iterator[str]:
+        yield f"Exported as {self.format} to {self.directory}"
+        yield from (*split_lines(self.written), *count_lines(self.counts), *self.notes)
 
+
+@with_keywords
 def export(
     format: str,
     directory: str | os.PathLike[str],
     filters: Filters = EVERYTHING,
     *,
-    splits: Names = None,
     tasks: Names = None,
     model_boxes: bool = False,
     only_categories: bool = False,
@@ -70,13 +75,14 @@ def export(
     min_pixels: int = QWEN_MIN_PIXELS,
     max_pixels: int = QWEN_MAX_PIXELS,
     shard_megabytes: float = 500,
+    root: Root = None,
+    **selection: Unpack[FilterKeywords],
 ) -> Export:
     """Write the chosen rows into `directory`, which is empty or an earlier export. The dataset is only read.
 
     Args:
-        format: A key of `FORMATS`.
-        filters: The dataset folder, and which of its rows.
-        splits: By default all three.
+        format: `yolo`, `coco`, `llava`, `qwen`, `internvl`, `glamm`, `webdataset` or `mircaps`.
+        filters: `root` and the filters below as one value.
         tasks: What the examples teach, or for `webdataset` which config the samples are.
         model_boxes: Also write as labels the boxes that `mircaps ground --discover` found.
         only_categories: Write only the chosen categories' boxes. Otherwise an image keeps all its objects.
@@ -85,6 +91,7 @@ def export(
         overwrite: Replace an export of other rows or with other options, once the new one is complete.
         qwen_version: `2.5` writes boxes in pixels of the image resized to `min_pixels`..`max_pixels`; `3`, in 0-1000.
         shard_megabytes: The size at which `webdataset` begins a new tar.
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
     """
     if format not in FORMATS:
         raise MircapsError(f"There is no export format named {format!r}. Choose from: {', '.join(FORMATS)}.")
@@ -93,11 +100,12 @@ def export(
     check_number("--min-pixels", min_pixels, least=1, most=MOST_PIXELS)
     check_number("--max-pixels", max_pixels, least=min_pixels)
     check_number("--shard-megabytes", shard_megabytes, above=0, most=10**9)
+    filters = filters.but(root, **selection)
     if only_categories and filters.categories is None:
         raise MircapsError("--only-categories keeps the boxes of the chosen categories. Choose some with --category.")
     asked = _tasks(format, tasks)
     config = asked[0] if format == "webdataset" else "image"
-    chosen = ChosenRows(filters, config, splits, keep_leaks=keep_leaks or format == "mircaps")
+    chosen = filters.open(config, keep_leaks=keep_leaks or format == "mircaps", with_regions=format != "webdataset")
     shard_bytes = int(shard_megabytes * 1e6)
     options = Options(asked, copy, model_boxes, only_categories, qwen_version, min_pixels, max_pixels, shard_bytes)
     path, folder = Path(directory).expanduser().resolve(), chosen.folder
@@ -112,7 +120,7 @@ def export(
         if not written:
             why = "; ".join(f"{count:,} {reason}" for reason, count in (+job.counts).items()) or "they have no captions"
             raise MircapsError(f"The chosen images have nothing for {format}: {why}. Widen the selection.")
-    return Export(path, written, dict(+job.counts), job.notes)
+    return Export(format, path, written, dict(+job.counts), job.notes)
 
 
 def _tasks(format: str, tasks: Names) -> tuple[str, ...]:

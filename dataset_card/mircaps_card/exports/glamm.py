@@ -64,7 +64,7 @@ def _groundings(job: Job, row: Row) -> Row:
 
 
 def _referring(job: Job, row: Row, file_name: str) -> list[Row]:
-    objects, ambiguous = referring_objects(row, job.chosen.selection.categories)
+    objects, ambiguous = referring_objects(row, job.chosen.categories)
     job.counts[AMBIGUOUS] += ambiguous
     return [
         {

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from mircaps_card.exports.destination import Destination
 from mircaps_card.exports.images import Images
 from mircaps_core.boxes import frames_of
-from mircaps_core.chosen import Boxes, ChosenRows, Part, class_names, paths_of, unlabelled_warnings
+from mircaps_core.chosen import Boxes, Filters, Part, class_names, paths_of, unlabelled_warnings
 from mircaps_core.columns import Mask, is_in, texts
 from mircaps_core.progress import progress
 
@@ -40,7 +40,7 @@ class Options:
 
 @dataclass
 class Job:
-    chosen: ChosenRows
+    chosen: Filters
     out: Destination
     options: Options
     # By what was written, then by split.
@@ -80,7 +80,7 @@ class Job:
         everything = len(pc.list_flatten(pc.struct_field(part.rows["objects"], "category")))
         self.counts["boxes left out: model-labelled (--model-boxes includes them)"] += everything - len(boxes.owner)
         if self.options.only_categories:
-            boxes = boxes.where(is_in(boxes.category, texts(self.chosen.selection.categories or ())))
+            boxes = boxes.where(is_in(boxes.category, texts(self.chosen.categories or ())))
         self._boxed.update(pc.unique(boxes.category).to_pylist())
         label_sets = pc.unique(pc.binary_join(part.rows["labelled_categories"], "\n")).to_pylist()
         self._label_sets.update((part.source, tuple(names.split("\n"))) for names in label_sets if names)

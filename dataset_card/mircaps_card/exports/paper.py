@@ -60,6 +60,6 @@ def _chosen_chunks(job: Job, source: str, ids: Column) -> Iterator[Chunk]:
         if grounding:
             chunk = GroundedChunk(grounding, chunk).chunk
         if job.options.only_categories:
-            kept = is_in(chunk.boxes["category"], texts(job.chosen.selection.categories or ()))
+            kept = is_in(chunk.boxes["category"], texts(job.chosen.categories or ()))
             chunk = Chunk(chunk.images, chunk.boxes.filter(kept), chunk.captions)
         yield chunk

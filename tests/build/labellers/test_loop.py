@@ -11,7 +11,7 @@ from mircaps_build.labellers import train_drc, train_scm
 from mircaps_build.labellers.examples import GroundedImages, RegionExamples, SceneExamples
 from mircaps_build.training import Training
 from mircaps_cli.main import app
-from mircaps_core.chosen import ChosenRows, Filters
+from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import read_folder
 from tests.build.grounding.stand_ins import add_blocks, good_model, kind_of, links, packed
@@ -155,7 +155,7 @@ def test_a_stopped_drc_resumes_to_the_same_weights(taught, tmp_path, family, lor
 def test_neither_model_is_shown_the_hidden_strip(taught, tmp_path):
     root = shutil.copytree(taught, tmp_path / "mircaps")
     hide_bottom(root, 60, "blocks")
-    images = GroundedImages(ChosenRows(Filters(root), "grounded", "train"))
+    images = GroundedImages(Filters(root).open("grounded", "train"))
 
     regions, scene = RegionExamples(images)[0], SceneExamples(images, composed=False)[0]
 

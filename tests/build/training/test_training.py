@@ -10,7 +10,7 @@ from mircaps_assess.evaluation import ModelRun, Scoring, evaluate_captions, eval
 from mircaps_build.training import Training, train_captioner, train_detector
 from mircaps_build.training.examples import BoxExamples, Captioned, CaptionExamples
 from mircaps_cli.main import app
-from mircaps_core.chosen import ChosenRows, Filters
+from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from tests.builders import add_street, encoded, is_red, write
@@ -85,7 +85,7 @@ def test_the_loss_counts_the_caption_and_its_end_alone(smolvlm):
 
 
 def test_examples_are_the_training_splits_crops(street):
-    examples = CaptionExamples(ChosenRows(Filters(street.root, categories="car"), "region", "train"), None)
+    examples = CaptionExamples(Filters(street.root, categories="car").open("region", "train"), None)
 
     rows = [row for row in stored_rows(street.root, "region") if (row["split"], row["category"]) == ("train", "car")]
     assert [examples[at].caption for at in range(len(examples))] == [row["captions"][0] for row in rows]
@@ -151,7 +151,7 @@ def test_a_strangers_folder_and_a_diverged_run_are_refused(street, smolvlm, tmp_
 
 
 def test_boxes_stay_on_their_objects_when_images_are_mirrored(street):
-    examples = BoxExamples(ChosenRows(street, "image", "train"), model_boxes=False)
+    examples = BoxExamples(street.open("image", "train"), model_boxes=False)
     torch.manual_seed(0)
 
     def processor(images, **_):
@@ -178,14 +178,14 @@ def test_a_copyright_strip_is_cut_from_examples_and_their_boxes(root, tmp_path, 
     add_street(tmp_path / "in", count=3)
     hide_bottom(root, hidden)
 
-    image, classes, found = (examples := BoxExamples(ChosenRows(Filters(), "image"), model_boxes=False))[0]
+    image, classes, found = (examples := BoxExamples(Filters().open("image"), model_boxes=False))[0]
 
     assert image.size == (96, 64 - hidden)
     pixels = (found * (image.size * 2)).round(1).tolist()
     assert {examples.classes[at]: box for at, box in zip(classes, pixels, strict=True)} == boxes
     for config in ("image", "grounded"):
-        assert CaptionExamples(ChosenRows(Filters(), config), None)[0].image.size == image.size
-    cars = CaptionExamples(ChosenRows(Filters(categories="car"), "region"), None)
+        assert CaptionExamples(Filters().open(config), None)[0].image.size == image.size
+    cars = CaptionExamples(Filters(categories="car").open("region"), None)
     assert cars[0].image.size == (24, boxes["car"][3])
 
 

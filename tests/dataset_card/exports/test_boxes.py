@@ -59,7 +59,7 @@ def test_yolo_links_images_by_split_and_leaves_leaks_out(streets, tmp_path):
     assert leaking
     assert links == {f"images/{r['split']}/{r['image_id']}.jpg": r["image"]["path"] for r in rows if not r["leaks"]}
     assert not any(path.is_symlink() and path.is_dir() for path in tmp_path.rglob("*"))
-    assert [count for reason, count in result.counts.items() if "twin" in reason] == [leaking]
+    assert [count for reason, count in result.counts.items() if "near-duplicate" in reason] == [leaking]
     assert "street never labels helmet." in result.notes[0]
     assert "yard never labels car, person." in result.notes[1]
     settings = yaml.safe_load((tmp_path / "train-yolo12s.yaml").read_text())

@@ -117,7 +117,7 @@ def test_glamm_without_masks_says_how_to_get_them(bus, tmp_path):
 
 def test_webdataset_reads_every_sample_once_after_a_resumed_export(streets, tmp_path):
     webdataset = pytest.importorskip("webdataset")
-    options = {"tasks": "region", "splits": "train", "shard_megabytes": 0.01}
+    options = {"tasks": "region", "split": "train", "shard_megabytes": 0.01}
     export("webdataset", tmp_path, Filters(streets, categories="car"), **options)
     (tmp_path / "train/train-000001.tar").unlink()
     export("webdataset", tmp_path, Filters(streets, categories="car"), **options)

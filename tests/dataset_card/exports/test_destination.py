@@ -73,7 +73,7 @@ def test_a_replacement_names_its_final_place(streets, tmp_path):
     [
         ("voc", {}, "no export format named 'voc'"),
         ("llava", {"tasks": "boxes"}, "no task 'boxes'"),
-        ("yolo", {"splits": "val"}, "no split named 'val'"),
+        ("yolo", {"split": "val"}, "no split named 'val'"),
         ("webdataset", {"shard_megabytes": float("inf")}, "--shard-megabytes cannot be"),
         ("llava", {"tasks": "region"}, "nothing for llava"),
     ],
