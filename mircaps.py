@@ -16,6 +16,7 @@ from mircaps_core.lazy import lazy_names
 if TYPE_CHECKING:
     from mircaps_assess import assess
     from mircaps_assess.evaluation import evaluate
+    from mircaps_assess.review.reviewing import review
     from mircaps_build import caption, ground
     from mircaps_build.train import train
     from mircaps_card import publish
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from mircaps_core.images.duplicates.files import find_duplicates
     from mircaps_core.loading import MIRCaps, load_dataset
     from mircaps_fetch import add, fetch
+    from mircaps_fetch.fetching.listing import sources
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 
@@ -50,7 +52,9 @@ __all__ = [
     "load_dataset",
     "publish",
     "remove",
+    "review",
     "show",
+    "sources",
     "train",
     "verify",
 ]

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from mircaps_assess.clip.stage import ClipResult, ClipStep, PairQueue, score_pai
 from mircaps_assess.pixels.stage import measure
 from mircaps_assess.report import REPORT, paper
 from mircaps_assess.report.outputs import CLIP_SCORES, copy_outputs, refuse_foreign_files, write_outputs
+from mircaps_assess.report.summary import Assessed
 from mircaps_assess.statistics.duplicates import check_against, duplicates_of, list_images
 from mircaps_assess.statistics.figures import Evidence, choose, figures_of, worst_images
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
@@ -29,13 +29,6 @@ from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.locks import locked, locked_output
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.progress import progress
-
-
-@dataclass(frozen=True)
-class Assessed:
-    assessment: Assessment
-    # The HTML report. The JSON and the tables of images, near-duplicates and scores lie beside it.
-    report: Path
 
 
 def assess(

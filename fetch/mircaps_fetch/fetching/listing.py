@@ -1,14 +1,17 @@
 """`mircaps sources`: the 13 with their local state, and a test of every link."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 
+from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.catalogue import IN_PAPER, SourceFacts
 from mircaps_core.folder.files import names_in
 from mircaps_core.folder.store import MANIFEST, Folder, Root, find_root, read_folder
+from mircaps_core.printable import Printable, table_lines
+from mircaps_core.progress import format_bytes
 from mircaps_fetch.fetching.outcome import Holdings, holdings_of
 from mircaps_fetch.fetching.request import fetched, source_names
 from mircaps_fetch.hosts import Check, Client, check
@@ -28,7 +31,7 @@ class SourceStatus:
 
 
 @dataclass(frozen=True)
-class LinkReport:
+class LinkReport(Printable):
     """As text it is fit to paste into a bug report: it holds no key, signed link or local path."""
 
     release: Check
@@ -47,13 +50,62 @@ class LinkReport:
         ]
         return ["the release"] * (self.release.status != "ok") + dead
 
-    def __str__(self) -> str:
+    def lines(self) -> Iterator[str]:
         today = datetime.now(UTC).date()
         lines = [f"mircaps {version('mircaps')}, Python {platform.python_version()}, {platform.system()}, {today}"]
         lines += ["", "release", f"  {self.release}", *(f"    {finding}" for finding in self.findings)]
         for name, routes in self.links.items():
             lines += [name, *(f"  {'fallback, ' * bool(at)}{each}" for at, own in enumerate(routes) for each in own)]
-        return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+        return ("".join(filter(str.isprintable, line)) for line in lines)
+
+
+@dataclass(frozen=True)
+class SourceListing(Printable):
+    statuses: list[SourceStatus]
+    # With each source's homepage, terms and citation.
+    in_full: bool
+    # Only with `check`.
+    links: LinkReport | None
+
+    def lines(self) -> Iterator[str]:
+        if self.links:
+            yield from self.links.lines()
+            return
+        rows = [["Source", "Licence of the images", "Images", "Size", "From", "Own host", "Here"]]
+        for status in self.statuses:
+            facts, images = status.facts, status.holdings.images
+            licence = facts.licence.removeprefix("LicenseRef-")
+            if licence == "unknown":
+                licence = "none stated" if facts.restricted else "one for each image"
+            rows.append(
+                [
+                    facts.name,
+                    licence + " *" * facts.needs_consent,
+                    f"{facts.paper.images:,}",
+                    format_bytes(status.size) if status.size else "unknown",
+                    "release" if facts.released else "own host",
+                    status.access,
+                    status.state + f", {images:,} images" * bool(images),
+                ]
+            )
+        yield from table_lines(rows, right=(2, 3))
+        yield "\n* Needs your consent to its terms. Images: the paper's count. Size: what its own host sends, roughly."
+        for status in self.statuses if self.in_full else ():
+            yield f"\n{status.facts.title}: {status.facts.homepage}\n{status.facts.terms}\n{status.facts.citation}"
+
+
+def sources(sources: Names = None, *, check: bool = False, root: Root = None) -> SourceListing:
+    """List the paper's sources with licence, size, access and local state.
+
+    Args:
+        sources: Only these, each with its homepage, terms and citation. By default all 13.
+        check: Test every link and the release's layout, within a minute. The result's `links` tells what `failed`.
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
+    """
+    names = one_or_many(sources)
+    if check:
+        return SourceListing([], in_full=False, links=check_sources(names))
+    return SourceListing(list_sources(names, root=root), in_full=bool(names), links=None)
 
 
 def list_sources(sources: Iterable[str] = (), *, root: Root = None) -> list[SourceStatus]:

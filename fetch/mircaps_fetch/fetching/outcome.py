@@ -1,11 +1,13 @@
 """How each source stands."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from mircaps_core.catalogue import CATALOGUE, PaperCounts, SourceFacts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
+from mircaps_core.printable import Printable, table_lines
 from mircaps_fetch.intake.summary import Summary, count_region_captions
 
 State = Literal["fetched", "already here", "incomplete", "needs you", "failed"]
@@ -43,13 +45,33 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class FetchResult:
+class FetchResult(Printable):
     outcomes: dict[str, Outcome]
     notes: list[str] = field(default_factory=list)
 
     @property
     def missing(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes.values() if outcome.problem]
+
+    def lines(self) -> Iterator[str]:
+        rows = [["Source", "State", "Images", "(paper)", "Captions", "(paper)", "Region captions", "(paper)", "Aside"]]
+        counts = []
+        for outcome in self.outcomes.values():
+            ours, paper = outcome.holdings, outcome.paper
+            own = [
+                ours.images,
+                paper.images,
+                ours.captions,
+                paper.captions,
+                ours.region_captions,
+                paper.region_captions,
+            ]
+            counts.append([*own, ours.captions_aside])
+            rows.append([outcome.source, outcome.state, *(f"{count:,}" for count in counts[-1])])
+        if len(counts) > 1:
+            rows.append(["total", "", *(f"{sum(column):,}" for column in zip(*counts, strict=True))])
+        yield from table_lines(rows, right=range(2, 9))
+        yield from self.notes
 
 
 class FetchIncomplete(MircapsError):

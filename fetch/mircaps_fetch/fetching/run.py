@@ -60,6 +60,7 @@ def fetch(
     A source that is already there costs no request. Options that a call leaves out keep their earlier values.
 
     Args:
+        sources: Names that `mircaps.sources` lists.
         accept_license: Accept the terms of restricted sources; or a function that is asked about each.
         archives: The sources' own files or folders, in place of their hosts. They are only read.
         release: A folder or archive with a copy of the release, in place of Zenodo. Or a version that
