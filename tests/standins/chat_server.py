@@ -29,7 +29,7 @@ class Call:
         return self.body["messages"][0]["content"][0]["image_url"]["url"]
 
     @property
-    def make_image(self):
+    def image(self):
         return Image.open(io.BytesIO(base64.b64decode(self.image_url.partition(",")[2])))
 
 

@@ -51,14 +51,14 @@ def local_cluster(cpus, **environment):
 
 
 def workers_of(cluster):
-    """The processes of this cluster in which Ray Data runs a step."""
+    """The processes of this cluster in which a step runs."""
     import psutil
 
     raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in cluster.list_all_nodes()]
     found = []
     for process in (child for raylet in raylets for child in raylet.children(recursive=True)):
         try:
-            if "".join(process.cmdline()).startswith("ray::MapWorker"):
+            if "".join(process.cmdline()).startswith("ray::RayWorker"):
                 found.append(process)
         except psutil.Error:
             continue

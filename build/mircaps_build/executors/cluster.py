@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 
 import ray
 
-from mircaps_build.executors.actors import ActorPool
-from mircaps_build.executors.interface import Announce, Item, Needs, Result, Step, Value, Workers, ignore
-from mircaps_build.executors.slots import Slot, ray_failure, slot_for
+from mircaps_build.executors.actors import ActorPool, Slot, ray_failure, slot_for
+from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step, Value, Workers, ignore
 from mircaps_core.errors import MircapsError
 
 _HOW_TO_JOIN = (
@@ -81,7 +80,7 @@ class Cluster:
         step: Step[Item, Result],
         needs: Needs,
         announce: Announce = ignore,
-        opened: Callable[[Any], None] = ignore,
+        opened: Opened = ignore,
     ) -> Iterator[Workers[Item, Result]]:
         slot = self._slot(needs.gpu)
         pool = ActorPool(step, needs, announce, opened, slot)

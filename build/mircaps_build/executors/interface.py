@@ -12,6 +12,7 @@ Value = TypeVar("Value")
 _Result_co = TypeVar("_Result_co", covariant=True)
 
 Announce: TypeAlias = Callable[[str], None]
+Opened: TypeAlias = Callable[[Any], None]
 
 
 class Step(Protocol[Item, _Result_co]):
@@ -66,7 +67,7 @@ class Executor(Protocol):
         step: Step[Item, Result],
         needs: Needs,
         announce: Announce = ...,
-        opened: Callable[[Any], None] = ...,
+        opened: Opened = ...,
     ) -> AbstractContextManager[Workers[Item, Result]]:
         """`opened` is given what each copy's `open` returned, before any result of that copy."""
 

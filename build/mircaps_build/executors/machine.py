@@ -1,14 +1,25 @@
-"""The executor without Ray."""
+"""The executor without Ray: this process, or one for each GPU."""
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Generic
+from queue import SimpleQueue
+from typing import Generic
 
-from mircaps_build.executors.interface import Announce, Item, Needs, Result, Step, Value, Workers, ignore
-from mircaps_build.executors.processes import ProcessPool
+from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step, Value, Workers, ignore
+from mircaps_build.executors.pool import Pool, WorkerHandle
+from mircaps_build.executors.worker import Message
+from mircaps_core.errors import MircapsError
+from mircaps_core.parallel import core_count
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,12 @@ class Machine:
         step: Step[Item, Result],
         needs: Needs,
         announce: Announce = ignore,
-        opened: Callable[[Any], None] = ignore,
+        opened: Opened = ignore,
     ) -> Iterator[Workers[Item, Result]]:
         gpus = visible_gpus()[: needs.items] if needs.gpu and self.device is None else []
         if len(gpus) > 1:
             announce(f"Starting a process on each of {len(gpus)} GPUs.")
-            with ProcessPool(step, needs, announce, opened, gpus) as pool:
+            with _ProcessPool(step, needs, announce, opened, gpus) as pool:
                 yield pool
         else:
             opened(step.open(announce))
@@ -57,3 +68,70 @@ def visible_gpus() -> list[str]:
 
     count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
+class _Subprocess(WorkerHandle):
+    """Not `multiprocessing`, which would run a user's script again unless it had a `__main__` guard.
+
+    A worker leaves when its input closes, so none outlives the command, even after a kill.
+    """
+
+    def __init__(self, gpu: str, threads: int, inbox: SimpleQueue[Message]) -> None:
+        super().__init__(gpu, inbox)
+        environment = {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
+        # -P and the path: a worker imports what this process does, and nothing from the working directory besides.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from mircaps_build.executors.worker import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": gpu},
+            start_new_session=True,  # Ctrl-C is for the command, which then stops its workers
+        )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, payload: object) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # `_listen` reports a worker that has gone
+            pickle.dump(payload, self._process.stdin)
+            self._process.stdin.flush()
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.kill()
+        self._process.wait()
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        try:
+            with self._process.stdout as output, suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    self.deliver(pickle.load(output))
+        finally:
+            cause = (
+                f"A worker's process ended with status {self._process.wait()}, perhaps for lack of memory. "
+                "Run the command again to resume, with --device or CUDA_VISIBLE_DEVICES for fewer processes."
+            )
+            self.deliver(Message(error=MircapsError(cause)))
+
+
+class _ProcessPool(Pool[Item, Result, _Subprocess]):
+    """The others take over from a worker that fails, as on a GPU that is smaller than the first or is in use."""
+
+    def __init__(
+        self, step: Step[Item, Result], needs: Needs, announce: Announce, opened: Opened, gpus: Sequence[str]
+    ) -> None:
+        super().__init__(step, needs, announce, opened, threads=max(1, core_count() // len(gpus)), on_gpus=True)
+        self._gpus = gpus
+
+    def _launch(self) -> None:
+        for gpu in self._gpus:
+            self._workers[gpu] = _Subprocess(gpu, self._assignment.threads, self._inbox)
+        for worker in self._workers.values():
+            worker.send(self._assignment)
+
+    def _failed(self, worker: _Subprocess, error: Exception) -> None:
+        if not self._workers:
+            raise error
+        _log.warning("Going on without GPU %s. %s", worker.name, error)

@@ -4,68 +4,83 @@ import os
 import pickle
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Self
+from typing import Generic, Self, TypeVar
 
-from mircaps_build.executors.host import Assignment, Report, code_digest
-from mircaps_build.executors.interface import Announce, Item, Needs, Result, Step
+from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step
+from mircaps_build.executors.worker import Assignment, Message, code_digest
 
 # A shard is held until its slowest item is done, so a worker needs several batches' worth to keep one batch full.
-SHARDS_A_WORKER = 32
+_SHARDS_A_WORKER = 32
 _SHARDS_A_BATCH = 12
 _SECONDS_BETWEEN_ROUNDS = 1.0
 _SECONDS_FOR_STRAGGLERS = 60
 
 
-class Pool(ABC, Generic[Item, Result]):
-    """A subclass starts the workers, carries shards to them, and puts their reports in `_inbox`."""
+class WorkerHandle(ABC):
+    """The command's end of one worker. `shards` are the numbers of those that it has yet to finish."""
+
+    def __init__(self, name: str, inbox: SimpleQueue[Message]) -> None:
+        self.name, self._inbox = name, inbox
+        self.ready = False
+        self.shards: set[int] = set()
+
+    def deliver(self, message: Message) -> None:
+        self._inbox.put(message._replace(worker=self.name))
+
+    @abstractmethod
+    def send(self, payload: bytes) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Whatever it is doing."""
+
+
+Handle = TypeVar("Handle", bound=WorkerHandle)
+
+
+class Pool(ABC, Generic[Item, Result, Handle]):
+    """A subclass starts the workers, and decides whether the work can go on when one has failed."""
 
     def __init__(
-        self,
-        step: Step[Item, Result],
-        needs: Needs,
-        announce: Announce,
-        opened: Callable[[Any], None],
-        *,
-        threads: int,
-        on_gpus: bool,
+        self, step: Step[Item, Result], needs: Needs, announce: Announce, opened: Opened, *, threads: int, on_gpus: bool
     ) -> None:
         paths = [str(path) for path in needs.paths]
         self._assignment = Assignment(code_digest(), pickle.dumps(step), paths, os.getcwd(), threads)
         self._weigh, self._shard_weight = needs.weigh, max(1, needs.batch[on_gpus] // _SHARDS_A_BATCH)
         self._announce, self._opened = announce, opened
-        self._inbox: SimpleQueue[Report] = SimpleQueue()
-        self._ready: set[str] = set()
+        self._workers: dict[str, Handle] = {}
+        self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._said: set[str] = set()
         self._numbers = count()
         self._unfinished: dict[int, list[Item]] = {}
+        self._undealt: deque[int] = deque()
+        self._failures_since_a_result = 0
         self._next_round = 0.0
 
     @property
-    @abstractmethod
     def count(self) -> int:
         """The workers that there are, or that there is room for."""
+        return len(self._workers)
 
     @property
     def _expected(self) -> int:
         """The workers that are worth waiting for at the start."""
         return self.count
 
+    @property
+    def _ready(self) -> list[Handle]:
+        return [worker for worker in self._workers.values() if worker.ready]
+
     @abstractmethod
     def _launch(self) -> None: ...
 
     @abstractmethod
-    def _send(self, number: int, payload: bytes) -> None: ...
-
-    @abstractmethod
-    def _failed(self, report: Report) -> None:
-        """Raise its error, or go on without that worker."""
-
-    @abstractmethod
-    def _close(self) -> None:
-        """Stop the workers, whatever they are doing."""
+    def _failed(self, worker: Handle, error: Exception) -> None:
+        """Raise, or go on without this worker, which has been stopped."""
 
     def _look_after(self) -> None:
         """Called about once a second."""
@@ -80,34 +95,38 @@ class Pool(ABC, Generic[Item, Result]):
             while len(self._ready) < self._expected and time.monotonic() < deadline:
                 self._receive()
         except BaseException:
-            self._close()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close()
+        for worker in self._workers.values():
+            worker.stop()
 
     def run(
         self, items: Iterable[Item], keep: Callable[[Item, Result], None], finished: Callable[[Item], None]
     ) -> None:
         shards = self._shards(iter(items))
         while True:
-            while len(self._unfinished) < self.count * SHARDS_A_WORKER and (shard := next(shards, None)):
+            while len(self._unfinished) < self.count * _SHARDS_A_WORKER and (shard := next(shards, None)):
                 self._unfinished[number := next(self._numbers)] = shard
-                self._send_all([number])
+                self._undealt.append(number)
+                self._deal()
             if not self._unfinished:
                 return
-            report = self._receive()
-            # A shard that was sent again may come back twice.
-            if report and report.shard in self._unfinished:
-                for item, results in zip(self._unfinished.pop(report.shard), report.results, strict=True):
+            self._deal()
+            if (message := self._receive()) and message.shard in self._unfinished:
+                for item, results in zip(self._unfinished.pop(message.shard), message.results, strict=True):
                     for result in results:
                         keep(item, result)
                     finished(item)
 
-    def _send_all(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self._send(number, pickle.dumps((number, self._unfinished[number])))
+    def _deal(self) -> None:
+        """Shards that no worker has room for wait here, where one that joins finds them."""
+        while self._undealt and (idle := [each for each in self._ready if len(each.shards) < _SHARDS_A_WORKER]):
+            worker, number = min(idle, key=lambda each: len(each.shards)), self._undealt.popleft()
+            worker.shards.add(number)
+            worker.send(pickle.dumps((number, self._unfinished[number])))
 
     def _shards(self, items: Iterator[Item]) -> Iterator[list[Item]]:
         """Smaller than usual where there are too few items to give every worker several."""
@@ -129,23 +148,32 @@ class Pool(ABC, Generic[Item, Result]):
                 break
         return taken
 
-    def _receive(self) -> Report | None:
-        """The next report of work done, if one comes soon."""
+    def _receive(self) -> Message | None:
+        """The next message of work done, if one comes soon."""
         if time.monotonic() > self._next_round:
             self._look_after()
             self._next_round = time.monotonic() + _SECONDS_BETWEEN_ROUNDS
         try:
-            report = self._inbox.get(timeout=_SECONDS_BETWEEN_ROUNDS)
+            message = self._inbox.get(timeout=_SECONDS_BETWEEN_ROUNDS)
         except Empty:
             return None
-        if report.error:
-            self._failed(report)
+        # What a lost worker still says is ignored, so a shard that was dealt again comes back only once.
+        if (worker := self._workers.get(message.worker)) is None:
             return None
-        for line in report.notes:
+        if message.error:
+            self._workers.pop(worker.name).stop()
+            self._undealt.extendleft(sorted(worker.shards, reverse=True))
+            self._failures_since_a_result += 1
+            self._failed(worker, message.error)
+            return None
+        for line in message.notes:
             if line not in self._said:
                 self._said.add(line)
                 self._announce(line)
-        if report.worker not in self._ready:
-            self._ready.add(report.worker)
-            self._opened(report.opened)
-        return report
+        if not worker.ready:
+            worker.ready = True
+            self._opened(message.opened)
+        if message.shard is not None:
+            worker.shards.remove(message.shard)
+            self._failures_since_a_result = 0
+        return message

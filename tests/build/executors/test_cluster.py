@@ -1,11 +1,13 @@
 """On a real Ray cluster of two nodes, with one worker each."""
 
 import itertools
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -90,7 +92,7 @@ def test_captions_are_a_single_process_s_though_a_worker_is_killed(cluster, tmp_
     assert alone.new_captions == 48 and alone.missing
     assert {call.headers["Authorization"] for call in second.calls} == {f"Bearer {WORKERS_KEY}"}
     logs = b"".join(path.read_bytes() for path in cluster.directory.rglob("*") if path.is_file())
-    assert b"MapWorker" in logs and WORKERS_KEY.encode() not in logs and COMMANDS_KEY.encode() not in logs
+    assert b"RayWorker" in logs and WORKERS_KEY.encode() not in logs and COMMANDS_KEY.encode() not in logs
 
 
 def test_a_command_that_is_stopped_leaves_no_worker_and_is_resumed_with_ray_or_without(cluster, tmp_path, roots):
@@ -163,6 +165,24 @@ def test_an_assessment_is_a_single_process_s(cluster, tmp_path, roots):
     ours, theirs = (pq.read_table(each.report.with_name("clip_scores.parquet")) for each in (on_ray, alone))
     assert len(ours) == 33 and ours.drop_columns("score") == theirs.drop_columns("score")
     assert ours["score"].to_pylist() == pytest.approx(theirs["score"].to_pylist(), abs=1e-3)
+
+
+def test_another_takes_over_from_a_worker_that_freezes(executor, caplog, monkeypatch):
+    monkeypatch.setattr("mircaps_build.executors.actors._SECONDS_OF_SILENCE", 3)
+
+    def freeze_the_first(results):
+        if len(results) == 1:
+            os.kill(frozen.setdefault("process", results[0].process), signal.SIGSTOP)
+
+    frozen = {}
+    try:
+        with executor.start(Squaring(seconds_an_item=0.01), needs()) as workers:
+            squares(workers, range(200), freeze_the_first)
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(frozen["process"], signal.SIGKILL)
+
+    assert "has been lost" in caplog.text
 
 
 def test_gpus_get_a_worker_each_and_machines_may_join_and_leave(cluster, executor, caplog, monkeypatch):
@@ -242,13 +262,13 @@ def test_an_item_that_kills_every_worker_is_not_tried_for_ever(executor, monkeyp
 
 
 def test_a_gpu_that_never_comes_is_not_waited_for(cluster, root, tmp_path, monkeypatch):
-    monkeypatch.setattr("mircaps_build.executors.slots.SECONDS_OF_PATIENCE", 1)
+    monkeypatch.setattr("mircaps_build.executors.actors._SECONDS_OF_PATIENCE", 1)
     add_street(tmp_path / "in", count=1)
 
     for model in (None, "a/model"):
         with pytest.raises(MircapsError, match="no room for a worker with a GPU"):
             caption(ray=cluster.address, device="cuda", model=model)
-    assert not ray.is_initialized() and not any("Executor-dataset" in each.name for each in threading.enumerate())
+    assert not ray.is_initialized()
 
 
 @pytest.mark.parametrize(
