@@ -5,7 +5,7 @@ import re
 from tests.standins.chat_server import Answer
 
 ANSWERS = {
-    "caption for this|Describe this image|Describe the \\w+\\.$": "A {name} waits by a kerb.",
+    "caption for this|Describe this (?:picture|image)|Describe the \\w+\\.$": "A {name} waits by a kerb.",
     "size of": "The {name} is small and low.",
     "color": "The {name} is red.",
     "doing": "The {name} is turning left.",
@@ -30,7 +30,7 @@ def good(call):
     """Like most servers, it takes no notice of how it is asked to begin."""
     if is_question(call):
         return "Yes"
-    named = re.search(r"about the (.+) in the middle|image shows (?:an? )?(\w+)", call.prompt)
+    named = re.search(r"about the (.+) in the middle|(?:picture|image) shows (?:an? )?(\w+)", call.prompt)
     name = (named[1] or named[2]) if named else "car"
     return list(ANSWERS.values())[ASPECTS.index(aspect_of(call))].format(name=name)
 
