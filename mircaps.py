@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mircaps_card import publish
     from mircaps_card.exports import export
     from mircaps_cli.demo import demo
+    from mircaps_core import masks, spans
     from mircaps_core.chosen import Filters
     from mircaps_core.folder.clean import clean, remove
     from mircaps_core.folder.takedown import exclude
@@ -50,11 +51,13 @@ __all__ = [
     "find_duplicates",
     "ground",
     "load_dataset",
+    "masks",
     "publish",
     "remove",
     "review",
     "show",
     "sources",
+    "spans",
     "train",
     "verify",
 ]

@@ -33,7 +33,7 @@ from mircaps_core.folder.manifest import Shard
 from mircaps_core.folder.readme import WHY_EMPTY
 from mircaps_core.folder.store import Folder, Root, digest
 from mircaps_core.images.files import FILE_COLUMNS, ImageFiles
-from mircaps_core.licences import is_open, stated_licence
+from mircaps_core.licences import stated_licence
 from mircaps_core.schemas import CONFIGS, DOMAINS, ROWS, SPLITS
 from mircaps_core.selection import (
     COMMERCIAL,
@@ -45,6 +45,7 @@ from mircaps_core.selection import (
     origin_kind,
     read_ids,
     repointed,
+    restricted_ids,
     with_only,
     within,
 )
@@ -304,6 +305,7 @@ class Filters:
         others = {
             "lists": [sorted(listed.ids) for listed in self._lists],
             "captions": self.chooses_captions and (self.min_score, self.aspects, self.origin),
+            "restricted": sorted(self._restricted),
             "described": sorted(self._described or ()),
         }
         return key | {name: value for name, value in others.items() if value}
@@ -324,6 +326,7 @@ class Filters:
         self._lists = [IdList(self.ids)] if self.ids else []
         if self.ids:
             self._check_ids(frozenset(self.ids))
+        self._restricted = frozenset(restricted_ids(self.folder) if COMMERCIAL in (self.license or ()) else ())
         self._described: frozenset[str] | None = None
         if self.chooses_captions and by_any_caption:
             shards = [*self._shards_of("image"), *self._shards_of("region")]
@@ -412,7 +415,7 @@ class Filters:
             needed.append(
                 "category" if config == "region" else "objects" if "objects" in columns else "objects.category"
             )
-        if self.ids or self.tags or self.chooses_captions:
+        if self.ids or self.tags or self.license or self.chooses_captions:
             needed += ["image_id", *["region_id"] * (config == "region")]
         if self.chooses_captions and config != "grounded":
             needed.append("caption_info")
@@ -422,12 +425,11 @@ class Filters:
         """An image passes the categories if any of its objects does."""
         kept = self._listed(rows)
         kept &= self._captioned(rows) if self._described is None else listed_in(rows["image_id"], self._described)
-        if licences := self.license:
-
-            def allowed(licence: str) -> bool:
-                return licence in licences or (COMMERCIAL in licences and is_open(licence))
-
-            kept &= numbers(map_distinct(rows["license"], allowed, pa.bool_()))
+        if self.license:
+            allowed = is_in(rows["license"], texts(self.license))
+            if COMMERCIAL in self.license:
+                allowed |= ~listed_in(rows["image_id"], self._restricted)
+            kept &= allowed
         if self.categories:
             names, owners = categories_in(rows)
             kept &= np.bincount(owners[is_in(names, texts(self.categories))], minlength=len(rows)) > 0

@@ -3,7 +3,6 @@
 import ast
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,6 @@ def lazy_names(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str
         if name not in homes:
             raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=sys.modules[module])
         home, name_there = homes[name]
-        return getattr(import_module(home), name_there)
+        return getattr(__import__(home, fromlist=[name_there]), name_there)
 
-    return load, lambda: sorted({*own["__all__"]})
+    return load, lambda: list(own["__all__"])

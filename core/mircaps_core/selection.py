@@ -27,6 +27,7 @@ from mircaps_core.columns import (
 )
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.chunks import Chunk
+from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.rows import image_cells
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import IMAGE_CELL
@@ -63,13 +64,19 @@ def read_ids(given: File | Iterable[str]) -> list[str]:
     if not isinstance(given, str | os.PathLike):
         return list(map(str, given))
     path = Path(given).expanduser()
-    if isinstance(given, str) and not os.path.exists(path):
+    if isinstance(given, str) and not os.path.isfile(path):
         return [given]
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise MircapsError(f"The ids in {path} cannot be read ({error}). Give a UTF-8 file, one id a line.") from None
     return [line.strip() for line in lines if line.strip()]
+
+
+def restricted_ids(folder: Folder) -> list[str]:
+    """The images that `publish` would withhold, whatever licence their own row states."""
+    ids = pa.concat_tables(folder.table(source, "images", ["image_id"]) for source in folder.manifest.sources)[0]
+    return list(ids.filter(are_restricted(folder, ids)).to_pylist())
 
 
 def origin_kind(origin: str | None) -> str:
