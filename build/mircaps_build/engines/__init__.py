@@ -91,9 +91,9 @@ def default_model(device: str | None = None) -> str:
 
 def is_this_machine(endpoint: Endpoints) -> bool:
     """Whether images sent to `endpoint` go only to loopback addresses. Makes no connection."""
-    from mircaps_build.engines.server import Address
+    from mircaps_build.engines.server import ServerAddress
 
-    return all(Address.parse(each).on_this_machine for each in one_or_many(endpoint))
+    return all(ServerAddress.parse(each).on_this_machine for each in one_or_many(endpoint))
 
 
 def _require_build_extra() -> None:

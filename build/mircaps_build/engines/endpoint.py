@@ -15,13 +15,12 @@ from mircaps_build.engines.completions import data_url
 from mircaps_build.engines.images import DEFAULT_MAX_PIXELS, fit_image
 from mircaps_build.engines.intake import Conversation, Intake
 from mircaps_build.engines.interface import KEY_VARIABLE, Endpoints, EngineInfo, Job, Reply, T
-from mircaps_build.engines.replica import Replica, common_model
-from mircaps_build.engines.server import Address, Server
+from mircaps_build.engines.server import Replica, Server, ServerAddress, common_model
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError
 
 _FAILURES_BEFORE_A_CHECK = 8
-_SECONDS_BETWEEN_VISITS = 30
+_SECONDS_BETWEEN_HEALTH_CHECKS = 30
 _IMAGES_REMEMBERED = 10_000
 _LONGEST_QUEUE = 500
 
@@ -39,7 +38,7 @@ class EndpointEngine:
         first_pause: float = 1.0,
         key_variable: str = KEY_VARIABLE,
     ) -> None:
-        addresses = list(dict.fromkeys(map(Address.parse, one_or_many(endpoint) or [""])))
+        addresses = list(dict.fromkeys(map(ServerAddress.parse, one_or_many(endpoint) or [""])))
         self._replicas = [Replica(Server(each, first_pause, key_variable), concurrency) for each in addresses]
         self.info = EngineInfo(
             model=common_model(self._replicas, model),
@@ -54,12 +53,12 @@ class EndpointEngine:
         if any(each.models for each in self._replicas):
             for replica in self._replicas:
                 if replica.silence and (fault := replica.fault(self.info.model, retry=False)):
-                    _set_aside(replica, fault)
+                    _mark_down(replica, fault)
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
         ahead = max(2, sum(each.concurrency for each in self._replicas) // 4)
         with Intake(jobs, self._prepare, ahead) as intake:
-            run = _Run(self._replicas, self.info.model, intake)
+            run = _Dispatcher(self._replicas, self.info.model, intake)
             try:
                 yield from run.results()
             finally:
@@ -70,13 +69,13 @@ class EndpointEngine:
 
 
 @dataclass(eq=False)
-class _Picture:
+class _ServedImage:
     conversation: Conversation[str]
     replies: dict[int, Reply] = field(default_factory=dict)
     sent: int = 1  # of the present round
 
 
-_Call = tuple[_Picture, int]
+_Call = tuple[_ServedImage, int]
 
 
 class _Lane:
@@ -93,7 +92,7 @@ class _Lane:
         return (self.in_flight + len(self.ready)) / self.width
 
 
-class _Outcome(NamedTuple):
+class _Answered(NamedTuple):
     """`fault` says why the replica answers nothing at all, if it was asked that."""
 
     lane: _Lane
@@ -102,7 +101,7 @@ class _Outcome(NamedTuple):
     fault: str | None
 
 
-class _Run(Generic[T]):
+class _Dispatcher(Generic[T]):
     """A replica takes a new image only when it has room, so each works at its own pace.
 
     An image's first request goes alone and fills its replica's cache; the rest go there before any new image.
@@ -113,13 +112,13 @@ class _Run(Generic[T]):
         self._lanes = [_Lane(each) for each in replicas]
         # By the hash of an image, since separate jobs may show the same pixels.
         self._homes: OrderedDict[int, _Lane] = OrderedDict()
-        self._outcomes: SimpleQueue[_Outcome | Exception] = SimpleQueue()
+        self._outcomes: SimpleQueue[_Answered | Exception] = SimpleQueue()
         self._cancelled = threading.Event()
 
     def results(self) -> Iterator[T]:
         # Daemons, so that Ctrl-C does not wait for a slow server.
         for lane in self._lanes:
-            for work in [self._serve] * lane.width + [self._visit] * (len(self._lanes) > 1):
+            for work in [self._serve] * lane.width + [self._watch] * (len(self._lanes) > 1):
                 threading.Thread(target=work, args=(lane,), daemon=True).start()
         while any(lane.load for lane in self._lanes) or not self._intake.exhausted:
             self._fill()
@@ -148,10 +147,10 @@ class _Run(Generic[T]):
                     lane.in_flight += 1
             if all(lane.load >= 1 for lane in self._working) or (conversation := self._intake.take()) is None:
                 return
-            image = _Picture(conversation)
+            image = _ServedImage(conversation)
             self._home(image, new=True).ready.append((image, 0))
 
-    def _home(self, image: _Picture, *, new: bool = False) -> _Lane:
+    def _home(self, image: _ServedImage, *, new: bool = False) -> _Lane:
         """Where its pixels have been before, or else the idlest replica. A flood of one image is spread."""
         key = hash(image.conversation.image)
         lane = self._homes.pop(key, None)
@@ -166,10 +165,10 @@ class _Run(Generic[T]):
         replica, (image, index) = lane.replica, call
         lane.in_flight -= 1
         if fault and not replica.down and len(self._working) > 1:
-            _set_aside(replica, fault)
+            _mark_down(replica, fault)
         if reply.error and replica.down:
-            stranded, lane.ready = [call, *lane.ready], deque()
-            for each in stranded:
+            unsent, lane.ready = [call, *lane.ready], deque()
+            for each in unsent:
                 self._home(each[0]).ready.append(each)
             return
         lane.failures = lane.failures + 1 if reply.error else 0
@@ -196,14 +195,14 @@ class _Run(Generic[T]):
                     # On this thread, so that the other replicas are not kept waiting.
                     doubted = reply.error and not replica.down and len(self._working) > 1
                     fault = replica.fault(self._model, retry=False) if doubted else None
-                    self._outcomes.put(_Outcome(lane, call, reply, fault))
+                    self._outcomes.put(_Answered(lane, call, reply, fault))
                 except Exception as error:
                     self._outcomes.put(error)
 
-    def _visit(self, lane: _Lane) -> None:
+    def _watch(self, lane: _Lane) -> None:
         """Take a replica back once it answers again, with the same model."""
         replica = lane.replica
-        while not self._cancelled.wait(_SECONDS_BETWEEN_VISITS):
+        while not self._cancelled.wait(_SECONDS_BETWEEN_HEALTH_CHECKS):
             if replica.down:
                 with suppress(MircapsError):
                     replica.list_models()
@@ -211,12 +210,12 @@ class _Run(Generic[T]):
                     replica.down = replica.fault(self._model, retry=False) is not None
 
 
-def _set_aside(replica: Replica, fault: str) -> None:
+def _mark_down(replica: Replica, fault: str) -> None:
     replica.down = True
     _log.warning("%s does not answer: %s. The other endpoints take its images until it does.", replica.url, fault)
 
 
-def _record(intake: Intake[str, Any], image: _Picture, index: int, reply: Reply, one_by_one: bool) -> range:
+def _record(intake: Intake[str, Any], image: _ServedImage, index: int, reply: Reply, one_by_one: bool) -> range:
     """Keep a reply, and return the requests that may be sent because of it."""
     conversation = image.conversation
     image.replies[index] = reply

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from mircaps_build.engines import YesNo  # noqa: E402
 from mircaps_build.engines.local.kernels import KernelOperations  # noqa: E402
-from mircaps_build.engines.local.operations import Operations, Segment, Shape  # noqa: E402
+from mircaps_build.engines.local.operations import Operations, Shape, TreeSlice  # noqa: E402
 from mircaps_build.engines.local.tree import Row, Tree  # noqa: E402
 
 INTERNVL_14B = Shape(layers=2, heads=40, key_heads=8, head_size=128, epsilon=1e-6)
@@ -28,7 +28,7 @@ def one_step(kind, shape, dtype):
         tree = Tree(list(range(prefix)))
         tree.plant([Row(index, YesNo(""), [1, 2, index % 2, index, *range(9)]) for index in range(7)])
         cache = random(shape.layers, 2, shape.key_heads, 1024, shape.head_size)
-        segments.append(Segment(cache, tree.table, read, tree.length))
+        segments.append(TreeSlice(cache, tree.table, read, tree.length))
     count, turned = sum(each.end - each.start for each in segments), shape.heads + shape.key_heads
     angles = random(count, shape.head_size // 2).repeat(1, 2)
     operations = kind(shape, segments, angles.cos(), angles.sin())

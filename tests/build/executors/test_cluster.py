@@ -68,14 +68,15 @@ def by_the_pixels(call):
     return good(call).replace("a sticker", f"{sum(call.image.getpixel((1, 1))) + 2} stickers")
 
 
-def test_captions_are_a_single_process_s_though_a_worker_is_killed(cluster, tmp_path, roots, monkeypatch):
+def test_captions_are_a_single_process_s_though_workers_are_killed(cluster, tmp_path, roots, monkeypatch):
     monkeypatch.setenv("MIRCAPS_API_KEY", COMMANDS_KEY)
     calls, workers = itertools.count(), []
 
     def respond(call):
         if next(calls) == 60:
             workers.extend(workers_of(cluster))
-            workers[0].kill()
+            for worker in workers:
+                worker.kill()
         return by_the_pixels(call)
 
     for root in roots:

@@ -105,13 +105,13 @@ class ChatFormat:
         """Break up the model's control tokens, so that a label such as <image> stays a label."""
         return self._markup.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text.strip())
 
-    def _process(self, pictures: Sequence[Image.Image], texts: list[str], **options: Any) -> Any:
+    def _process(self, images: Sequence[Image.Image], texts: list[str], **options: Any) -> Any:
         begin = self._tokenizer.bos_token
         if begin and texts[0].startswith(begin):
             options["add_special_tokens"] = False
-        images = [[image] for image in pictures] if self._processor.chat_template else list(pictures)
-        options |= self.image_options(pictures[0])
-        return self._processor(images=images, text=texts, return_tensors="pt", **options)
+        nested = [[image] for image in images] if self._processor.chat_template else list(images)
+        options |= self.image_options(images[0])
+        return self._processor(images=nested, text=texts, return_tensors="pt", **options)
 
     def _template_parts(self) -> tuple[str, str, str, str]:
         """What comes before the prompt, apart from its last spaces; those; what precedes a free and a begun answer."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mircaps_build.engines.local.devices import is_out_of_memory
 from mircaps_build.engines.local.linear import Linear
-from mircaps_build.engines.local.operations import Operations, Segment, Shape
+from mircaps_build.engines.local.operations import Operations, Shape, TreeSlice
 from mircaps_build.engines.local.sampling import log_odds
 from mircaps_build.engines.local.tree import POSITIONS, TOKEN
 
@@ -94,7 +94,7 @@ class Decoder:
         shape = self.shape
         return self._norm.new_empty(shape.layers, 2, shape.key_heads, slots, shape.head_size)  # type: ignore[no-any-return]
 
-    def read(self, segments: Sequence[Segment], images: Sequence[tuple[int, Tensor]], wanted: list[int]) -> Tensor:
+    def read(self, segments: Sequence[TreeSlice], images: Sequence[tuple[int, Tensor]], wanted: list[int]) -> Tensor:
         """Read the segments' tokens, and return the final states of those numbered in `wanted`.
 
         Each of `images` is an offset and a tensor [depth, token, channel]. Depth 0 replaces the embeddings from the

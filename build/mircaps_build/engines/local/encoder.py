@@ -14,7 +14,7 @@ from mircaps_build.engines.local.tree import Table
 _ONE_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids")
 
 
-class Encoded(NamedTuple):
+class ImageStates(NamedTuple):
     states: Tensor  # [depth, token, channel], as `Decoder.read` takes them
     positions: Table | None  # None where they simply count the tokens
 
@@ -28,7 +28,7 @@ def _interrupt(_module: Any, _args: Any, arguments: dict[str, Any]) -> None:
     raise _Handover(arguments)
 
 
-class Encoder:
+class ImageEncoder:
     """Tiling, pixel shuffles, projectors and Qwen's positions stay transformers' code, whatever its version."""
 
     def __init__(self, model: Any, family: Family) -> None:
@@ -38,12 +38,12 @@ class Encoder:
         if can_pack(model.lm_head.weight):
             speed_up(getattr(self._model, family.vision))
 
-    def encode(self, prefixes: Sequence[dict[str, Tensor]]) -> list[Encoded]:
+    def encode(self, prefixes: Sequence[dict[str, Tensor]]) -> list[ImageStates]:
         # One image already keeps a CPU busy, and more would not fit in its cache.
         batches = [[prefix] for prefix in prefixes] if self._device.type == "cpu" else [prefixes]
         return [encoded for batch in batches for encoded in self._encode_together(batch)]
 
-    def _encode_together(self, prefixes: Sequence[dict[str, Tensor]]) -> list[Encoded]:
+    def _encode_together(self, prefixes: Sequence[dict[str, Tensor]]) -> list[ImageStates]:
         """The prefixes go through as one long prompt with many images, which needs no padding."""
         inputs = {
             name: torch.cat(
@@ -59,10 +59,10 @@ class Encoder:
             states[1:, handed["visual_pos_masks"][0]] = torch.stack(deeper)
         lengths = [prefix["input_ids"].shape[1] for prefix in prefixes]
         if handed.get("position_ids") is None:
-            return [Encoded(part, None) for part in states.split(lengths, 1)]
+            return [ImageStates(part, None) for part in states.split(lengths, 1)]
         positions = handed["position_ids"][-3:, 0].int().cpu().split(lengths, 1)
         return [
-            Encoded(part, (places - places[0, 0]).numpy())
+            ImageStates(part, (places - places[0, 0]).numpy())
             for part, places in zip(states.split(lengths, 1), positions, strict=True)
         ]
 

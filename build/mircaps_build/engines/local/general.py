@@ -72,7 +72,7 @@ class GeneralEngine:
         inputs = self.chat.inputs([image for image, _ in rows], asks)
         if refusals := [refusal for ask in asks if (refusal := self.chat.refusal(inputs["input_ids"].shape[1], ask))]:
             return refusals if len(rows) == 1 else [reply for row in rows for reply in self._generate([row])]
-        writer = _Writer(self.chat, asks)
+        writer = _RowDecoder(self.chat, asks)
         with torch.inference_mode():
             self._model.generate(
                 **inputs.to(self._model.device, self._model.dtype),
@@ -84,7 +84,7 @@ class GeneralEngine:
         return [writer.replies[index] for index in range(len(asks))]
 
 
-class _Writer:
+class _RowDecoder:
     """Takes the choice of tokens and the decision to stop away from `generate`, to make them row by row."""
 
     def __init__(self, chat: ChatFormat, asks: list[Ask]) -> None:

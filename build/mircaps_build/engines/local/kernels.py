@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mircaps_build.engines.local.operations import Operations, Segment, Shape
+from mircaps_build.engines.local.operations import Operations, Shape, TreeSlice
 from mircaps_build.engines.local.tree import FIRST, LAST
 
 # Distances are given in units of this many elements, which also tells the compiler that wide loads are safe.
@@ -120,7 +120,7 @@ class KernelOperations(Operations):
     def fits(shape: Shape) -> bool:
         return shape.head_size in (16, 32, 64, 128) and shape.group <= _QUERIES_PER_BLOCK
 
-    def __init__(self, shape: Shape, segments: Sequence[Segment], cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, shape: Shape, segments: Sequence[TreeSlice], cos: Tensor, sin: Tensor) -> None:
         self.shape, self._cos, self._sin = shape, cos.contiguous(), sin.contiguous()
         self._caches = segments[0].cache
         origin, unit = self._caches.data_ptr(), self._caches.element_size() * _ALIGNMENT

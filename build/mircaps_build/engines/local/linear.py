@@ -14,7 +14,7 @@ class Linear(nn.Module):
     """One or more `nn.Linear` over the same input, as one product.
 
     On a CPU the weights are laid out for oneDNN once. PyTorch would otherwise do so at every call, or use a BLAS that
-    runs at half the speed on AMD processors.
+    runs at half the speed on AMD processors. That is worth these private operators, which torch.compile itself emits.
     """
 
     def __init__(self, *parts: Any, activation: tuple[str, str] | None = None) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from mircaps_build.engines.local.tree import FIRST, LAST, Table
 
 
-class Segment(NamedTuple):
+class TreeSlice(NamedTuple):
     """The tokens `start` to `end` of one image's tree. `cache` is [layer, key or value, head, slot, channel]."""
 
     cache: Tensor
@@ -36,7 +36,7 @@ class Shape:
 class Operations:
     """Made for one step over `segments`, whose tokens lie one after another in every tensor."""
 
-    def __init__(self, shape: Shape, segments: Sequence[Segment], cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, shape: Shape, segments: Sequence[TreeSlice], cos: Tensor, sin: Tensor) -> None:
         self.shape = shape
         half = shape.head_size // 2
         self._cos, self._signed_sin = cos[:, None], torch.cat([-sin[:, :half], sin[:, half:]], -1)[:, None]
@@ -79,7 +79,7 @@ class Operations:
         scale = exact.square().mean(-1, keepdim=True).add_(self.shape.epsilon).rsqrt_()
         return (exact * scale).to(x.dtype).mul_(weight)
 
-    def _mask(self, segment: Segment) -> Tensor:
+    def _mask(self, segment: TreeSlice) -> Tensor:
         cache, table, start, end = segment
         first, last = torch.from_numpy(table[[FIRST, LAST], :end])
         rows = first[start:, None]

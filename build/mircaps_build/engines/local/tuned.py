@@ -15,8 +15,8 @@ from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, Eng
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.decoder import Decoder
 from mircaps_build.engines.local.devices import NO_MEMORY, is_out_of_memory, release_memory, spare_memory
-from mircaps_build.engines.local.encoder import Encoder
-from mircaps_build.engines.local.operations import Segment
+from mircaps_build.engines.local.encoder import ImageEncoder
+from mircaps_build.engines.local.operations import TreeSlice
 from mircaps_build.engines.local.sampling import NOT_A_NUMBER, OVERFLOW, choose_tokens, verdict
 from mircaps_build.engines.local.tree import Row, Tree
 
@@ -30,7 +30,7 @@ _FEWEST_STEP_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     images: int  # in flight
     step_tokens: int
     wave_rows: int  # requests about one image that run together
@@ -41,14 +41,14 @@ class TunedEngine:
     def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, images: int | None) -> None:
         assert chat.family is not None
         self.info, self.chat = info, chat
-        self.encoder = Encoder(model, chat.family)
+        self.encoder = ImageEncoder(model, chat.family)
         language_model = getattr(model.model, chat.family.decoder)
         self.decoder = Decoder(language_model, model.lm_head, chat.yes_tokens, chat.no_tokens)
         device, per_token = self.decoder.device, self.decoder.working_bytes_per_token
         usual_images, usual_tokens = (IMAGES_ON_CUDA, 8192) if device.type == "cuda" else (IMAGES_ON_A_CPU, 1024)
         spare = spare_memory(device)
         step_tokens = max(_FEWEST_STEP_TOKENS, min(usual_tokens, spare // 8 // per_token))
-        self.limits = Limits(images or usual_images, step_tokens, wave_rows=64, cache_bytes=int(spare * 0.7))
+        self.limits = BatchLimits(images or usual_images, step_tokens, wave_rows=64, cache_bytes=int(spare * 0.7))
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
         with Intake(jobs, self._prepare, ahead=max(2, self.limits.images // 4)) as intake:
@@ -62,7 +62,7 @@ class TunedEngine:
         return {name: x.to(self.encoder.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
-class _Picture:
+class _CachedImage:
     """A conversation, with what the model holds of it. The requests of its round that have no reply run in waves."""
 
     def __init__(self, conversation: Conversation[Prefix]) -> None:
@@ -84,7 +84,7 @@ class _Picture:
 
 
 class _Step(NamedTuple):
-    images: list[_Picture]
+    images: list[_CachedImage]
     outcomes: list[tuple[Iterable[Row], Tensor]]  # a token or the log-odds for each row that has caught up
 
 
@@ -95,8 +95,8 @@ class _Batch:
         self._chat, self._encoder, self._decoder = engine.chat, engine.encoder, engine.decoder
         self._intake = intake
         self._limits = self._first_limits = engine.limits
-        self.images: list[_Picture] = []
-        self.waiting: deque[_Picture] = deque()
+        self.images: list[_CachedImage] = []
+        self.waiting: deque[_CachedImage] = deque()
         self._step: _Step | None = None
 
     def advance(self) -> None:
@@ -120,7 +120,7 @@ class _Batch:
                 conversation = self._intake.take()
                 if conversation is None:
                     return
-                self.waiting.append(_Picture(conversation))
+                self.waiting.append(_CachedImage(conversation))
             image = self.waiting[0]
             self._refill(image)
             if self.images and image.slots > slots:
@@ -130,7 +130,7 @@ class _Batch:
                 self.images.append(image)
                 tokens, slots = tokens + image.tree.length, slots - image.slots
 
-    def _refill(self, image: _Picture) -> None:
+    def _refill(self, image: _CachedImage) -> None:
         """Give an idle image its next wave, from this round or the next, unless its conversation is over."""
         conversation, replies = image.conversation, image.replies
         while conversation.asks and not image.rows:
@@ -140,7 +140,7 @@ class _Batch:
             else:
                 self._intake.answer(conversation, [replies.pop(index) for index in range(len(conversation.asks))])
 
-    def _next_wave(self, image: _Picture) -> list[Row]:
+    def _next_wave(self, image: _CachedImage) -> list[Row]:
         rows: list[Row] = []
         tokens = 0
         for index, ask in enumerate(image.conversation.asks):
@@ -182,7 +182,7 @@ class _Batch:
         writers: dict[Row, int] = {}
         judges: dict[Row, int] = {}
         for image, start, end in parts:
-            segments.append(Segment(self._cache(image), image.tree.table, start, end))
+            segments.append(TreeSlice(self._cache(image), image.tree.table, start, end))
             if image.states is not None:
                 states.append((offset, image.states[:, start:end]))
             for row in image.rows:
@@ -201,7 +201,7 @@ class _Batch:
             step.outcomes.append((judges, self._decoder.log_odds(final[len(writers) :])))
         return step
 
-    def _encode(self, images: list[_Picture]) -> None:
+    def _encode(self, images: list[_CachedImage]) -> None:
         if not images:
             return
         encoded = self._encoder.encode([image.conversation.image for image in images])
@@ -211,7 +211,7 @@ class _Batch:
                 image.tree.place_prefix(positions)
                 image.tree.plant(image.rows)
 
-    def _cache(self, image: _Picture) -> Tensor:
+    def _cache(self, image: _CachedImage) -> Tensor:
         old, read = image.cache, image.tree.read
         if old is not None and old.shape[3] >= image.tree.capacity:
             return old
@@ -227,7 +227,7 @@ class _Batch:
         for image in step.images:
             self._record(image, outcomes)
 
-    def _record(self, image: _Picture, outcomes: dict[Row, float]) -> None:
+    def _record(self, image: _CachedImage, outcomes: dict[Row, float]) -> None:
         going_on, behind = [], []
         for row in image.rows:
             if row not in outcomes:
