@@ -8,11 +8,14 @@ import base64
 import io
 import json
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
 from tests.standins.loopback import Handler, Server
+
+_NOT_OPENAIS = ("top_k", "repetition_penalty", "chat_template_kwargs")
+_A_THOUGHT = 600  # tokens
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Answer:
     text: str | None
     finish: str = "stop"
     top_logprobs: dict | None = None
+    reasoning: str = ""
+    lists_the_sampled: bool = True
 
 
 @dataclass
@@ -96,9 +101,84 @@ class _Handler(Handler):
 
 
 def _completion(answer, call):
+    """Each request is 100 tokens in and 7 out."""
     answer = answer if isinstance(answer, Answer) else Answer(answer)
-    choice = {"index": 0, "message": {"role": "assistant", "content": answer.text}, "finish_reason": answer.finish}
+    message = {"role": "assistant", "content": answer.text} | (
+        {"reasoning": answer.reasoning} if answer.reasoning else {}
+    )
+    choice = {"index": 0, "message": message, "finish_reason": answer.finish}
     if answer.top_logprobs and call.body.get("logprobs"):
         top = [{"token": token, "logprob": logprob} for token, logprob in answer.top_logprobs.items()]
-        choice["logprobs"] = {"content": [{**top[0], "top_logprobs": top}]}
-    return {"object": "chat.completion", "model": call.body["model"], "choices": [choice]}
+        sampled = max(top, key=lambda each: each["logprob"])
+        listed = [each for each in top if answer.lists_the_sampled or each is not sampled]
+        choice["logprobs"] = {"content": [{**sampled, "top_logprobs": listed}]}
+    usage = {"prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107}
+    return {"object": "chat.completion", "model": call.body["model"], "choices": [choice], "usage": usage}
+
+
+# Each of these makes a `respond` behave as that server does.
+
+
+def as_lmdeploy(respond):
+    """The sampled token is left out of `top_logprobs`, and tokens are spelled as in the vocabulary."""
+
+    def lmdeploy(call):
+        answer = respond(call)
+        if not getattr(answer, "top_logprobs", None):
+            return answer
+        spelled = {token.replace(" ", "\u0120"): logprob for token, logprob in answer.top_logprobs.items()}
+        return replace(answer, top_logprobs=spelled, lists_the_sampled=False)
+
+    return lmdeploy
+
+
+def as_openai(respond, efforts=("none", "low")):
+    """A reasoning model, which names one fault at a time. One without the effort `none` always thinks."""
+
+    def openai(call):
+        body, thinks = call.body, call.body.get("reasoning_effort") != "none"
+        faults = [(400, f"Unknown parameter: '{name}'.") for name in _NOT_OPENAIS if name in body]
+        if "max_tokens" in body:
+            faults += [
+                (
+                    400,
+                    "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+                )
+            ]
+        if body.get("reasoning_effort", efforts[0]) not in efforts:
+            faults += [(400, "Unsupported value: 'reasoning_effort' does not support this value with this model.")]
+        if thinks:
+            faults += [(400, f"Unsupported parameter: '{name}'.") for name in ("temperature", "top_p") if name in body]
+            faults += [(403, "You are not allowed to request logprobs from this model")] * ("logprobs" in body)
+        if faults:
+            return Fault(faults[0][0], {"error": {"message": faults[0][1], "type": "invalid_request_error"}})
+        return Answer("", "length") if thinks and body["max_completion_tokens"] < _A_THOUGHT else respond(call)
+
+    return openai
+
+
+def as_gemini(respond):
+    """It names every unknown field, in an error that is wrapped in a list."""
+
+    def gemini(call):
+        unknown = [name for name in (*_NOT_OPENAIS, "seed", "logprobs", "top_logprobs") if name in call.body]
+        message = "\n".join(
+            f'Invalid JSON payload received. Unknown name "{name}": Cannot find field.' for name in unknown
+        )
+        return Fault(400, [{"error": {"code": 400, "message": message}}]) if unknown else respond(call)
+
+    return gemini
+
+
+def as_ollama(respond, can_stop_thinking=True):
+    """It ignores unknown fields, and thinks in `reasoning` unless `reasoning_effort` is `none`."""
+
+    def ollama(call):
+        thinks = not can_stop_thinking or call.body.get("reasoning_effort") != "none"
+        return (
+            Answer("", "length", reasoning="Okay,")
+            if thinks and call.body["max_tokens"] < _A_THOUGHT
+            else respond(call)
+        )
+
+    return ollama

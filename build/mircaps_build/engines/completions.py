@@ -5,63 +5,98 @@ import io
 import json
 import math
 import re
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from PIL import Image
 
 from mircaps_build.engines.intake import failure
-from mircaps_build.engines.interface import GREEDY, Ask, Reply, Request, YesNo
-from mircaps_build.engines.stops import reply_from
-
-# Fields that some servers refuse. Without the first group, a model's own defaults apply: Qwen2.5-VL's top_k of 1
-# would make every retry the same.
-OPTIONAL_FIELDS: dict[str, dict[str, Any]] = {
-    "sampling": {"top_k": 64, "repetition_penalty": 1.0, "chat_template_kwargs": {"enable_thinking": False}},
-    "logprobs": {"logprobs": True, "top_logprobs": 20},
-}
+from mircaps_build.engines.interface import GREEDY, Ask, Reply, Request, Tokens, YesNo
+from mircaps_build.engines.stops import after_thoughts, reply_from
 
 _CONTROL_TOKEN = re.compile(r"<(?=\||/?(?:image|img|video|IMG_CONTEXT|end_of_utterance|__media__)>)")
 _YES_NO_TOKENS = 4  # room for "**Yes**"
+# LMDeploy gives tokens as the vocabulary spells them, with one of these marks for a space.
+_SPACES = " \n\u0120\u2581"
+
+STILL_THINKING = failure("the model used up its tokens on thinking; choose a model whose thinking can be turned off")
+
+Fields = dict[str, Any]
 
 
 def data_url(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=95, subsampling=0)
+    # Pillow would pass on the file's comment and XMP by itself.
+    image.save(buffer, "JPEG", quality=95, subsampling=0, comment=b"", xmp=b"")
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def optional_groups(ask: Ask) -> set[str]:
-    if isinstance(ask, YesNo):
-        return {"sampling", "logprobs"}
-    return {"sampling", "schema"} if ask.json_schema else {"sampling"}
+def optional_fields(ask: Ask) -> dict[str, list[Fields]]:
+    """All that some server refuses, each with its alternatives from the best on.
 
-
-def _optional_fields(group: str, ask: Ask) -> dict[str, Any]:
-    if group == "schema" and isinstance(ask, Request):
-        # The one constraint that vLLM, SGLang, LMDeploy and llama.cpp all take.
-        named = {"name": "answer", "strict": True, "schema": json.loads(ask.json_schema)}
-        return {"response_format": {"type": "json_schema", "json_schema": named}}
-    return OPTIONAL_FIELDS[group]
-
-
-def request_body(model: str, image_url: str, ask: Ask, groups: set[str]) -> dict[str, Any]:
-    prompt, sampling, max_tokens = ask.prompt.strip(), GREEDY, _YES_NO_TOKENS
-    if isinstance(ask, Request):
-        prompt, sampling, max_tokens = ask.prompt_asking_for_start, ask.sampling, ask.max_new_tokens
-    # The image comes first, so that all its requests begin alike and the server's prefix cache can hit.
-    content = [
-        {"type": "image_url", "image_url": {"url": image_url}},
-        {"type": "text", "text": _CONTROL_TOKEN.sub("< ", prompt)},
-    ]
-    return {
-        "model": model,
-        "messages": [{"role": "user", "content": content}],
-        "max_tokens": max_tokens,
+    Thinking comes first, because OpenAI takes a temperature or `logprobs` only from a model that does not think.
+    """
+    sampling = ask.sampling if isinstance(ask, Request) else GREEDY
+    fields: dict[str, list[Fields]] = {
+        "reasoning_effort": [{"reasoning_effort": effort} for effort in ("none", "minimal", "low")]
+    }
+    plain = {
+        "chat_template_kwargs": {"enable_thinking": False},
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "seed": sampling.seed % 2**31,
-        **{field: value for group in sorted(groups) for field, value in _optional_fields(group, ask).items()},
+        # Or a model's own defaults apply: Qwen2.5-VL's top_k of 1 would make every retry the same.
+        "top_k": 64,
+        "repetition_penalty": 1.0,
     }
+    fields |= {name: [{name: value}] for name, value in plain.items()}
+    if isinstance(ask, YesNo):
+        fields["logprobs"] = [{"logprobs": True, "top_logprobs": count} for count in (20, 5)]
+    elif ask.json_schema:
+        # The one constraint that vLLM, SGLang, LMDeploy and llama.cpp all take.
+        named = {"name": "answer", "strict": True, "schema": json.loads(ask.json_schema)}
+        fields["response_format"] = [{"response_format": {"type": "json_schema", "json_schema": named}}]
+    return fields
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a server takes. `refusals` counts the refused alternatives of each optional field."""
+
+    refusals: Mapping[str, int] = field(default_factory=dict)
+    limit: str = "max_tokens"
+    thinking_tokens: int = 0
+
+    def refusing(self, refusals: Mapping[str, int]) -> Self:
+        return replace(self, refusals={**self.refusals, **refusals})
+
+    def body(self, model: str, image_url: str, ask: Ask) -> Fields:
+        prompt, tokens = ask.prompt.strip(), _YES_NO_TOKENS
+        if isinstance(ask, Request):
+            prompt, tokens = ask.prompt_asking_for_start, ask.max_new_tokens
+        # The image comes first, so that all its requests begin alike and the server's prefix cache can hit.
+        content = [
+            {"type": "image_url", "image_url": {"url": image_url}},
+            {"type": "text", "text": _CONTROL_TOKEN.sub("< ", prompt)},
+        ]
+        body = {
+            "model": model,
+            "messages": [{"role": "user", "content": content}],
+            self.limit: tokens + self.thinking_tokens,
+        }
+        for name, alternatives in optional_fields(ask).items():
+            body |= next(iter(alternatives[self.refusals.get(name, 0) :]), {})
+        return body
+
+
+def tokens_of(answer: Fields) -> Tokens:
+    match answer.get("usage"):
+        case {"prompt_tokens": int(read), "completion_tokens": int(written), **others}:
+            # Gemini counts its thoughts only in the total, and bills them as output.
+            total = others.get("total_tokens")
+            return Tokens(read, max(written, total - read) if isinstance(total, int) else written)
+    return Tokens()
 
 
 def read_reply(answer: dict[str, Any], ask: Ask) -> Reply:
@@ -75,16 +110,22 @@ def read_reply(answer: dict[str, Any], ask: Ask) -> Reply:
         return failure(f"the server gave no usable answer (finish_reason {str(finish)[:40]})")
     # JSON can carry half a character, which no file can.
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if finish == "length" and not after_thoughts(text):
+        return STILL_THINKING
     if isinstance(ask, Request):
         return reply_from(text, ask, ended=finish == "stop")
-    said = Reply(text.strip(), finish)
+    said = Reply(after_thoughts(text).strip(), finish)
     yes = said.yes if odds is None else odds > 0
     return said if yes is None else Reply("Yes" if yes else "No", "stop", odds)
 
 
 def _log_odds(choice: dict[str, Any]) -> float | None:
-    tokens = (choice.get("logprobs") or {}).get("content")
-    listed = [(each["token"].strip(), float(each["logprob"])) for each in tokens[0]["top_logprobs"]] if tokens else []
+    first = ((choice.get("logprobs") or {}).get("content") or [{}])[0]
+    tokens = list(first.get("top_logprobs") or ())
+    # LMDeploy leaves the sampled token out of its rivals' list.
+    if "logprob" in first and all(each["token"] != first["token"] for each in tokens):
+        tokens.append(first)
+    listed = [(each["token"].strip(_SPACES), float(each["logprob"])) for each in tokens]
     listed = [(word, logprob) for word, logprob in listed if math.isfinite(logprob)]
     # Where the answer begins with something else, such as <think>, the first token's odds say nothing.
     if len(listed) < 2 or max(listed, key=lambda each: each[1])[0].lower() not in ("yes", "no"):

@@ -1,8 +1,10 @@
 """What every engine takes and gives."""
 
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from PIL import Image
 
@@ -124,6 +126,43 @@ class EngineInfo:
     forces_answer_start: bool
     on_this_machine: bool
     constrains_json: bool = False
+
+
+class Tokens(NamedTuple):
+    read: int = 0
+    written: int = 0
+
+    def __str__(self) -> str:
+        return f"Tokens, as the server counts them: {self.read:,} in and {self.written:,} out."
+
+
+class TokenCounter:
+    def __init__(self) -> None:
+        self._tokens, self._lock = Tokens(), threading.Lock()
+
+    def add(self, more: Tokens) -> None:
+        with self._lock:
+            self._tokens = Tokens(self._tokens.read + more.read, self._tokens.written + more.written)
+
+    def take(self) -> Tokens:
+        """All since the last call."""
+        with self._lock:
+            taken, self._tokens = self._tokens, Tokens()
+        return taken
+
+    @contextmanager
+    def announced(self, announce: Callable[[str], None]) -> Iterator[None]:
+        """Ends with the totals, if a server was used. They are paid for even if the run fails."""
+        self.take()
+        try:
+            yield
+        finally:
+            if any(tokens := self.take()):
+                announce(str(tokens))
+
+
+# Of every server that this process asks. A worker hands its count to the command with its results.
+TOKENS_USED = TokenCounter()
 
 
 class Engine(Protocol):

@@ -1,21 +1,24 @@
 """One OpenAI-compatible server: where it is, bounded retries, and the fields that it takes."""
 
 import ipaddress
+import logging
 import os
 import random
 import re
 import socket
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import requests
 from PIL import Image
 
-from mircaps_build.engines.completions import data_url, optional_groups, read_reply, request_body
+from mircaps_build.engines.completions import STILL_THINKING, Dialect, data_url, optional_fields, read_reply, tokens_of
 from mircaps_build.engines.intake import failure
-from mircaps_build.engines.interface import KEY_VARIABLE, REQUESTS_TO_A_SERVER, Ask, Reply, Request
+from mircaps_build.engines.interface import KEY_VARIABLE, REQUESTS_TO_A_SERVER, TOKENS_USED, Ask, Reply, Request
 from mircaps_core.errors import MircapsError
 
 _ATTEMPTS = 6
@@ -25,6 +28,17 @@ _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 _LLAMA_CPP_CONCURRENCY = 4  # its usual number of slots
 _CHAT = "/chat/completions"
+_NEWER_LIMIT = "max_completion_tokens"
+_THINKING_TOKENS = 2048
+_HEALTH_CHECK = Request("What colour is this?", 1)
+# The refusals that a user should know of.
+_LOSSES = {
+    "temperature": "it samples in its own way, whatever the recipe says",
+    "seed": "a sampled answer cannot be repeated",
+    "logprobs": "a check gives Yes or No and no score",
+}
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,10 @@ class RequestFailed(Exception):
         self.status, self.retry_after = status, retry_after
 
 
+class _Refused(RequestFailed):
+    """The server will not take this request as it is."""
+
+
 class Server:
     def __init__(self, address: ServerAddress, first_pause: float, key_variable: str) -> None:
         self.address, self._first_pause, self._key_variable = address, first_pause, key_variable
@@ -109,7 +127,9 @@ class Server:
                 f"{url} redirects elsewhere (status {status}), and images never follow a redirect. "
                 "Give the server's final address as the endpoint."
             )
-        if status in (401, 403):
+        # OpenAI refuses `logprobs` with a 403, under a good key.
+        refused = status in (400, 422) or (status == 403 and "logprobs" in (body or ()) and "logprobs" in response.text)
+        if status in (401, 403) and not refused:
             raise MircapsError(
                 f"{url} refused access (status {status}). Put its key in the variable {self._key_variable}."
             )
@@ -123,7 +143,7 @@ class Server:
             raise RequestFailed("the response was not a JSON object")
         wait = response.headers.get("Retry-After", "")
         cause = f"status {status}: {self._message(answer or response.text)}"
-        raise RequestFailed(cause, status, float(wait) if wait.isdecimal() else 0)
+        raise (_Refused if refused else RequestFailed)(cause, status, float(wait) if wait.isdecimal() else 0)
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._key:
@@ -132,6 +152,7 @@ class Server:
 
     def _message(self, body: Any) -> str:
         """Servers nest their message differently, and some quote the request, key and image included."""
+        body = body[0] if isinstance(body, list) and len(body) == 1 else body  # as Gemini wraps it
         for field in ("error", "message", "detail"):
             if isinstance(body, dict):
                 body = body.get(field, body)
@@ -147,7 +168,7 @@ class Replica:
         self.models: dict[str, object] = {}
         self.silence = ""
         self.down = False
-        self._refused_groups: set[str] = set()
+        self._dialect, self._learning = Dialect(), threading.Lock()
         self.list_models()
 
     @property
@@ -169,20 +190,66 @@ class Replica:
             self.models, self.silence = {}, str(error)
 
     def ask(self, session: requests.Session, model: str, image_url: str, ask: Ask, cancelled: threading.Event) -> Reply:
-        """A refused request is tried without its optional fields, which are left out for good if that helps."""
-        groups = optional_groups(ask) - self._refused_groups
-        for dropped in dict.fromkeys(map(frozenset, [(), *({group} for group in sorted(groups)), groups])):
-            body = request_body(model, image_url, ask, groups - dropped)
-            try:
-                answer = self.server.call(session, _CHAT, body, cancelled)
-            except RequestFailed as failed:
-                cause = str(failed)
-                if failed.status not in (400, 422):
+        def send(dialect: Dialect) -> Reply:
+            answer = self.server.call(session, _CHAT, dialect.body(model, image_url, ask), cancelled)
+            TOKENS_USED.add(tokens_of(answer))
+            return read_reply(answer, ask)
+
+        try:
+            had_room, reply = self._dialect.thinking_tokens, self._negotiated(send, ask)
+            if reply is STILL_THINKING and not had_room and ask is not _HEALTH_CHECK:
+                self._make_room_to_think()
+                reply = self._negotiated(send, ask)
+        except RequestFailed as failed:
+            return failure(str(failed))
+        return reply
+
+    def _negotiated(self, send: Callable[[Dialect], Reply], ask: Ask) -> Reply:
+        tried = self._dialect
+        try:
+            return send(tried)
+        except _Refused:
+            # The first requests are all refused at once, and one thread finds out why for all.
+            with self._learning:
+                if self._dialect is tried:
+                    return self._learn(send, ask)
+        return self._negotiated(send, ask)
+
+    def _learn(self, send: Callable[[Dialect], Reply], ask: Ask) -> Reply:
+        """Servers word their refusals differently, so the optional fields are taken out and put back one by one.
+
+        A request that is refused even without them is itself at fault, and changes nothing.
+        """
+        known, fields = self._dialect, optional_fields(ask)
+        dialect = known.refusing({name: len(alternatives) for name, alternatives in fields.items()})
+        try:
+            reply = send(dialect)
+        except _Refused as refusal:
+            # Only if it is named: a server that does not know this spelling would ignore it, and never stop.
+            if dialect.limit == _NEWER_LIMIT or _NEWER_LIMIT not in str(refusal):
+                raise
+            reply = send(dialect := replace(dialect, limit=_NEWER_LIMIT))
+        for name, alternatives in fields.items():
+            for refusals in range(known.refusals.get(name, 0), len(alternatives)):
+                with suppress(_Refused):
+                    reply, dialect = send(richer := dialect.refusing({name: refusals})), richer
                     break
             else:
-                self._refused_groups |= dropped
-                return read_reply(answer, ask)
-        return failure(cause)
+                if name in _LOSSES and known.refusals.get(name, 0) < len(alternatives):
+                    _log.warning("%s refuses `%s`, so %s.", self.url, name, _LOSSES[name])
+        self._dialect = dialect
+        return reply
+
+    def _make_room_to_think(self) -> None:
+        with self._learning:
+            if not self._dialect.thinking_tokens:
+                self._dialect = replace(self._dialect, thinking_tokens=_THINKING_TOKENS)
+                _log.warning(
+                    "The model at %s thinks although it was asked not to, so each answer may take %d more tokens. "
+                    "A model that does not think is many times faster.",
+                    self.url,
+                    _THINKING_TOKENS,
+                )
 
     def fault(self, model: str, *, retry: bool) -> str | None:
         """Why it cannot answer about a blank image. That tells bad requests from a server that can answer none."""
@@ -190,7 +257,9 @@ class Replica:
         if not retry:
             cancelled.set()
         with self.server.session() as session:
-            return self.ask(session, model, blank, Request("What colour is this?", 1), cancelled).error
+            reply = self.ask(session, model, blank, _HEALTH_CHECK, cancelled)
+        # A model that thinks for too long every time is of no more use than one that is down.
+        return None if reply is STILL_THINKING and not self._dialect.thinking_tokens else reply.error
 
 
 def common_model(replicas: list[Replica], model: str | None) -> str:

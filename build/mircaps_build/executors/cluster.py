@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import ray
 
+from mircaps_build.engines.interface import TOKENS_USED
 from mircaps_build.executors.actors import ActorPool, Slot, ray_failure, slot_for
 from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step, Value, Workers, ignore
 from mircaps_core.errors import MircapsError
@@ -85,7 +86,7 @@ class Cluster:
         slot = self._slot(needs.gpu)
         pool = ActorPool(step, needs, announce, opened, slot)
         announce(f"Starting {pool.count} Ray worker{'s' * (pool.count != 1)}, each with {slot}.")
-        with pool:
+        with TOKENS_USED.announced(announce), pool:
             yield pool
 
     def _slot(self, gpu: bool) -> Slot:

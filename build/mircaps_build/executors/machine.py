@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Generic
 
+from mircaps_build.engines.interface import TOKENS_USED
 from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step, Value, Workers, ignore
 from mircaps_build.executors.pool import Pool, WorkerHandle
 from mircaps_build.executors.worker import Message
@@ -42,11 +43,12 @@ class Machine:
         gpus = visible_gpus()[: needs.items] if needs.gpu and self.device is None else []
         if len(gpus) > 1:
             announce(f"Starting a process on each of {len(gpus)} GPUs.")
-            with _ProcessPool(step, needs, announce, opened, gpus) as pool:
+            with TOKENS_USED.announced(announce), _ProcessPool(step, needs, announce, opened, gpus) as pool:
                 yield pool
         else:
             opened(step.open(announce))
-            yield _ThisProcess(step)
+            with TOKENS_USED.announced(announce):
+                yield _ThisProcess(step)
 
 
 @dataclass(frozen=True)

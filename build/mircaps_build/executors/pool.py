@@ -1,5 +1,6 @@
 """The command's side of several workers: items go out in shards, and each shard's results are taken once."""
 
+import logging
 import os
 import pickle
 import time
@@ -10,6 +11,7 @@ from itertools import chain, count, islice
 from queue import Empty, SimpleQueue
 from typing import Generic, Self, TypeVar
 
+from mircaps_build.engines.interface import TOKENS_USED
 from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step
 from mircaps_build.executors.worker import Assignment, Message, code_digest
 
@@ -18,6 +20,8 @@ _SHARDS_A_WORKER = 32
 _SHARDS_A_BATCH = 12
 _SECONDS_BETWEEN_ROUNDS = 1.0
 _SECONDS_FOR_STRAGGLERS = 60
+
+_log = logging.getLogger(__name__)
 
 
 class WorkerHandle(ABC):
@@ -157,6 +161,7 @@ class Pool(ABC, Generic[Item, Result, Handle]):
             message = self._inbox.get(timeout=_SECONDS_BETWEEN_ROUNDS)
         except Empty:
             return None
+        TOKENS_USED.add(message.tokens)
         # What a lost worker still says is ignored, so a shard that was dealt again comes back only once.
         if (worker := self._workers.get(message.worker)) is None:
             return None
@@ -166,10 +171,11 @@ class Pool(ABC, Generic[Item, Result, Handle]):
             self._failures_since_a_result += 1
             self._failed(worker, message.error)
             return None
-        for line in message.notes:
-            if line not in self._said:
-                self._said.add(line)
-                self._announce(line)
+        for say, lines in ((self._announce, message.notes), (_log.warning, message.warnings)):
+            for line in lines:
+                if line not in self._said:
+                    self._said.add(line)
+                    say(line)
         if not worker.ready:
             worker.ready = True
             self._opened(message.opened)

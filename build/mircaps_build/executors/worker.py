@@ -1,5 +1,6 @@
 """A step in a worker process, fed shards of items by any number of threads."""
 
+import logging
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64
 
+from mircaps_build.engines.interface import TOKENS_USED, Tokens
 from mircaps_core.errors import MircapsError, explained
 from mircaps_core.parallel import limit_cores
 
@@ -42,6 +44,8 @@ class Message(NamedTuple):
     worker: str = ""
     opened: Any = None
     notes: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
+    tokens: Tokens = Tokens()
     shard: int | None = None
     results: Sequence[Sequence[Any]] = ()
     error: Exception | None = None
@@ -56,6 +60,20 @@ class _Shard:
     done: Future[Message] = field(default_factory=Future)
 
 
+class _Warnings(logging.Handler):
+    """Kept for the command, since nobody sees a Ray worker's log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines: SimpleQueue[str] = SimpleQueue()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.put(record.getMessage())
+
+    def take(self) -> list[str]:
+        return [self._lines.get() for _ in range(self._lines.qsize())]
+
+
 class Worker:
     """The shards that it holds flow through one call of the step, so that its batches stay full across them."""
 
@@ -66,6 +84,8 @@ class Worker:
         self._places: dict[int, tuple[_Shard, int]] = {}
         self._lock = threading.Lock()
         self._promised: set[Future[Message]] = {self.ready}
+        self._warnings = _Warnings()
+        logging.getLogger("mircaps_build").addHandler(self._warnings)
         threading.Thread(target=self._serve, args=(assignment,), daemon=True).start()
 
     def submit(self, payload: bytes) -> Future[Message]:
@@ -127,7 +147,7 @@ class Worker:
     def _answer(self, future: Future[Message], **fields: Any) -> None:
         with self._lock:
             self._promised.remove(future)
-        future.set_result(self._message._replace(**fields))
+        future.set_result(self._message._replace(tokens=TOKENS_USED.take(), warnings=self._warnings.take(), **fields))
 
 
 def code_digest() -> str:

@@ -76,7 +76,7 @@ def test_a_request_that_a_living_replica_refuses_fails_alone(caplog):
 
 
 def test_a_replica_that_answers_again_is_taken_back(monkeypatch):
-    monkeypatch.setattr(endpoint, "_SECONDS_BETWEEN_VISITS", 0.01)
+    monkeypatch.setattr(endpoint, "_SECONDS_BETWEEN_HEALTH_CHECKS", 0.01)
     calls, served = itertools.count(), threading.Event()
 
     def recovering(call):
