@@ -2,9 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +21,12 @@ from mircaps_assess.statistics.figures import Evidence, choose, figures_of, wors
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
 from mircaps_build.runs.storage import shared_paths
+from mircaps_core.arguments import FilterKeywords, with_keywords
 from mircaps_core.assessment import ASSESSMENT_VERSION, MOST_LISTED, Assessment, Sample, assessment_dir, rows_described
-from mircaps_core.columns import Mask, joined, numbers, release_memory
+from mircaps_core.chosen import Filters
+from mircaps_core.columns import Mask, is_in, joined, numbers, release_memory
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.files import PARTIAL, drafted
 from mircaps_core.folder.in_use import chunks_in_use
@@ -31,6 +35,7 @@ from mircaps_core.folder.store import Folder, Root
 from mircaps_core.progress import progress
 
 
+@with_keywords
 def assess(
     root: Root = None,
     *,
@@ -43,6 +48,7 @@ def assess(
     device: str | None = None,
     ray: str | None = None,
     out: str | os.PathLike[str] | None = None,
+    **filters: Unpack[FilterKeywords],
 ) -> Assessed:
     """Measure the dataset, and write a report and its figures to `assessment/` in the folder.
 
@@ -59,9 +65,6 @@ def assess(
         device: Where CLIP runs: `cuda`, `cuda:N`, `mps` or `cpu`; by default on every GPU.
         ray: The address of a Ray cluster that measures the images and runs CLIP: `auto`, or `HOST:PORT`.
         out: A folder that gets the report and its files too. For a read-only dataset it also holds the cache.
-
-    Raises:
-        MircapsError: There is nothing to assess, or an argument cannot be used.
     """
     check_number("--sample", sample, least=2)
     out_dir = Path(out).expanduser().resolve() if out is not None else None
@@ -72,7 +75,9 @@ def assess(
     if clip_model and not clip:
         raise MircapsError("--clip-model and --no-clip contradict each other. Leave one out.")
     folder = open_folder(root)
-    images, spans = _images(folder)
+    wanted = Filters(root, **filters)
+    selection = wanted.open_tables(folder) if wanted.keywords else None
+    images, spans = _images(folder, selection)
     own_dir = Path(against).expanduser().resolve() if against is not None else None
     own_paths = list_images(own_dir, skip=folder.root) if own_dir else []
     left_out = {} if quality else {"quality": "NIQE, BRISQUE and PIQE were switched off with --no-quality."}
@@ -82,14 +87,18 @@ def assess(
 
     with open_executor(ray, device) as executor, _workplace(folder, out_dir) as home:
         cache_dir = home / "cache"
-        duplicates = duplicates_of(folder, images)
+        duplicates = duplicates_of(folder, images, _images(folder, None)[0] if selection else images)
         own = check_against(folder, images, own_dir, own_paths, cache_dir) if own_dir else None
         release_memory()
         measures, damage = measure(images, chosen, cache_dir, executor, shared_paths(folder, spans), quality=quality)
         damaged = np.isin(np.arange(len(images)), list(damage))
         with tempfile.TemporaryFile(dir=home) as pairs:
             queue = PairQueue(pairs) if model else None
-            tallies = {name: _tally(folder, name, rows, queue, chosen & ~damaged) for name, rows in spans.items()}
+            tallies = {}
+            for name, rows in spans.items():
+                chunks = selection.chunks(name) if selection else chunks_in_use(folder, name)
+                tallies[name] = _tally(folder, name, chunks, rows, queue, chosen & ~damaged)
+                tallies[name].add_grounded(folder, name, images["image_id"][rows] if selection else None)
             release_memory()
             scored = None
             if queue and model:
@@ -107,9 +116,10 @@ def assess(
             version=ASSESSMENT_VERSION,
             rows=rows_described(folder),
             sample=sampled,
+            selection=wanted.options(f"({len(wanted.ids or ()):,} ids)"),
             overall=overall,
             sources={name: figures_of(tallies[name], evidence, rows) for name, rows in spans.items()},
-            unlabelled={name: unlabelled(folder, name) for name in spans},
+            unlabelled={name: unlabelled(folder, name, tallies[name]) for name in spans},
             box_sizes_by_category={
                 category: {size: everything.boxes[category, size] for size in BOX_SIZES}
                 for category in overall.categories
@@ -131,11 +141,13 @@ def assess(
     return Assessed(assessment, (out_dir or home) / REPORT)
 
 
-def _images(folder: Folder) -> tuple[pa.Table, dict[str, slice]]:
-    """Every image of the folder, and the rows that each source has among them."""
+def _images(folder: Folder, selection: Filters | None) -> tuple[pa.Table, dict[str, slice]]:
+    """The chosen images, and the rows that each source has among them."""
     tables, spans, start = [], {}, 0
-    for source in sorted(folder.manifest.sources):
+    for source in sorted(selection.source_names if selection else folder.manifest.sources):
         images = folder.table(source, "images", ["image_id", "split", "sha256", "width", "height", "file_name"])
+        if selection:
+            images = images.filter(is_in(images["image_id"], selection.ids_in(source)[0]))
         paths = joined(f"{folder.images_dir(source)}/", images["file_name"])
         images = images.drop_columns("file_name").append_column("path", paths)
         tables.append(images.add_column(1, "source", pa.repeat(source, len(images))))
@@ -173,16 +185,17 @@ def _workplace(folder: Folder, out_dir: Path | None) -> Iterator[Path]:
         yield home
 
 
-def _tally(folder: Folder, source: str, rows: slice, queue: PairQueue | None, to_score: Mask) -> SourceTally:
+def _tally(
+    folder: Folder, source: str, chunks: Iterable[Chunk], rows: slice, queue: PairQueue | None, to_score: Mask
+) -> SourceTally:
     tally, start = SourceTally(), rows.start
     with progress(f"{source}: counting", rows.stop - rows.start) as advance:
-        for chunk in chunks_in_use(folder, source):
+        for chunk in chunks:
             tally.add_chunk(chunk)
             if queue:
                 queue.add(folder, source, chunk, start, to_score[start : start + len(chunk.images)])
             start += len(chunk.images)
             advance(len(chunk.images))
-        tally.add_grounded(folder, source)
     return tally
 
 

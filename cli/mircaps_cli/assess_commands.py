@@ -3,17 +3,18 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import mircaps
-from mircaps_cli.options import DeviceOption, JsonOption, RayOption, RootOption, keywords
+from mircaps_cli.options import DeviceOption, JsonOption, RayOption, filter_options, keywords, with_options
 
 app = typer.Typer()
 
 
 @app.command()
+@with_options(filter_options)
 def assess(
     as_json: JsonOption = False,
     sample: Annotated[int | None, typer.Option(metavar="N", help="Open only N images, and give 95% intervals.")] = None,
@@ -36,7 +37,7 @@ def assess(
     device: DeviceOption = None,
     ray: RayOption = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Put the report and its files here too.")] = None,
-    root: RootOption = None,
+    **shared: Any,
 ) -> None:
     """Measure the dataset as the paper does, and write an HTML report."""
     given = keywords(locals(), "as_json")

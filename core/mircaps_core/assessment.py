@@ -192,6 +192,8 @@ class Assessment(msgspec.Struct):
     worst_images: dict[str, dict[str, float]] = {}
     # By level, the scored captions of which CLIP read only the start.
     clip_cut_captions: dict[str, int] = {}
+    # The filters, as the words of a command. With any, the figures are of those rows alone.
+    selection: list[str] = []
 
 
 def assessment_dir(folder: Folder) -> Path:
@@ -211,10 +213,10 @@ def rows_described(folder: Folder) -> str:
 
 
 def read_assessment(folder: Folder) -> Assessment | None:
-    """The last result of `mircaps assess`, or None if there is none or the rows have changed since."""
+    """The last result of `mircaps assess`, or None if there is none of all the rows as they are now."""
     try:
         assessment = msgspec.json.decode(assessment_path(folder).read_bytes(), type=Assessment)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
     current = assessment.version == ASSESSMENT_VERSION and assessment.rows == rows_described(folder)
-    return assessment if current else None
+    return assessment if current and not assessment.selection else None

@@ -211,3 +211,18 @@ def test_out_keeps_no_file_of_an_earlier_run_but_spares_the_users_own(root, tmp_
 
     assert not (tmp_path / "copy" / "against.csv").exists()
     assert (theirs / "against.csv").read_text() == "mine"
+
+
+def test_filters_narrow_every_figure_and_the_card_does_not_take_them_for_the_whole(root, tmp_path):
+    add_street(tmp_path / "a", count=6)
+    add_street(tmp_path / "b", "other", count=3, first_seed=30)
+
+    result = measured(quality=False, ids=["street/p0", "street/p1"], categories="car")
+
+    counts = result.overall.counts
+    assert (counts.pictures, counts.boxes, counts.captions, counts.region_captions) == (2, 2, 2, 2)
+    assert (list(result.sources), result.overall.categories) == (["street"], {"car": 2})
+    assert result.overall.measures["brightness"].count == result.overall.captions["grounded"].captions == 2
+    assert result.unlabelled["street"]["smoke"] == 2
+    assert "Only the rows chosen by --category car" in (root / "assessment" / "report.html").read_text()
+    assert read_assessment(open_folder(root)) is None

@@ -61,6 +61,17 @@ def test_duplicates_are_counted_between_splits_and_sources_as_the_rows_mark_them
     assert Counter(Counter(row["twin_group"] for row in listed(root, "pictures.csv")).values()) == {2: 30, 10: 1}
 
 
+def test_a_leak_names_its_near_duplicate_also_outside_the_chosen_rows(root, tmp_path):
+    add_originals(tmp_path / "originals")
+    add(write(tmp_path / "copies", copies(30)), "copies")
+
+    leaking = measured(split=["test", "validation"]).duplicates.leaking
+
+    assert leaking == measured().duplicates.leaking
+    assert leaking
+    assert all(leaking.values())
+
+
 def test_duplicates_leave_with_their_source(root, tmp_path):
     add_originals(tmp_path / "originals", 5)
     add(write(tmp_path / "copies", copies(5)), "copies")

@@ -152,6 +152,8 @@ def _summary(assessment: Assessment, folder: Folder) -> Content:
             f"Pixels and CLIPScore were measured on a random sample of {sample.size:,} images (seed {sample.seed}), "
             "with 95% intervals. Counts, sizes and near-duplicates are of all images.",
         )
+    if assessment.selection:
+        remarks.insert(0, f"Only the rows chosen by {' '.join(assessment.selection)}.")
     if any(entry.kind == "sample" for entry in folder.manifest.sources.values()):
         remarks.insert(0, "This is the demo's model-labelled sample, not MIRCaps.")
     return [

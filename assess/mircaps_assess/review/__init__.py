@@ -1,4 +1,4 @@
-"""The paper's rating study (section 2.5.3): the sample, the raters' page, merging, a model as judge, the tables."""
+"""The paper's rating study, and a blind pairwise one: sample, page, merging, a model as judge, tables."""
 
 from mircaps_assess.review.exchange import export_ratings, merge_ratings
 from mircaps_assess.review.judging import judge

@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.ratings import Rated, Rating
+from mircaps_core.folder.ratings import Answer, Rated, Rating
 
 LEVELS = ("image", "region")
 
@@ -41,6 +42,8 @@ QUESTIONS = (
     ),
 )
 
+PAIRWISE_QUESTION = Question("Which is better?", "Which side describes the image more truthfully, and more fully?")
+
 # Tables 5 and 6: the eight questions, then the overall average.
 PAPER_PERCENT_YES = {
     "image": (97.33, 92.24, 22.01, 93.86, 61.21, 70.91, 99.13, 95.02, 78.96),
@@ -61,6 +64,22 @@ def rater_name(typed: str) -> str:
 
 def rater_of(rating: Rating) -> Rater:
     return rating.by_model, rating.rater.casefold()
+
+
+def names_of(ratings: Iterable[Rating]) -> dict[Rater, str]:
+    """One spelling for each rater, whatever the order of the ratings."""
+    spellings = {(rating.by_model, rating.rater) for rating in ratings}
+    return {(by_model, name.casefold()): name for by_model, name in sorted(spellings, reverse=True)}
+
+
+def chosen_raters(names: Names, ratings: Iterable[Rating]) -> set[Rater]:
+    """Empty if nobody is named."""
+    wanted = {(False, rater_name(name).casefold()) for name in one_or_many(names)}
+    people = {rater: name for rater, name in names_of(ratings).items() if not rater[0]} if wanted else {}
+    if unknown := wanted - people.keys():
+        known = ", ".join(sorted(people.values())) or "none"
+        raise MircapsError(f"Nobody named {min(unknown)[1]!r} has rated. Raters: {known}.")
+    return wanted
 
 
 class Answers:
@@ -86,7 +105,7 @@ class Answers:
             self._latest[key] = rating
         return newer
 
-    def new(self, rated: Rated, rater: str, by_model: bool, question: int, answer: bool | None) -> Rating:
+    def new(self, rated: Rated, rater: str, by_model: bool, question: int, answer: Answer) -> Rating:
         """A rating that will count, even if the last one came from a machine whose clock is ahead."""
         known = self.get((by_model, rater.casefold()), rated, question)
         now = max(time.time_ns() // 1_000_000, known.time + 1 if known else 0)

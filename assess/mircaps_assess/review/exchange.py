@@ -1,6 +1,6 @@
 """Carrying a study and its ratings from one machine to another."""
 
-import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,86 +8,114 @@ from typing import Literal
 
 import msgspec
 
-from mircaps_assess.review.answers import Answers, rater_of
-from mircaps_assess.review.study import Sample, Study, is_under_way, items_of, read_sample, write_sample
-from mircaps_core.arguments import one_or_many
+from mircaps_assess.review.answers import Answers, chosen_raters, names_of, rater_of
+from mircaps_assess.review.study import Study, StudySample, items_of, read_sample, write_sample
+from mircaps_core.arguments import File, Names, one_or_many
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.ratings import Rating, append_ratings, read_ratings
 from mircaps_core.folder.store import Root
-
-File = str | os.PathLike[str]
+from mircaps_core.outputs import refuse_foreign
 
 LARGEST_FILE = 500_000_000
 
 
 class _Exported(msgspec.Struct):
     mircaps_ratings_format: Literal[1]
-    sample: Sample
+    sample: StudySample
     ratings: list[Rating]
 
 
 @dataclass(frozen=True)
 class Merged:
-    """Counts of answers. `replaced` and `outdated` are where a rater of one name answered differently: the later
-    answer was the file's, or the folder's."""
+    """Counts of each rater's latest answers in the files.
+
+    `corrected` are those that the rater changed after an earlier export. `replaced` and `outdated` are where one name
+    answered differently on two machines: the later answer was the file's, or the folder's.
+    """
 
     new: int
     known: int
+    corrected: int
     replaced: int
     outdated: int
     raters: list[str]
-    # Whether the folder took over a file's sample, and the files whose sample is not the folder's.
+    # Whether the folder took over the files' sample.
     sample_adopted: bool
-    other_samples: list[Path]
+    # The caption sets, if the files are of a pairwise study.
+    compare: tuple[str, str] | None
 
 
-def export_ratings(study: Study, path: File) -> int:
-    """Write the sample and all of the folder's ratings as JSON, and say how many. It holds no image or caption."""
+def export_ratings(study: Study, path: File, *, raters: Names = None) -> int:
+    """Write the sample and the folder's ratings as JSON, and say how many. It holds no image or caption.
+
+    Args:
+        study: From `open_study`.
+        path: The file to write.
+        raters: Only these people's. By default everyone's, and those of models.
+    """
     target = Path(path).expanduser().resolve()
-    if target.exists() and not (target.is_file() and _looks_exported(target)):
-        raise MircapsError(f"{target} exists and is no file of ratings, so it was left alone. Give another name.")
-    answers = Answers(read_ratings(study.folder))
+    refuse_foreign(target, b"mircaps_ratings_format")
+    stored = read_ratings(study.folder)
     # Writing over a colleague's file must not lose what only that file holds.
-    if target.exists() and any(answers.add(rating) for rating in _read(target).ratings):
+    if target.exists() and target.stat().st_size and any(map(Answers(stored).add, _read(target).ratings)):
         raise MircapsError(f"{target} holds ratings that this folder lacks. Merge it first, or give another name.")
-    ratings = list(answers)
+    wanted, questions = chosen_raters(raters, stored), study.sample.questions
+    # Earlier answers go along. They show a merge that a rater corrected them, and was not two people.
+    ratings = [each for each in stored if each.question in questions and (not wanted or rater_of(each) in wanted)]
     replace_output(target, [msgspec.json.encode(_Exported(1, study.sample, ratings)), b"\n"])
-    return sum(rating.answer is not None for rating in ratings)
+    return sum(rating.answer is not None for rating in Answers(ratings))
 
 
-def merge_ratings(paths: File | Iterable[File], root: Root = None) -> Merged:
-    """Take in files from `export_ratings`. Neither their order nor a repeat changes the result.
+def merge_ratings(paths: File | Iterable[File], root: Root = None, *, redraw: bool = False) -> Merged:
+    """Add files from `export_ratings` to the folder's ratings. Neither their order nor a repeat changes the result.
 
-    A folder in which nobody has rated its own sample takes over the first file's.
+    Args:
+        paths: The files. Each must be of the folder's sample, or of a part of it. A folder without one takes theirs.
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
+        redraw: Take the files' sample in place of the folder's. That deletes no rating.
     """
     folder = open_folder(root)
-    names = [Path(path).expanduser() for path in one_or_many(paths)]
-    files = {name: _read(name) for name in names}
-    answers, own = Answers(read_ratings(folder)), read_sample(folder)
-    usable = (file.sample for file in files.values() if items_of(folder, file.sample))
-    sample = own if own and is_under_way(folder, own) else next(usable, own)
-    counts, added, raters = dict.fromkeys(("new", "known", "replaced", "outdated"), 0), [], {}
-    for rating in (rating for file in files.values() for rating in file.ratings):
-        before = answers.get(rater_of(rating), rating.rated, rating.question)
-        if newer := answers.add(rating):
-            added.append(rating)
-        raters[rater_of(rating)] = rating.rater
-        if before is None:
-            counts["new"] += rating.answer is not None
-        else:
-            counts["known" if before.answer == rating.answer else "replaced" if newer else "outdated"] += 1
-    append_ratings(folder, added)
-    if sample and sample != own:
+    files = {name: _read(name) for name in sorted(Path(path).expanduser() for path in one_or_many(paths))}
+    if not files:
+        raise MircapsError("Name a file to merge.")
+    largest = max(files, key=lambda name: len(files[name].sample.drawn))
+    own = None if redraw else read_sample(folder, files[largest].sample.compare)
+    sample = own or files[largest].sample
+    if other := next((name for name, file in files.items() if not sample.holds(file.sample)), None):
+        raise MircapsError(
+            f"{other} is of another sample than {'this folder' if own else largest}, so nothing was merged. "
+            + ("To rate the file's sample here, add --redraw, which deletes no rating. " if own else "")
+            + "For one study, give every rater the same file from: mircaps review --export FILE"
+        )
+    if not (own or items_of(folder, sample)):
+        raise MircapsError(
+            f"{folder.root} holds none of the captioned images of {largest}, so nothing was merged. "
+            f"Add its sources first ({', '.join(sample.sources)}), or give the right --root."
+        )
+    stored = read_ratings(folder)
+    answers, seen, counts = Answers(stored), dict.fromkeys(stored), Counter[str]()
+    known_before = len(seen)
+    for file in files.values():
+        history = set(file.ratings)
+        for rating in Answers(file.ratings):
+            before = answers.get(rater_of(rating), rating.rated, rating.question)
+            newer = answers.add(rating)
+            if before is None:
+                counts["new"] += rating.answer is not None
+            elif before.answer == rating.answer or rating in seen:
+                counts["known"] += 1
+            else:
+                counts["corrected" if before in history else "replaced" if newer else "outdated"] += 1
+        seen |= dict.fromkeys(file.ratings)
+    append_ratings(folder, list(seen)[known_before:])
+    if not own:
         write_sample(folder, sample)
-    others = [name for name, file in files.items() if sample is None or set(file.sample.drawn) != set(sample.drawn)]
-    return Merged(**counts, raters=sorted(raters.values()), sample_adopted=sample != own, other_samples=others)
-
-
-def _looks_exported(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b"mircaps_ratings_format" in file.read(200)
+    raters = sorted(names_of(rating for file in files.values() for rating in file.ratings).values())
+    numbers = (counts[name] for name in ("new", "known", "corrected", "replaced", "outdated"))
+    new, known, corrected, replaced, outdated = numbers
+    return Merged(new, known, corrected, replaced, outdated, raters, not own, sample.compare)
 
 
 def _read(path: Path) -> _Exported:

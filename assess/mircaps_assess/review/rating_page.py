@@ -1,17 +1,19 @@
-"""The page on which people rate."""
+"""The page on which people rate. It follows the dataset and the sample as they change."""
 
+import io
 import threading
 from http import HTTPStatus
-from typing import Annotated
+from typing import Literal
 
 import msgspec
 
-from mircaps_assess.review.answers import QUESTIONS, Answers, rater_name
+from mircaps_assess.pixels.stage import file_stamp
+from mircaps_assess.review.answers import PAIRWISE_QUESTION, QUESTIONS, Answers, rater_name
+from mircaps_assess.review.items import StudyItem
 from mircaps_assess.review.report import report_html
-from mircaps_assess.review.study import Item, Study
+from mircaps_assess.review.study import ItemCache, Study, sample_path
 from mircaps_assess.review.tables import results_of
 from mircaps_assess.view.pages import assemble
-from mircaps_assess.view.pixels import as_jpeg
 from mircaps_assess.view.server import (
     LocalServer,
     Query,
@@ -24,10 +26,14 @@ from mircaps_assess.view.server import (
     parameter,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.ratings import append_ratings, read_ratings
-from mircaps_core.folder.store import digest
+from mircaps_core.folder.ratings import Answer, append_ratings, read_ratings
+from mircaps_core.folder.store import MANIFEST, digest
+from mircaps_core.images.reading import BadImage
 
 _LONGEST_SIDE = 2560
+# Each button's words, its key and its answer. In a pairwise study, True on the page is the left side.
+_YES_OR_NO = (("Yes", "y", True), ("No", "n", False))
+_LEFT_OR_RIGHT = (("Left", "l", True), ("Equal", "e", "tie"), ("Right", "r", False))
 
 
 def review(study: Study, *, rater: str | None = None, port: int = 0, browser: bool = True) -> LocalServer:
@@ -40,71 +46,148 @@ def review(study: Study, *, rater: str | None = None, port: int = 0, browser: bo
         browser: Open the page, if this machine has a screen.
     """
     page = _RatingPage(study, None if rater is None else rater_name(rater))
-    reads = {"": page.page, "answers": page.answers, "image": page.image, "results": page.results}
-    return LocalServer(Site(reads, {"answer": page.save}), port, browser=browser)
+    reads = {"": page.page, "session": page.session, "version": page.version, "image": page.image}
+    return LocalServer(Site(reads | {"results": page.results}, {"answer": page.save}), port, browser=browser)
 
 
 class _Given(msgspec.Struct):
     rater: str
     item: str
-    question: Annotated[int, msgspec.Meta(ge=1, le=len(QUESTIONS))]
-    answer: bool | None
+    # From 1, as on the page.
+    question: int
+    answer: bool | Literal["tie"] | None
+    # A page's name for itself, and how many answers it has sent.
+    sent: tuple[str, int] | None = None
 
 
 class _RatingPage:
     def __init__(self, study: Study, rater: str | None) -> None:
         self._study, self._rater = study, rater
-        self._items = {digest(item.rated): item for item in study.items}
-        self._lock = threading.Lock()
+        self._choices = _LEFT_OR_RIGHT if study.sample.compare else _YES_OR_NO
+        self._lock = threading.RLock()
+        self._cache: ItemCache = {}
+        self._stamps: list[str] = []
+        self._items: dict[str, StudyItem] = {}
+        self._version = ""
         self._answers = Answers(read_ratings(study.folder))
+        self._last_sent: dict[str, int] = {}
+        self._follow()
 
     def page(self, _: Query) -> Response:
-        """It holds no source, origin or score, which would sway a rater."""
+        """Neither it nor a session holds a source, a set's name, an origin or a score, which would sway a rater."""
         with self._lock:
+            levels = [item.level for item in self._follow().values()]
             raters = {each.rater.casefold(): each.rater for each in self._answers if not each.by_model}
         data = {
             "rater": self._rater,
             "raters": sorted(raters.values()),
-            "questions": [question._asdict() for question in QUESTIONS],
-            "items": [
-                {"key": key, "level": item.level, "captions": item.captions} for key, item in self._items.items()
+            "images": levels.count("image"),
+            "crops": levels.count("region"),
+            "questions": [
+                each._asdict() for each in ([PAIRWISE_QUESTION] if self._study.sample.compare else QUESTIONS)
             ],
+            "choices": self._choices,
         }
         return html_response(assemble("mircaps_assess.review", "review.html", ["review.css"], ["review.js"], data))
 
-    def answers(self, query: Query) -> Response:
-        """One rater's own: for each item, true, false or null for each question."""
+    def version(self, _: Query) -> Response:
+        with self._lock:
+            self._follow()
+            return json_response(self._version)
+
+    def session(self, query: Query) -> Response:
+        """The items with one rater's own answers, and the item that they answered last."""
         name = _checked(parameter(query, "rater"))
         with self._lock:
+            items, version, questions = self._follow(), self._version, self._study.sample.questions
             # A merge, or a page on another port, may have added some.
             self._answers = answers = Answers(read_ratings(self._study.folder))
-        rater, questions = (False, name.casefold()), range(1, len(QUESTIONS) + 1)
-        given = [[answers.get(rater, item.rated, number) for number in questions] for item in self._items.values()]
-        return json_response({"rater": name, "answers": [[each and each.answer for each in own] for own in given]})
+        shown, latest = [], (0, "")
+        for key, item in items.items():
+            given = [answers.get((False, name.casefold()), item.rated, number) for number in questions]
+            latest = max([latest, *((each.time, key) for each in given if each)])
+            turned = _is_turned(item, name)
+            shown.append(
+                {
+                    "key": key,
+                    "image": digest(item.rated.sha256, item.bbox),
+                    "level": item.level,
+                    "sides": item.sides[:: -1 if item.first_side != turned else 1],
+                    "answers": [each and _as_seen(each.answer, turned) for each in given],
+                }
+            )
+        return json_response({"rater": name, "version": version, "items": shown, "latest": latest[1]})
 
     def image(self, query: Query) -> Response:
-        path = self._item(parameter(query, "item")).path
-        return jpeg_response(as_jpeg(self._study.folder, path, _LONGEST_SIDE, 95))
+        item = self._item(parameter(query, "item"))
+        try:
+            image = item.image(self._study.folder)
+        except (OSError, BadImage):
+            raise Refused(HTTPStatus.NOT_FOUND, "The image is missing or damaged. Run: mircaps verify") from None
+        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        image.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+        return jpeg_response(file.getvalue())
 
-    def results(self, _: Query) -> Response:
-        return html_response(report_html(results_of(self._study)))
+    def results(self, query: Query) -> Response:
+        """Other people's answers would sway a rater, and so would the names of the compared sets."""
+        name = parameter(query, "rater", self._rater or "")
+        with self._lock:
+            items, study = self._follow().values(), self._study
+        answers, rater = Answers(read_ratings(study.folder)), (False, name and _checked(name).casefold())
+        given = (answers.get(rater, item.rated, number) for item in items for number in study.sample.questions)
+        if not (items and all(each and each.answer is not None for each in given)):
+            raise Refused(HTTPStatus.FORBIDDEN, "The results show once you have rated every item.")
+        return html_response(report_html(results_of(study)))
 
     def save(self, body: bytes) -> Response:
         try:
             given = msgspec.json.decode(body, type=_Given)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Refused(HTTPStatus.BAD_REQUEST, f"That is not an answer: {error}") from None
-        rated, name = self._item(given.item).rated, _checked(given.rater)
+        questions, name = self._study.sample.questions, _checked(given.rater)
+        if not 0 < given.question <= len(questions) or given.answer not in (None, *(each[2] for each in self._choices)):
+            raise Refused(HTTPStatus.BAD_REQUEST, "That is not an answer to a question of this study.")
         with self._lock:
-            rating = self._answers.new(rated, name, False, given.question, given.answer)
+            item = self._item(given.item)
+            if given.sent:
+                # One that the page gave up on may still arrive, after its correction.
+                page, count = given.sent
+                if count < self._last_sent.get(page, 0):
+                    raise Refused(HTTPStatus.CONFLICT, "A later answer came first.")
+                self._last_sent[page] = count
+            answer = _as_seen(given.answer, _is_turned(item, name))
+            rating = self._answers.new(item.rated, name, False, questions[given.question - 1], answer)
             append_ratings(self._study.folder, [rating])
             self._answers.add(rating)
         return json_response({})
 
-    def _item(self, key: str) -> Item:
-        if key not in self._items:
-            raise Refused(HTTPStatus.NOT_FOUND, "The study has no such image. Reload the page.")
-        return self._items[key]
+    def _follow(self) -> dict[str, StudyItem]:
+        """The items as they are now, by key. Needs the lock."""
+        folder = self._study.folder
+        stamps = [
+            file_stamp(str(path)) for path in (folder.root / MANIFEST, sample_path(folder, self._study.sample.compare))
+        ]
+        if stamps != self._stamps:
+            self._study = self._study.as_it_is_now(self._cache)
+            self._items = {digest(item.rated): item for item in self._study.items}
+            self._stamps, self._version = stamps, digest([(key, item.bbox) for key, item in self._items.items()])
+        return self._items
+
+    def _item(self, key: str) -> StudyItem:
+        with self._lock:
+            if item := self._follow().get(key):
+                return item
+        raise Refused(HTTPStatus.NOT_FOUND, "This item has left the study, or its captions have changed.")
+
+
+def _is_turned(item: StudyItem, rater: str) -> bool:
+    """Whether this rater has the item's `first_side` on the right: a coin that falls the same at every visit."""
+    return len(item.sides) > 1 and int(digest(item.rated, rater.casefold()), 16) % 2 == 1
+
+
+def _as_seen(answer: Answer, turned: bool) -> Answer:
+    """From the stored answer to the page's, or back."""
+    return answer != turned if isinstance(answer, bool) else answer
 
 
 def _checked(name: str) -> str:

@@ -3,30 +3,32 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Unpack
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from mircaps_assess.review.answers import LEVELS
-from mircaps_assess.view.shards import ConfigRows
-from mircaps_core.arguments import one_or_many
-from mircaps_core.boxes import Floats, Keys, box_keys
-from mircaps_core.columns import is_in, numbers, positions, texts, whole
+from mircaps_assess.review.answers import LEVELS, QUESTIONS
+from mircaps_assess.review.items import NOUNS, Place, StudyItem, candidates_in, items_in
+from mircaps_core.arguments import OPTIONS, FilterKeywords, with_keywords
+from mircaps_core.boxes import bbox_of, box_keys
+from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.commit import open_folder
+from mircaps_core.folder.in_use import content_digest
 from mircaps_core.folder.locks import replace_output
-from mircaps_core.folder.ratings import Bbox, Rated, ratings_dir, read_ratings
+from mircaps_core.folder.ratings import PREFERENCE, Bbox, ratings_dir, read_ratings
 from mircaps_core.folder.store import Folder, Root, digest
-from mircaps_core.images.files import FILE_COLUMNS, ImageFile
 from mircaps_core.published import Sha256, SourceName
-from mircaps_core.selection import Names
+from mircaps_core.schemas import BBOX
 
 PAPER_PER_SOURCE = 142
+DENSEWORLD_PAIRS = 100
 
-_NOUNS = {"image": "images", "region": "crops"}
+# For each source, its items and the state of the source that they were read from.
+ItemCache = dict[str, tuple[str, list[StudyItem]]]
 
 
 class Drawn(msgspec.Struct, frozen=True, array_like=True):
@@ -35,41 +37,61 @@ class Drawn(msgspec.Struct, frozen=True, array_like=True):
     bbox: Bbox | None
 
 
-class Sample(msgspec.Struct, frozen=True):
-    """`ratings/sample.json`. `drawn` is in the order of rating, and `sources` are those that it was drawn from."""
+class StudySample(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A file in `ratings/`. `drawn` is in the order of rating, and `sources` are those that it was drawn from."""
 
     seed: int
     per_source: Annotated[int, msgspec.Meta(ge=1)]
     sources: list[SourceName]
     drawn: list[Drawn]
-
-
-@dataclass(frozen=True)
-class Item:
-    """An image or crop of the sample, as the dataset has it now. `id` is its image id or region id."""
-
-    rated: Rated
-    level: str
-    source: str
-    id: str
-    file: ImageFile
-    captions: list[str]
+    # The two caption sets of a pairwise study.
+    compare: tuple[str, str] | None = None
+    # The other filters that it was drawn with, by keyword. Those on captions also choose what raters see.
+    lists: dict[str, tuple[str, ...]] = {}
+    min_score: float | None = None
+    caption_set: str | None = None
 
     @property
-    def path(self) -> str:
-        return str(self.file.path)
+    def questions(self) -> Sequence[int]:
+        return [PREFERENCE] if self.compare else range(1, len(QUESTIONS) + 1)
+
+    @property
+    def filters(self) -> Filters:
+        given: dict[str, Any] = {name: values for name, values in self.lists.items() if name in OPTIONS}
+        return Filters(**given).but(min_score=self.min_score, caption_set=self.caption_set)
+
+    @property
+    def sets(self) -> Sequence[str | None]:
+        """Whose captions are rated. None is those that the rows show."""
+        return self.compare or [self.caption_set]
+
+    def holds(self, other: "StudySample") -> bool:
+        """Whether the other study is this one, or a part of it."""
+
+        def shown(sample: StudySample) -> object:
+            return set(sample.sets), sample.min_score, sample.lists.get("aspects"), sample.lists.get("origin")
+
+        return shown(self) == shown(other) and self.places >= other.places
+
+    @property
+    def places(self) -> set[Place]:
+        return {(each.sha256, each.bbox) for each in self.drawn}
 
 
 @dataclass(frozen=True)
 class Study:
     folder: Folder
-    sample: Sample
-    items: list[Item]
+    sample: StudySample
+    items: list[StudyItem]
 
     def summary(self) -> list[str]:
         """The sample's size, and whatever makes it other than what was asked for."""
         sample, lines = self.sample, []
-        for level, noun in _NOUNS.items():
+        if sample.compare:
+            lines.append(f"Comparing {' with '.join(sample.compare)}, where both have captions and they differ.")
+        if options := sample.filters.options():
+            lines.append(f"Drawn with {' '.join(options)}.")
+        for level, noun in NOUNS.items():
             own = [each.source for each in sample.drawn if (each.bbox is None) == (level == "image")]
             if sources := set(own):
                 each = len(own) // len(sources)
@@ -82,17 +104,25 @@ class Study:
         if absent := len(sample.drawn) - len(self.items):
             lines.append(f"Drawn, but not in this folder with captions: {absent:,}.")
         if outside := sorted(self.folder.manifest.sources.keys() - set(sample.sources)):
-            lines.append(f"Sources outside the study: {', '.join(outside)}. To take them in, give --redraw.")
+            lines.append(f"Sources outside the study: {', '.join(outside)}. To include them, give --redraw.")
         return lines
 
+    def as_it_is_now(self, cache: ItemCache) -> "Study":
+        """After changes to the dataset, or a new draw."""
+        folder = open_folder(self.folder.root)
+        sample = read_sample(folder, self.sample.compare) or self.sample
+        return Study(folder, sample, items_of(folder, sample, cache))
 
+
+@with_keywords
 def open_study(
     root: Root = None,
     *,
     seed: int | None = None,
     per_source: int | None = None,
-    sources: Names = None,
+    compare: Sequence[str] | None = None,
     redraw: bool = False,
+    **chosen: Unpack[FilterKeywords],
 ) -> Study:
     """The folder's study. Its sample is drawn if there is none, or if an argument asks for another.
 
@@ -102,140 +132,136 @@ def open_study(
     Args:
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
         seed: Chooses the sample. At first 0, later the study's.
-        per_source: Images from each source, and as many crops. At first 142, later the study's. If a source has
-            fewer, every source gives that many.
-        sources: The sources to draw from. At first all, later the study's.
-        redraw: Draw from the folder as it is now; from all of its sources, unless `sources` are given.
+        per_source: Images from each source, and as many crops. At first 142, or 100 with `compare`; later the
+            study's. If a source has fewer, every source gives that many.
+        compare: Two caption sets, or one and `imported`. Raters then choose between them. Each pair has its own study.
+        redraw: Draw from the folder as it is now, with only the filters that are given now.
     """
     check_number("--per-source", per_source, least=1)
-    folder = open_folder(root)
-    names = None if sources is None else sorted(set(one_or_many(sources)))
-    for name in names or ():
+    folder, filters = open_folder(root), Filters(root, **chosen)
+    pair = _pair(compare, filters)
+    for name in filters.sources or ():
         folder.source(name)
-    if kept := read_sample(folder):
+    if kept := read_sample(folder, pair):
         seed, per_source = kept.seed if seed is None else seed, per_source or kept.per_source
-        if not redraw and (seed, per_source, names or kept.sources) == (kept.seed, kept.per_source, kept.sources):
-            if items := items_of(folder, kept):
+        before = kept.filters.but(sources=kept.sources).keywords
+        same = (seed, per_source) == (kept.seed, kept.per_source) and filters.keywords.items() <= before.items()
+        if not redraw:
+            if same and (items := items_of(folder, kept)):
                 return Study(folder, kept, items)
             if is_under_way(folder, kept):
-                raise MircapsError(
-                    f"People have rated the present sample, so it was kept, but {folder.root} holds none of it with "
-                    f"captions. Add its sources again ({', '.join(kept.sources)}). For another sample give --redraw, "
-                    "which deletes no rating."
-                )
-        elif not redraw:
-            if is_under_way(folder, kept):
-                raise MircapsError(
-                    f"People have rated the present sample (seed {kept.seed}, {kept.per_source} from each of "
-                    f"{', '.join(kept.sources)}), so it was kept. To go on with it, leave out the sample's options. "
-                    "For another sample add --redraw, which deletes no rating."
-                )
-            names = names or [name for name in kept.sources if name in folder.manifest.sources]
-    sample = _draw(folder, seed or 0, per_source or PAPER_PER_SOURCE, names or sorted(folder.manifest.sources))
+                raise MircapsError(_why_kept(folder, kept, same=same))
+            present = [name for name in kept.sources if name in folder.manifest.sources]
+            filters = kept.filters.but(root, sources=present or None).but(**filters.keywords)
+    sample = _draw(folder, seed or 0, per_source or (DENSEWORLD_PAIRS if pair else PAPER_PER_SOURCE), filters, pair)
     write_sample(folder, sample)
     return Study(folder, sample, items_of(folder, sample))
 
 
-def read_sample(folder: Folder) -> Sample | None:
-    path = ratings_dir(folder) / "sample.json"
+def sample_path(folder: Folder, compare: tuple[str, str] | None) -> Path:
+    return ratings_dir(folder) / (f"comparison-{digest(sorted(compare))}.json" if compare else "sample.json")
+
+
+def read_sample(folder: Folder, compare: tuple[str, str] | None) -> StudySample | None:
+    path = sample_path(folder, compare)
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Sample)
+        return msgspec.json.decode(path.read_bytes(), type=StudySample)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
         raise MircapsError(f"{path} is damaged ({error}). Delete it, and give the study's seed again.") from None
 
 
-def is_under_way(folder: Folder, sample: Sample) -> bool:
+def write_sample(folder: Folder, sample: StudySample) -> None:
+    replace_output(sample_path(folder, sample.compare), [msgspec.json.encode(sample), b"\n"])
+
+
+def is_under_way(folder: Folder, sample: StudySample) -> bool:
     """Whether a person has rated any of it."""
-    drawn = {(each.sha256, each.bbox) for each in sample.drawn}
-    return any((each.rated.sha256, each.rated.bbox) in drawn for each in read_ratings(folder) if not each.by_model)
+    places, questions = sample.places, sample.questions
+    given = (each.rated for each in read_ratings(folder) if not each.by_model and each.question in questions)
+    return any((rated.sha256, rated.bbox) in places for rated in given)
 
 
-def write_sample(folder: Folder, sample: Sample) -> None:
-    replace_output(ratings_dir(folder) / "sample.json", [msgspec.json.encode(sample), b"\n"])
-
-
-def items_of(folder: Folder, sample: Sample) -> list[Item]:
+def items_of(folder: Folder, sample: StudySample, cache: ItemCache | None = None) -> list[StudyItem]:
     """What the folder holds of the sample. An image counts under whatever name and source it has now."""
-    found: dict[tuple[str, Bbox | None], Item] = {}
+    cache = {} if cache is None else cache
     wanted = {(each.sha256, each.bbox): each.source for each in sample.drawn}
-    for level in LEVELS:
-        rows, hashes = ConfigRows(folder, level), texts([each.sha256 for each in sample.drawn])
-        for source in sorted(folder.manifest.sources):
-            candidates = _captioned(folder, rows, level, source, hashes)
-            places = {row["row"]: row for row in candidates.to_pylist() if _key(row) in wanted}
-            columns = ["image.path", "captions", "image_id" if level == "image" else "region_id"]
-            for place, row in zip(places.values(), rows.rows(places, columns), strict=True):
-                key = _key(place)
-                # Where two sources have the image, the captions of the one that it was drawn from are rated.
-                if key not in found or source == wanted[key] != found[key].source:
-                    rated = Rated(*key, digest(sorted(row["captions"])))
-                    path = row["image"]["path"]
-                    file = ImageFile.of(path, place) if level == "image" else ImageFile(path)
-                    found[key] = Item(rated, level, source, row[columns[2]], file, row["captions"])
-    return [found[key] for key in wanted if key in found]
+    sets = [folder.manifest.caption_sets.get(name) for name in sample.sets if name]
+    found: dict[Place, StudyItem] = {}
+    for source in sorted(folder.manifest.sources):
+        state = digest(content_digest(folder, source), sample, sets)
+        if source not in cache or cache[source][0] != state:
+            cache[source] = state, items_in(folder, source, wanted.keys(), sample.sets, sample.filters)
+        for item in cache[source][1]:
+            place = item.rated.sha256, item.rated.bbox
+            # Where two sources have the image, the captions of the one that it was drawn from are rated.
+            if place not in found or source == wanted[place] != found[place].source:
+                found[place] = item
+    return [found[place] for place in wanted if place in found]
 
 
-def _key(row: dict[str, str | Sequence[float] | None]) -> tuple[str, Bbox | None]:
-    return msgspec.convert((row["sha256"], row["bbox"]), tuple[str, Bbox | None])
+def _pair(compare: Sequence[str] | None, filters: Filters) -> tuple[str, str] | None:
+    if compare is None:
+        return None
+    if isinstance(compare, str) or len(compare) != 2 or compare[0] == compare[1]:
+        raise MircapsError("--compare takes two different names: two caption sets, or one and `imported`.")
+    if filters.caption_set:
+        raise MircapsError("--compare names the caption sets already. Leave --caption-set out.")
+    return compare[0], compare[1]
 
 
-def _captioned(folder: Folder, rows: ConfigRows, level: str, source: str, only: pa.Array | None = None) -> pa.Table:
-    """`row`, `bbox` and the FILE_COLUMNS of the source's rows that have captions, in `only` these images."""
-    images = folder.table(source, "images", ["image_id", *FILE_COLUMNS])
-    if only is not None:
-        images = images.filter(is_in(images["sha256"], only))
-    places, owners, boxes = [np.empty(0, np.int64)], [np.empty(0, np.int64)], []
-    for number in (number for number, (name, _) in enumerate(rows.shards) if name == source and len(images)):
-        shard = rows.read(number, ["image_id", "bbox" if level == "region" else "caption_info.list.element.score"])
-        pictures = positions(shard["image_id"], images["image_id"])
-        kept = pictures >= 0
-        if level == "region":
-            boxes += shard["bbox"].filter(kept).chunks
-        else:
-            kept &= numbers(pc.list_value_length(shard["caption_info"])) > 0
-        places.append(np.flatnonzero(kept) + rows.starts[number])
-        owners.append(pictures[kept])
-    table = images.take(np.concatenate(owners)).append_column("row", pa.array(np.concatenate(places)))
-    return table.append_column("bbox", pa.chunked_array(boxes) if boxes else pa.nulls(len(table)))
+def _why_kept(folder: Folder, kept: StudySample, *, same: bool) -> str:
+    sources, other = ", ".join(kept.sources), "For another sample add --redraw, which deletes no rating."
+    if same:
+        return (
+            f"People have rated the present sample, so it was kept, but {folder.root} holds none of it with captions. "
+            f"Add its sources again ({sources}). {other}"
+        )
+    return (
+        f"People have rated the present sample (seed {kept.seed}, {kept.per_source} from each of {sources}), so it "
+        f"was kept. To go on with it, leave out the sample's options. {other}"
+    )
 
 
-def _draw(folder: Folder, seed: int, per_source: int, sources: list[str]) -> Sample:
+def _draw(folder: Folder, seed: int, per_source: int, filters: Filters, pair: tuple[str, str] | None) -> StudySample:
     """Each source gives those with the lowest hash of the seed and themselves.
 
     So the sample depends on no name, order or machine, and a larger one holds the smaller.
     """
-    turns: list[list[Drawn]] = []
-    for level in LEVELS:
-        rows, lists = ConfigRows(folder, level), []
-        taken: set[tuple[str, Bbox | None]] = set()
-        for source in sources:
+    opened = [(filters.but(caption_set=name)).open_tables(folder) for name in pair or [None]]
+    sources = sorted(set(opened[0].source_names).intersection(*(each.source_names for each in opened)))
+    by_level: dict[str, list[list[Drawn]]] = {level: [] for level in LEVELS}
+    taken: set[Place] = set()
+    for source in sources:
+        for level, candidates in candidates_in(opened, source).items():
             own: list[Drawn] = []
-            for key in _in_lot_order(_captioned(folder, rows, level, source), seed):
-                if key not in taken:
-                    taken.add(key)
-                    own.append(Drawn(source, *key))
+            for place in _in_lot_order(candidates, seed, whole_images=level == "image"):
+                if place not in taken:
+                    taken.add(place)
+                    own.append(Drawn(source, *place))
                     if len(own) == per_source:
                         break
-            lists += [own] if own else []
-        turns += [own[: min(map(len, lists))] for own in lists]
-    if not turns:
+            by_level[level] += [own] if own else []
+    if not (turns := [own[: min(map(len, lists))] for lists in by_level.values() for own in lists]):
         raise MircapsError(
-            f"{folder.root} has no captions to rate in the chosen sources. "
+            f"No chosen image or region has different captions in {pair[0]} and in {pair[1]}. "
+            "Write both for the same images, with `mircaps caption`."
+            if pair
+            else f"{folder.root} has no captions to rate in the chosen sources. "
             "Write some with `mircaps caption`, or bring them with `mircaps add --captions`."
         )
     # The sources take turns, so that a study that is stopped early is balanced too.
-    return Sample(seed, per_source, sources, [each for turn in zip_longest(*turns) for each in turn if each])
+    drawn = [each for turn in zip_longest(*turns) for each in turn if each]
+    lists = {name: own for name, own in filters.keywords.items() if isinstance(own, tuple) and name != "sources"}
+    names = list(filters.sources or sorted(folder.manifest.sources))
+    return StudySample(seed, per_source, names, drawn, pair, lists, filters.min_score, filters.caption_set)
 
 
-def _in_lot_order(candidates: pa.Table, seed: int) -> Iterator[tuple[str, Bbox | None]]:
+def _in_lot_order(candidates: pa.Table, seed: int, *, whole_images: bool) -> Iterator[Place]:
     count = len(candidates)
-    if not count:
-        return
-    whole_images = candidates["bbox"].null_count == count
-    bbox: Floats = np.zeros(4 * count) if whole_images else numbers(whole(candidates["bbox"]).flatten())
-    lots: Keys = box_keys(candidates["sha256"], pa.repeat(f"seed {seed}", count), bbox.reshape(-1, 4))
-    order = np.argsort(lots, kind="stable")
+    order = np.argsort(box_keys(candidates["sha256"], pa.repeat(f"seed {seed}", count), bbox_of(candidates)))
     for start in range(0, count, 1024):
-        yield from map(_key, candidates.take(order[start : start + 1024]).to_pylist())
+        for row in candidates.take(order[start : start + 1024]).to_pylist():
+            x, y, width, height = (row[side] for side in BBOX)
+            yield row["sha256"], None if whole_images else (x, y, width, height)

@@ -9,10 +9,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from mircaps_assess.review.answers import LEVELS, QUESTIONS, Answers, Rater, rater_name, rater_of
-from mircaps_assess.review.study import Item, Study
+from mircaps_assess.review.answers import (
+    LEVELS,
+    QUESTIONS,
+    Answers,
+    chosen_raters,
+    names_of,
+    rater_of,
+)
+from mircaps_assess.review.comparison import Comparison, comparison_of
+from mircaps_assess.review.study import Study
 from mircaps_core.arguments import one_or_many
-from mircaps_core.errors import MircapsError
 from mircaps_core.folder.ratings import Rating, read_ratings
 from mircaps_core.selection import Names
 
@@ -31,7 +38,7 @@ class YesShares(msgspec.Struct):
 
 
 class Agreement(msgspec.Struct):
-    """Over the `items` that every rater answered. Kappa is None if all answers were the same."""
+    """Over the `items` that all of `StudyResults.kappa_raters` answered. Kappa is None if all answers were the same."""
 
     kappa: float | None
     band: str | None
@@ -63,44 +70,57 @@ class StudyResults(msgspec.Struct):
     model_labelled: dict[str, dict[str, ModelResults]]
     # Stored answers that are not in the tables, by reason.
     left_out: dict[str, int]
+    # The people whose agreement is measured.
+    kappa_raters: list[str] = []
+    # The whole result of a pairwise study, which leaves `people` and `model_labelled` empty.
+    comparison: Comparison | None = None
 
 
 def results_of(study: Study, raters: Names = None) -> StudyResults:
-    left_out = Counter[str]()
-    grids: dict[Rater, _Grid] = {}
-    names: dict[Rater, str] = {}
-    for number, rating in counted_ratings(study, raters, left_out):
-        if (rater := rater_of(rating)) not in grids:
-            grids[rater], names[rater] = np.full((len(study.items), len(QUESTIONS)), -1, np.int8), rating.rater
-        grids[rater][number, rating.question - 1] = bool(rating.answer)
-    results = StudyResults(study.summary(), {}, {}, dict(left_out))
+    left_out, questions = Counter[str](), study.sample.questions
+    counted = list(counted_ratings(study, raters, left_out))
+    names = dict(sorted(names_of(rating for _, rating in counted).items()))
+    grids = {rater: np.full((len(study.items), len(questions)), -1, np.int8) for rater in names}
+    for number, rating in counted:
+        grids[rater_of(rating)][number, questions.index(rating.question)] = bool(rating.answer)
+    everyone = {names[rater]: grid for rater, grid in grids.items() if not rater[0]}
+    results = StudyResults([*study.summary(), *_progress(everyone)], {}, {}, dict(sorted(left_out.items())))
+    if sets := study.sample.compare:
+        votes = [(study.items[number], names[rater_of(rating)], rating) for number, rating in counted]
+        results.comparison = comparison_of(sets, sorted(votes, key=lambda vote: (vote[0].id, vote[1])))
+        return results
+    results.kappa_raters = list(everyone) if one_or_many(raters) else _far_enough(everyone)
+    if rest := [name for name in everyone if name not in results.kappa_raters]:
+        kappa = (
+            f"Kappa is of {', '.join(results.kappa_raters)}" if len(results.kappa_raters) > 1 else "There is no kappa"
+        )
+        results.notes.append(f"{kappa}. Not far enough: {', '.join(rest)}. To choose the raters, repeat --rater.")
     for level in LEVELS:
         chosen = [number for number, item in enumerate(study.items) if item.level == level]
-        own = {rater: grid[chosen] for rater, grid in sorted(grids.items()) if (grid[chosen] >= 0).any()}
+        own = {rater: grid[chosen] for rater, grid in grids.items() if (grid[chosen] >= 0).any()}
         people = {names[rater]: grid for rater, grid in own.items() if not rater[0]}
         together = np.array(list(people.values()), np.int8).reshape(len(people), len(chosen), len(QUESTIONS))
         if people:
-            results.people[level] = _level_results([study.items[number] for number in chosen], people, together)
+            sources = np.array([study.items[number].source for number in chosen])
+            results.people[level] = _level_results(sources, people, together, results.kappa_raters)
         lead = (together == 1).sum(axis=0) - (together == 0).sum(axis=0)
         for rater, grid in own.items():
             if rater[0]:
                 alike = np.where((lead != 0) & (grid >= 0), (lead > 0) == (grid == 1), -1).astype(np.int8)
                 results.model_labelled.setdefault(names[rater], {})[level] = ModelResults(_scores(grid), _scores(alike))
-    results.notes += _progress_notes(study, {names[rater]: grid for rater, grid in grids.items() if not rater[0]})
     return results
 
 
 def counted_ratings(study: Study, raters: Names, left_out: Counter[str]) -> Iterator[tuple[int, Rating]]:
     """The answers about the study's items, each with its item's number. `raters` chooses among people."""
-    given = [rating for rating in Answers(read_ratings(study.folder)) if rating.answer is not None]
-    wanted = {rater_name(name).casefold() for name in one_or_many(raters)}
-    people = {rating.rater.casefold(): rating.rater for rating in given if not rating.by_model}
-    if unknown := wanted - people.keys():
-        raise MircapsError(f"Nobody named {min(unknown)!r} has rated. Raters: {', '.join(people.values()) or 'none'}.")
+    questions = study.sample.questions
+    latest = Answers(read_ratings(study.folder))
+    given = [rating for rating in latest if rating.answer is not None and rating.question in questions]
+    wanted = chosen_raters(raters, given)
     number_of = {item.rated: number for number, item in enumerate(study.items)}
     shown = {(item.rated.sha256, item.rated.bbox) for item in study.items}
     for rating in given:
-        if wanted and not rating.by_model and rating.rater.casefold() not in wanted:
+        if wanted and not rating.by_model and rater_of(rating) not in wanted:
             left_out["by other raters"] += 1
         elif rating.rated in number_of:
             yield number_of[rating.rated], rating
@@ -110,6 +130,16 @@ def counted_ratings(study: Study, raters: Names, left_out: Counter[str]) -> Iter
             left_out["about images or crops that are not in the sample, or not in this folder"] += 1
 
 
+def _far_enough(people: dict[str, _Grid]) -> list[str]:
+    """Those who finished. Until two have, those with at least half as many answers as whoever has most.
+
+    Kappa needs every one of its raters on every item, so one answer under a mistyped name would leave it nothing.
+    """
+    answered = {name: int((grid >= 0).sum()) for name, grid in people.items()}
+    finished = [name for name, grid in people.items() if answered[name] == grid.size]
+    return finished if len(finished) > 1 else [name for name in people if 2 * answered[name] >= max(answered.values())]
+
+
 def _scores(grid: _Grid) -> YesShares:
     flat = grid.reshape(-1, len(QUESTIONS))
     yes, answers = (flat == 1).sum(axis=0).tolist(), (flat >= 0).sum(axis=0).tolist()
@@ -117,14 +147,16 @@ def _scores(grid: _Grid) -> YesShares:
     return YesShares([100 * part / whole if whole else None for part, whole in zip(yes, answers, strict=True)], answers)
 
 
-def _level_results(items: list[Item], people: dict[str, _Grid], together: _Grid) -> LevelResults:
-    sources = np.array([item.source for item in items])
+def _level_results(
+    sources: NDArray[np.str_], people: dict[str, _Grid], together: _Grid, kappa_raters: list[str]
+) -> LevelResults:
+    agreeing = together[[name in kappa_raters for name in people]]
     return LevelResults(
-        items=len(items),
+        items=len(sources),
         scores=_scores(together),
         raters={name: _scores(grid) for name, grid in people.items()},
         sources={source: _scores(together[:, sources == source]) for source in sorted(set(sources.tolist()))},
-        agreement=_agreement(together) if len(people) > 1 else [],
+        agreement=_agreement(agreeing) if len(agreeing) > 1 else [],
     )
 
 
@@ -144,13 +176,11 @@ def _agreement(together: _Grid) -> list[Agreement]:
     return [*rows, described(mean_kappa, mean_observed, min(row.items for row in rows))]
 
 
-def _progress_notes(study: Study, people: dict[str, _Grid]) -> list[str]:
-    finished = {name: int((grid >= 0).all(axis=1).sum()) for name, grid in sorted(people.items())}
-    if all(count == len(study.items) for count in finished.values()):
+def _progress(people: dict[str, _Grid]) -> list[str]:
+    if all((grid >= 0).all() for grid in people.values()):
         return []
-    progress = ", ".join(f"{name} {count:,}" for name, count in finished.items())
-    kappa = " Kappa covers only what all of them answered; --rater chooses among them." * (len(people) > 1)
-    return [f"Unfinished. Rated in full, of {len(study.items):,}: {progress}.{kappa}"]
+    progress = (f"{name} {(grid >= 0).all(axis=1).sum():,} of {len(grid):,}" for name, grid in people.items())
+    return [f"Unfinished. Rated in full: {', '.join(progress)}."]
 
 
 def observed_agreement(counts: NDArray[np.int64]) -> float:

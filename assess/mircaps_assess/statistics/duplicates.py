@@ -52,15 +52,13 @@ class DuplicateFindings(NamedTuple):
     leaks: Mask
 
 
-def duplicates_of(folder: Folder, images: pa.Table) -> DuplicateFindings:
-    """`images` has every image's `image_id`, `source`, `split` and `sha256`."""
+def duplicates_of(folder: Folder, images: pa.Table, everyone: pa.Table) -> DuplicateFindings:
+    """Among `images`. A leak's near-duplicate is sought among `everyone`: the whole folder.
+
+    Both have `image_id`, `source`, `split` and `sha256`.
+    """
     hashes = images["sha256"]
-    # Pairs are stored by hash, so the first image with some bytes stands for all that have them.
-    original = positions(hashes, hashes)
-    stored = pa.concat_tables(folder.table(source, "twins") for source in folder.manifest.sources)
-    links = np.sort(np.column_stack([positions(stored[side], hashes) for side in ("sha256", "twin")]), axis=1)
-    links = links[(links[:, 0] >= 0) & (links[:, 0] != links[:, 1])]
-    links = links[first_of_each(links[:, 0] << 32 | links[:, 1])]
+    original, links = _links(folder, hashes)
     copies = np.flatnonzero(original != np.arange(len(images)))
     pairs = np.concatenate([np.column_stack([original[copies], copies]), links])
 
@@ -76,18 +74,28 @@ def duplicates_of(folder: Folder, images: pa.Table) -> DuplicateFindings:
         groups=int((sizes > 1).sum()),
         largest_group=int(sizes.max()) if has_duplicate.any() else 0,
         identical_copies=len(copies),
-        leaks=dict.fromkeys(sorted(leaking), 0) | Counter(images["source"].filter(leaks).to_pylist()),
+        leaks=dict.fromkeys(sorted(pc.unique(images["source"]).to_pylist()), 0)
+        | Counter(images["source"].filter(leaks).to_pylist()),
         between_splits=list(_overlaps(images["split"], original, links)),
         between_sources=list(_overlaps(images["source"], original, links)),
         examples=_examples(table, images, leader),
-        leaking=_with_trained_duplicate(images, np.flatnonzero(leaks)[:MOST_LISTED], original, links),
+        leaking=_with_trained_duplicate(folder, everyone, images["image_id"].filter(leaks)[:MOST_LISTED]),
     )
     return DuplicateFindings(figures, table, pa.array(np.cumsum(sizes > 1)[leader], mask=~has_duplicate), leaks)
 
 
-def _with_trained_duplicate(
-    images: pa.Table, rows: Indices, original: Indices, links: Indices
-) -> dict[str, str | None]:
+def _links(folder: Folder, hashes: Column) -> tuple[Indices, Indices]:
+    """Pairs are stored by hash, so each image's first copy stands for it. Returns those, and the pairs among them."""
+    stored = pa.concat_tables(folder.table(source, "twins") for source in folder.manifest.sources)
+    links = np.sort(np.column_stack([positions(stored[side], hashes) for side in ("sha256", "twin")]), axis=1)
+    links = links[(links[:, 0] >= 0) & (links[:, 0] != links[:, 1])]
+    return positions(hashes, hashes), links[first_of_each(links[:, 0] << 32 | links[:, 1])]
+
+
+def _with_trained_duplicate(folder: Folder, images: pa.Table, leaks: Column) -> dict[str, str | None]:
+    if not len(leaks):
+        return {}
+    original, links = _links(folder, images["sha256"])
     trained = np.flatnonzero(numbers(pc.equal(images["split"], "train")))
     same = np.full(len(images), -1)
     same[original[trained]] = trained
@@ -96,7 +104,9 @@ def _with_trained_duplicate(
         found = (near[one] < 0) & (same[other] >= 0)
         near[one[found]] = same[other[found]]
     ids = images["image_id"]
-    return dict(zip(ids.take(rows).to_pylist(), take_or_null(ids, near[original[rows]]).to_pylist(), strict=True))
+    return dict(
+        zip(leaks.to_pylist(), take_or_null(ids, near[original[positions(leaks, ids)]]).to_pylist(), strict=True)
+    )
 
 
 def _overlaps(labels: Column, original: Indices, links: Indices) -> Iterator[Overlap]:

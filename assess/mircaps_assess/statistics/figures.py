@@ -172,7 +172,7 @@ def mean_interval(values: Floats, share: float, images: Indices | None = None) -
     return mean - _student(draws - 1) * error, mean + _student(draws - 1) * error
 
 
-def rate_interval(hits: int, draws: int, share: float) -> tuple[float, float]:
+def rate_interval(hits: float, draws: int, share: float) -> tuple[float, float]:
     """Wilson's interval, which still says something when there are no hits."""
     rate, spread = hits / draws, _Z**2 * (1 - share) / draws
     reach = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)

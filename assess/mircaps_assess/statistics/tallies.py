@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mircaps_core.assessment import Counts
 from mircaps_core.boxes import frames_of
 from mircaps_core.categories import CATEGORIES
-from mircaps_core.columns import Column, distinct, numbers, positions, texts
+from mircaps_core.columns import Column, distinct, is_in, numbers, positions, texts
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import SPLITS
@@ -52,6 +52,8 @@ class SourceTally:
     )
     captions: defaultdict[str, CaptionTally] = field(default_factory=lambda: defaultdict(CaptionTally))
     masks: int = 0
+    # The images that have labels, by the folder or archive that they came from.
+    labelled: Counter[str] = field(default_factory=Counter)
     # By category and size.
     boxes: Counter[tuple[str, str]] = field(default_factory=Counter)
     images_by_category: Counter[str] = field(default_factory=Counter)
@@ -63,6 +65,7 @@ class SourceTally:
         self.captions["image"].add(of_images["text"], of_images["origin"], len(np.unique(described)))
         self.captions["region"].add(of_boxes["text"], of_boxes["origin"], len(np.unique(boxes)))
 
+        self.labelled += _counted(images["input"].filter(images["labelled"]))
         splits = positions(images["split"], texts(SPLITS))
         has_metadata = positions(images["metadata"].fill_null(""), texts(["", "{}"])) < 0
         owners = (
@@ -81,12 +84,13 @@ class SourceTally:
         having = np.unique(categories * len(images) + chunk.image_of_box) // max(len(images), 1)
         self.images_by_category.update(dict(zip(names, np.bincount(having).tolist(), strict=True)))
 
-    def add_grounded(self, folder: Folder, source: str) -> None:
-        """From the shards, since composed captions are stored nowhere else."""
-        columns = ["caption", "method", "objects.description", "objects.mask"]
+    def add_grounded(self, folder: Folder, source: str, only: Column | None) -> None:
+        """Of `only` these images, or of all. From the shards, since composed captions are stored nowhere else."""
+        columns = ["image_id", "caption", "method", "objects.description", "objects.mask"]
         for shard in (shard for name, shard in folder.manifest.shards("grounded") if name == source):
             with folder.parquet(shard.file) as file:
-                for rows in file.iter_batches(_GROUNDED_ROWS_AT_ONCE, columns=columns):
+                for batch in file.iter_batches(_GROUNDED_ROWS_AT_ONCE, columns=columns):
+                    rows = batch if only is None else batch.filter(is_in(batch["image_id"], only))
                     self.captions["grounded"].add(rows["caption"], rows["method"], len(rows))
                     lists = rows["objects"].field("description")
                     descriptions, methods = lists.flatten(), rows["method"].take(pc.list_parent_indices(lists))
@@ -113,12 +117,11 @@ def total(tallies: Iterable[SourceTally]) -> SourceTally:
     return result
 
 
-def unlabelled(folder: Folder, source: str) -> dict[str, int]:
+def unlabelled(folder: Folder, source: str, tally: SourceTally) -> dict[str, int]:
     """For each of the 15 categories, the images whose labels do not cover it."""
-    images, label_sets = folder.table(source, "images", ["input", "labelled"]), folder.source(source).inputs
-    labelled = _counted(images["input"].filter(images["labelled"]))
+    images, label_sets = int(tally.counts[:, 0].sum()), folder.source(source).inputs
     return {
-        category: len(images) - sum(count for key, count in labelled.items() if category in label_sets.get(key, ()))
+        category: images - sum(count for key, count in tally.labelled.items() if category in label_sets.get(key, ()))
         for category in CATEGORIES
     }
 

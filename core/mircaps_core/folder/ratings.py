@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from filelock import FileLock
@@ -20,11 +20,15 @@ from mircaps_core.folder.store import Folder
 from mircaps_core.published import Sha256
 
 Bbox: TypeAlias = tuple[float, float, float, float]
+Answer: TypeAlias = bool | Literal["tie"] | None
 RaterName = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z", max_length=200)]
+
+# The one question of a pairwise study. True prefers the captions that sort first.
+PREFERENCE = 0
 
 
 class Rated(msgspec.Struct, frozen=True, gc=False):
-    """What was judged: an image, or with `bbox` a crop of it, and the digest of the captions that were shown."""
+    """What was judged: an image, or the region that was first seen at `bbox`, and a digest of its captions."""
 
     sha256: Sha256
     bbox: Bbox | None
@@ -37,10 +41,14 @@ class Rating(msgspec.Struct, frozen=True, gc=False):
     rated: Rated
     rater: RaterName
     by_model: bool
-    question: Annotated[int, msgspec.Meta(ge=1, le=8)]
-    answer: bool | None
+    question: Annotated[int, msgspec.Meta(ge=PREFERENCE, le=8)]
+    answer: Answer
     # Milliseconds since 1970.
     time: Annotated[int, msgspec.Meta(ge=0, lt=2**47)]
+
+    def __post_init__(self) -> None:
+        if self.answer == "tie" and self.question != PREFERENCE:
+            raise ValueError("only a pairwise study has ties")
 
 
 def ratings_dir(folder: Folder) -> Path:

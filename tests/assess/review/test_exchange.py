@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from mircaps_assess.review import export_ratings, merge_ratings, open_study, review_report
 from mircaps_core.errors import MircapsError
 from tests.assess.review.rating import rate
+from tests.builders import mircaps
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def test_a_study_goes_to_other_machines_and_their_ratings_come_back(streets, mac
 
     first, again = merge_ratings(["A.json", "B.json"]), merge_ratings(["B.json", "A.json"])
 
-    assert (first.new, first.raters, first.other_samples, again.new, again.known) == (128, ["A", "B"], [], 0, 128)
+    assert (first.new, first.raters, again.new, again.known) == (128, ["A", "B"], 0, 128)
     assert review_report(study).results.people["region"].scores.percent_yes == [50] * 9
     assert "street called" not in Path("A.json").read_text()
 
@@ -37,17 +39,63 @@ def test_the_later_answer_wins_in_any_order_of_merging(streets, machine):
     export_ratings(study, "new.json")
 
     for name, files in (("one", ["old.json", "new.json"]), ("other", ["new.json", "old.json"])):
-        merged = merge_ratings(files, root := machine(name))
-        assert merged.replaced + merged.outdated > 0
+        root = machine(name)
+        *_, merged = (merge_ratings(file, root) for file in files)
+        assert merged.replaced + merged.outdated == 0, "a correction is no clash of names"
         assert review_report(open_study(root)).results.people["image"].scores.percent_yes[:3] == [0, None, 100]
 
 
-def test_a_study_that_is_under_way_keeps_its_sample(streets, machine):
-    export_ratings(open_study(machine("other"), seed=1, per_source=1), "other.json")
-    rate(open_study(seed=2, per_source=3), "A", [[1]])
+def test_two_people_under_one_name_are_a_clash(streets, machine):
+    for name, answer in (("one", 1), ("other", 0)):
+        rate(study := open_study(machine(name)), "Kim", [[answer, 1]])
+        export_ratings(study, f"{name}.json")
 
-    assert merge_ratings("other.json").other_samples == [Path("other.json")]
-    assert open_study().sample.seed == 2
+    merged = merge_ratings(["one.json", "other.json"])
+
+    assert (merged.new, merged.known, merged.corrected, merged.replaced + merged.outdated) == (2, 1, 0, 1)
+
+
+def test_files_of_different_samples_are_refused_in_any_order(streets, machine):
+    for seed in (1, 2):
+        rate(study := open_study(machine(f"rater{seed}"), seed=seed, per_source=2), f"R{seed}", [[1]])
+        export_ratings(study, f"{seed}.json")
+
+    for files in (["1.json", "2.json"], ["2.json", "1.json"]):
+        with pytest.raises(MircapsError, match="another sample"):
+            merge_ratings(files)
+    assert not (streets / "ratings").exists()
+
+    own = open_study(seed=3, per_source=2).sample
+    with pytest.raises(MircapsError, match="another sample than this folder"):
+        merge_ratings("1.json")
+    assert open_study().sample == own
+    assert merge_ratings("1.json", redraw=True).sample_adopted
+    assert open_study().sample.seed == 1
+
+
+def test_a_file_of_a_smaller_sample_is_a_part_of_the_larger_study(streets, machine):
+    for size in (1, 3):
+        rate(study := open_study(machine(f"rater{size}"), per_source=size), "kim" if size > 1 else "Kim", [[1] * size])
+        export_ratings(study, f"{size}.json")
+
+    results = []
+    for files in (["1.json", "3.json"], ["3.json", "1.json"]):
+        merge_ratings(files, root := machine(files[0] + " first"))
+        results.append(review_report(open_study(root)).results)
+
+    assert results[0] == results[1]
+    assert results[0].people["image"].items == 6
+
+
+def test_an_export_for_one_rater_holds_nobody_elses_answers(streets):
+    for name in ("Ann", "Bob"):
+        rate(open_study(), name, [[1, 0]])
+
+    mircaps("review", "--export", "ann.json", "--rater", "ann")
+
+    assert [each["rater"] for each in json.loads(Path("ann.json").read_text())["ratings"]] == ["Ann", "Ann"]
+    with pytest.raises(MircapsError, match="Nobody named 'an'"):
+        export_ratings(open_study(), "an.json", raters="an")
 
 
 @pytest.mark.parametrize(

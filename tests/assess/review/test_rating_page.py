@@ -1,10 +1,13 @@
+import errno
 import json
+import threading
 from urllib.parse import urlsplit
 
 import pytest
 
 from mircaps_assess.review import open_study, review
 from mircaps_assess.review.answers import Answers
+from mircaps_core.folder.clean import remove
 from mircaps_core.folder.ratings import read_ratings
 from mircaps_core.folder.store import digest
 from mircaps_fetch import add
@@ -19,10 +22,29 @@ def study(streets):
     return open_study(per_source=1, sources="high")
 
 
+def ready(page):
+    """Wait until the page takes answers."""
+    page.evaluate(
+        """async () => {
+            while (unsaved.length || performance.now() - shownSince < LOOK_FIRST_MS)
+                await new Promise(requestAnimationFrame);
+        }"""
+    )
+
+
 def press(page, *keys):
     for key in keys:
-        page.locator("#stage img").evaluate("(image) => image.decode()")
+        ready(page)
         page.keyboard.press(key)
+
+
+@pytest.fixture
+def rating(page, study):
+    """The page, open for the rater A."""
+    with review(study, rater="A", browser=False) as server:
+        page.goto(server.url)
+        ready(page)
+        yield server
 
 
 def stored(study, rater):
@@ -74,13 +96,136 @@ def test_a_rater_resumes_and_sees_nobody_elses_answers(page, study):
 def test_an_answer_that_was_not_saved_is_not_shown_as_given(page, study):
     with review(study, rater="A", browser=False) as server:
         page.goto(server.url)
-        press(page, "y")
-        expect(page.locator("#saved")).to_have_text("All saved")
+        press(page, "y", "Shift")
     page.keyboard.press("n")
 
     expect(page.locator("#problem")).to_contain_text("Your answer was not saved")
     expect(page.locator("[aria-pressed=true]")).to_have_text(["Yes"])
     expect(page.locator("#questions .current b")).to_contain_text("2.")
+
+
+def test_a_double_click_or_press_on_the_last_question_answers_once(page, study, rating):
+    press(page, *"yyyyyyy", "Shift")
+    page.locator("#questions li:last-child .no").dblclick(delay=60)
+    expect(page.locator("#place")).to_contain_text("Item 2")
+    press(page, "Backspace", "y")
+    page.keyboard.press("y", delay=60)
+    page.keyboard.press("y")
+
+    ready(page)
+    assert stored(study, "a") == ["yyyyyyyy", "--------"]
+
+
+def test_an_undo_that_failed_takes_the_same_answer_back_when_it_is_tried_again(page, study, rating):
+    press(page, "y", "n", "y", "Shift")
+    page.route("**/answer", lambda route: route.abort())
+    press(page, "Backspace")
+    expect(page.locator("#problem")).to_contain_text("Your undo was not saved")
+    page.unroute("**/answer")
+    press(page, "Backspace")
+
+    expect(page.locator("#saved")).to_have_text("All saved")
+    assert stored(study, "a")[0] == "yn------"
+
+
+def test_a_server_that_hangs_is_said_so_and_takes_no_run_of_answers(page, study, rating, monkeypatch):
+    released = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr("mircaps_core.folder.ratings.os.fsync", lambda _: released.wait(60))
+        for _ in range(16):
+            page.keyboard.press("y")
+        expect(page.locator("#problem")).to_contain_text("not saved yet")
+        expect(page.locator("#problem")).to_contain_text("does not answer")
+        expect(page.locator("[aria-pressed=true]")).to_have_count(0)
+        released.set()
+
+    expect(page.locator("[aria-pressed=true]")).to_have_count(1)
+    assert stored(study, "a") == ["y-------", "--------"]
+
+
+def test_a_dead_server_is_not_blamed_on_the_image(page, streets):
+    with review(open_study(per_source=2), rater="A", browser=False) as server:
+        page.goto(server.url)
+        ready(page)
+        page.route("**/*", lambda route: route.abort())
+        expect(page.locator("#problem")).to_contain_text("has ended")
+        page.keyboard.press("ArrowRight")
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#stage")).to_have_text("Waiting for the mircaps command.")
+
+        page.unroute("**/*")
+        expect(page.locator("#problem")).to_be_hidden()
+        press(page, "y", "Shift")
+        expect(page.locator("[aria-pressed=true]")).to_have_count(1)
+
+
+def test_a_full_disk_is_said_and_the_torn_answer_does_not_count(page, study, rating, monkeypatch):
+    def torn(folder, ratings):
+        with (folder.root / "ratings" / "answers.jsonl").open("ab") as file:
+            file.write(b'{"rated":{"sha2')
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    press(page, "y", "Shift")
+    with monkeypatch.context() as patch:
+        patch.setattr("mircaps_assess.review.rating_page.append_ratings", torn)
+        press(page, "n")
+        expect(page.locator("#problem")).to_contain_text("Your answer was not saved")
+        expect(page.locator("[aria-pressed=true]")).to_have_text(["Yes"])
+    press(page, "y")
+
+    expect(page.locator("#saved")).to_have_text("All saved")
+    assert stored(study, "a")[0] == "yy------"
+
+
+def test_the_page_follows_new_captions_a_new_draw_and_a_removal(page, study, rating, tmp_path):
+    press(page, "y", "Shift")
+    old, name = study.items[0], study.items[0].id.partition("/")[2]
+    files = write(tmp_path / "new", {"c.csv": csv_text([("file_name", "caption"), (f"{name}.jpg", "Other words.")])})
+    add(write(files, {f"{name}.jpg": old.file.path.read_bytes()}), "high", captions=files / "c.csv", replace=True)
+
+    expect(page.locator("#captions")).to_contain_text("Other words.")
+    expect(page.locator("#notice")).to_contain_text("rate it again")
+    expect(page.locator("[aria-pressed=true]")).to_have_count(0)
+    assert ask(rating, "image", item=digest(old.rated))[0] == 404
+
+    open_study(per_source=2, sources="low", redraw=True)
+    expect(page.locator("#done")).to_have_text("0 of 4 rated")
+    remove("low")
+    expect(page.locator("#empty")).to_be_visible()
+
+
+def test_a_skipped_item_stays_behind_after_a_reload_and_a_restart(page, study, rating):
+    press(page, "ArrowRight")
+    page.reload()
+    expect(page.locator("#place")).to_contain_text("Item 2")
+    press(page, "y", "Shift")
+
+    with review(study, rater="A", browser=False) as again:
+        page.goto(again.url)
+        expect(page.locator("#place")).to_contain_text("Item 2")
+
+
+@pytest.mark.parametrize("size", [(1366, 657), (760, 700), (390, 750)])
+def test_the_image_every_caption_and_the_question_are_on_the_screen(page, tmp_path, root, size):
+    words = "a person in a bright yellow jacket walks past a row of parked cars on a wet street"
+    captions = [("file_name", "caption"), *(("a.jpg", f"On day {day}, {words}.") for day in range(7))]
+    files = write(tmp_path / "in", {"a.jpg": jpeg(0), "c.csv": csv_text(captions)})
+    add(files, "own", captions=files / "c.csv")
+    page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+    with review(open_study(), rater="A", browser=False) as server:
+        page.goto(server.url)
+        press(page, *"yyyyyyy")
+
+        for part in ("#stage img", "#captions li:last-child", "#questions .current"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+
+
+def test_results_show_only_to_a_rater_who_has_finished(study):
+    rate(study, "A", [[1] * 8] * 2)
+    rate(study, "B", [[1] * 8, [1] * 7])
+    with review(study, browser=False) as server:
+        statuses = [ask(server, "results", **query)[0] for query in ({}, {"rater": "B"}, {"rater": "a"})]
+    assert statuses == [403, 403, 200]
 
 
 def test_markup_stays_text(page, tmp_path, root):
@@ -110,5 +255,7 @@ def test_only_its_own_page_may_write_and_only_real_answers(study):
         assert post(question=9) == post(answer="yes") == post(rater=" ") == post(rater="\x1b[2J") == 400
         assert post(item="other") == ask(server, "answer", **answer)[0] == 404
         assert read_ratings(study.folder) == []
-        assert post() == 200
+        assert post(answer="tie") == 400
+        assert post(sent=["page", 2]) == 200
+        assert post(sent=["page", 1], answer=False) == 409
         assert stored(study, "a")[0] == "y-------"

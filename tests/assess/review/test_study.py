@@ -113,6 +113,19 @@ def test_an_answer_after_a_torn_line_is_kept(streets):
     assert [rating.rater for rating in read_ratings(study.folder)] == ["A", "B"]
 
 
+def test_filters_choose_the_sample_and_stay_with_it(streets):
+    ids = ["high/p0", "high/p1", "high/p2"]
+    study = open_study(ids=ids, categories="car")
+
+    assert sorted(item.id.partition("#")[0] for item in study.items) == sorted(ids * 2)
+    assert all("car" in item.captions[0] for item in study.items if item.level == "region")
+    assert drawn(open_study()) == drawn(open_study(categories="car")) == drawn(study)
+    assert len(open_study(seed=5).items) == 6
+    rate(open_study(), "A", [[1]])
+    with pytest.raises(MircapsError, match="--redraw"):
+        open_study(categories="person")
+
+
 def test_a_folder_without_captions_says_how_to_get_some(tmp_path, root):
     add(street(tmp_path / "a", count=1), "plain")
 

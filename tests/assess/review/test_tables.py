@@ -54,7 +54,7 @@ def test_tables_follow_the_papers_equations_and_leave_models_out(streets, statsm
     assert list(results.people) == ["image", "region"]
 
 
-def test_kappa_covers_what_every_chosen_rater_answered(streets):
+def test_kappa_is_of_those_who_are_far_enough_and_the_rest_are_named(streets):
     study = open_study()
     rate(study, "Kim", [[1] * 8, [0] * 8] * 4)
     rate(study, "B", [[1] * 8, [0] * 8] * 4)
@@ -63,13 +63,24 @@ def test_kappa_covers_what_every_chosen_rater_answered(streets):
 
     everyone, chosen = (review_report(study, raters=names).results for names in (None, ["KIM", "b"]))
 
-    first, second, *_ = everyone.people["image"].agreement
-    assert (first.items, first.kappa, first.observed, second.items) == (1, None, 1, 0)
-    assert "stray 0" in everyone.notes[-1]
+    assert everyone.people["image"].agreement == chosen.people["image"].agreement
+    assert "Kappa is of B, Kim. Not far enough: stray." in everyone.notes[-1]
+    assert review_report(study, raters=["b", "stray"]).results.people["image"].agreement[0].items == 1
     assert {(row.items, row.kappa, row.band) for row in chosen.people["image"].agreement} == {(4, 1, "almost perfect")}
     assert chosen.left_out == {"by other raters": 1}
     with pytest.raises(MircapsError, match="Nobody named 'typo'"):
         review_report(study, raters="typo")
+
+
+def test_once_two_have_finished_kappa_is_theirs(streets):
+    study = open_study(per_source=2)
+    for name, items in (("A", 8), ("B", 8), ("C", 7)):
+        rate(study, name, ([[1] * 8] * 4 + [[0] * 8] * 4)[:items])
+
+    results = review_report(study).results
+
+    assert results.kappa_raters == ["A", "B"]
+    assert {row.items for level in results.people.values() for row in level.agreement} == {4}
 
 
 def test_the_command_prints_the_tables_and_names_stay_text_in_its_files(streets):

@@ -1,50 +1,90 @@
 
-const { items, questions } = PAGE;
+const { questions, choices } = PAGE;
+const PAIRWISE = choices.length > 2;
+// The second half of a double press arrives sooner than anyone can judge a new image.
+const LOOK_FIRST_MS = 350;
+const SLOW_MS = 1000, POLL_MS = 1500;
 
-let rater = null;
-// For each item, true, false or null for each question.
-let answers = [];
-let item = 0, question = 0;
-// Answers go to the server one after another, so that a correction never overtakes what it corrects.
-let saving = Promise.resolve(), unsaved = 0, failed = false;
-const undoable = [];
+// Each item has its `key`, `level`, `sides` (lists of captions) and `answers`, with null for an open question.
+let rater = null, version = null, items = [];
+let item = 0, question = 0, shownSince = Infinity;
+// Answers that the server has not confirmed. They go one after another, so that a correction never overtakes.
+const unsaved = [];
+let undoable = [], sent = 0, slow = false;
+// Whether the page must ask the server what is really stored, and what it has to say meanwhile.
+let doubtful = false, lostAnswer = "", serverFault = "";
+const pageName = Math.random().toString(36).slice(2);
 
-const imageUrl = (number) => `image?item=${items[number].key}`;
-const isOpen = (number) => answers[number].includes(null);
+const imageUrl = (number) => `image?item=${items[number].key}&v=${items[number].image}`;
+const isOpen = (number) => items[number].answers.includes(null);
+const placeOf = (key) => items.findIndex((each) => each.key === key);
+const say = (message) => Object.assign(byId("notice"), { textContent: message, hidden: !message });
 
 function showOnly(id) {
-  for (const name of ["welcome", "rating", "finished"]) byId(name).hidden = name !== id;
+  for (const name of ["welcome", "rating", "finished", "empty"]) byId(name).hidden = name !== id;
   byId("status").hidden = id === "welcome";
 }
 
-function showAnswers() {
-  [...byId("questions").children].forEach((row, number) => {
-    row.classList.toggle("current", number === question);
-    row.querySelector(".yes").ariaPressed = answers[item][number] === true;
-    row.querySelector(".no").ariaPressed = answers[item][number] === false;
-  });
-  if (innerWidth > 800) byId("questions").children[question].scrollIntoView({ block: "nearest" });
-  const done = answers.filter((own) => !own.includes(null)).length;
-  Object.assign(byId("progress"), { max: items.length, value: done });
+function showStatus() {
+  const done = items.filter((each) => !each.answers.includes(null)).length;
+  Object.assign(byId("progress"), { max: items.length || 1, value: done });
   byId("done").textContent = `${formatted(done)} of ${formatted(items.length)} rated`;
-  byId("saved").textContent = unsaved ? "Saving…" : byId("problem").hidden ? "All saved" : "";
+  const waiting = slow ? "Your last answer is not saved yet: the mircaps command is slow to answer. Please wait." : "";
+  showProblem(waiting || [lostAnswer, !lostAnswer.includes(serverFault) && serverFault].filter(Boolean).join(" "));
+  byId("saved").textContent = unsaved.length ? "Saving…" : byId("problem").hidden ? "All saved" : "";
+  if (!items[item]) return;
+  [...byId("questions").children].forEach((row, number) => {
+    const answer = items[item].answers[number];
+    row.classList.toggle("current", number === question);
+    row.dataset.answer = answer;
+    row.querySelectorAll(".choice").forEach((button, at) => (button.ariaPressed = answer === choices[at][2]));
+  });
+  byId("questions").children[question].scrollIntoView({ block: "nearest" });
+  sessionStorage.setItem(location.pathname, JSON.stringify({ rater, key: items[item].key, question }));
 }
 
-function showItem(number, asked = Math.max(0, answers[number].indexOf(null))) {
-  [item, question] = [number, asked];
+function showImage() {
+  shownSince = Infinity;
   const image = el("img", { src: imageUrl(item), alt: "The image to rate", draggable: false, onclick: toggleZoom });
-  image.onerror = () => image.replaceWith("This image cannot be shown, so it cannot be rated. Press → to skip it.");
+  image.onload = () => image.isConnected && (shownSince = performance.now());
+  image.onerror = async () => {
+    // Only the server can say whether the fault is the image's.
+    const error = await request(image.src).catch((error) => error);
+    const message = error.unanswered ? "Waiting for the mircaps command." : `${error.message} Press → to skip it.`;
+    if (error.status || error.unanswered) image.replaceWith(el("p", {}, message));
+    else setTimeout(() => image.isConnected && showImage(), POLL_MS);
+    if (error.unanswered) noteFault(error);
+  };
   image.onpointermove = ({ x, y }) => {
     const frame = byId("stage").getBoundingClientRect();
     image.style.transformOrigin = `${((x - frame.x) / frame.width) * 100}% ${((y - frame.y) / frame.height) * 100}%`;
   };
   byId("stage").replaceChildren(image);
-  byId("place").textContent = `Item ${formatted(item + 1)} · captions of this ${items[item].level === "image" ? "image" : "crop"}`;
-  byId("captions").replaceChildren(...items[item].captions.map((caption) => el("li", { dir: "auto" }, caption)));
+}
+
+function showItem(number, asked = Math.max(0, items[number].answers.indexOf(null))) {
+  [item, question] = [number, asked];
+  const { level, sides } = items[item], image = byId("stage").querySelector("img");
+  if (image?.getAttribute("src") !== imageUrl(item)) showImage();
+  byId("place").textContent = `Item ${formatted(item + 1)} · captions of this ${level === "image" ? "image" : "crop"}`;
+  const list = (captions, at) =>
+    el("div", {}, PAIRWISE && el("h3", {}, at ? "Right" : "Left"), el("ol", {}, captions.map((text) => el("li", { dir: "auto" }, text))));
+  byId("captions").replaceChildren(...sides.map(list));
   if (item + 1 < items.length) new Image().src = imageUrl(item + 1);
   showOnly("rating");
-  byId("rating").scrollTo(0, 0);
-  showAnswers();
+  showStatus();
+  fitCaptions();
+}
+
+/** Captions that do not fit get smaller type, and then more of the image's room. Past that they scroll. */
+function fitCaptions() {
+  const pane = byId("read");
+  for (const fit of ["roomy", "tight", "tighter"]) {
+    byId("subject").dataset.fit = fit;
+    if (pane.scrollHeight <= pane.clientHeight + 1) break;
+  }
+  pane.scrollTo(0, 0);
+  byId("place").classList.toggle("more", pane.scrollHeight > pane.clientHeight + 1);
 }
 
 function toggleZoom() {
@@ -54,93 +94,155 @@ function toggleZoom() {
 function showNextOpen(from) {
   const next = [...items.keys()].map((step) => (from + step) % items.length).find(isOpen);
   if (next !== undefined) return showItem(next);
-  showAnswers();
-  saving.then(() => answers.some((own) => own.includes(null)) || showOnly("finished"));
+  if (!unsaved.length) showOnly(items.length ? "finished" : "empty");
+  showStatus();
 }
 
-/** Shows the answer at once. If it cannot be saved, it is taken off the page again, and the page goes back to it. */
-function record(number, asked, answer) {
-  const own = answers[number], before = own[asked];
-  const given = { rater, item: items[number].key, question: asked + 1, answer };
-  own[asked] = answer;
-  unsaved += 1;
-  saving = saving
-    .then(() => request("answer", given))
-    .then(() => failed || showProblem(""))
-    .catch((error) => {
-      own[asked] = answer === null ? before : null;
-      if (!failed) showItem(number, asked);
-      failed = true;
-      showProblem(`Your answer was not saved. ${error.message}`);
-    })
-    .then(() => {
-      unsaved -= 1;
-      if (!unsaved) failed = false;
-      showAnswers();
-    });
+function noteFault(error) {
+  [doubtful, serverFault] = [true, error.message];
+  showStatus();
+}
+
+/** Shows the change at once, and saves it. `then` runs once it is on the disk. */
+function record(number, asked, answer, history, then) {
+  const own = items[number];
+  unsaved.push({ own, asked, answer, before: own.answers[asked], history: undoable, then });
+  [own.answers[asked], undoable] = [answer, history];
+  if (unsaved.length === 1) save();
+}
+
+async function save() {
+  const { own, asked, answer, then } = unsaved[0];
+  const timer = setTimeout(() => ((slow = true), showStatus()), SLOW_MS);
+  const given = { rater, item: own.key, question: asked + 1, answer, sent: [pageName, ++sent] };
+  const error = await request("answer", given, 4).then(() => null, (error) => error);
+  clearTimeout(timer);
+  slow = false;
+  if (error) {
+    // The page goes back to how it was before this change, and so does what Backspace will take back.
+    const lost = unsaved.splice(0).reverse();
+    for (const each of lost) [each.own.answers[each.asked], undoable] = [each.before, each.history];
+    const what = lost.length > 1 ? `Your last ${lost.length} changes were` : answer === null ? "Your undo was" : "Your answer was";
+    [lostAnswer, doubtful] = [`${what} not saved. ${error.message}`, true];
+    showItem(placeOf(own.key), asked);
+    if (!error.unanswered) follow();
+    return;
+  }
+  unsaved.shift();
+  lostAnswer = serverFault = "";
+  if (unsaved.length) save();
+  else then?.();
+  showStatus();
 }
 
 function give(answer, asked = question) {
-  // Nobody can judge an image that is not on the screen yet.
-  if (!byId("stage").querySelector("img")?.naturalWidth) return;
-  const wasOpen = isOpen(item);
-  undoable.push([item, asked, answers[item][asked]]);
-  record(item, asked, answer);
-  if (wasOpen && !isOpen(item)) return showNextOpen(item);
-  const open = answers[item].indexOf(null, asked);
-  question = open >= 0 ? open : wasOpen ? answers[item].indexOf(null) : Math.min(asked + 1, questions.length - 1);
-  showAnswers();
+  if (slow || unsaved.at(-1)?.then || performance.now() - shownSince < LOOK_FIRST_MS) return;
+  const number = item, { key, answers } = items[item], wasOpen = isOpen(item);
+  const completes = wasOpen && answers.every((each, at) => at === asked || each !== null);
+  // The next item waits until this one is on the disk, so a server that hangs can never swallow a run of answers.
+  const moveOn = completes ? () => item === number && showNextOpen(number) : undefined;
+  say("");
+  record(item, asked, answer, [...undoable, [key, asked, answers[asked]]], moveOn);
+  const open = answers.indexOf(null, asked);
+  question = completes ? asked : open >= 0 ? open : wasOpen ? answers.indexOf(null) : Math.min(asked + 1, questions.length - 1);
+  showStatus();
 }
 
 function undo() {
-  if (!undoable.length) return;
-  const [number, asked, before] = undoable.pop();
-  record(number, asked, before);
-  showItem(number, asked);
+  if (slow || !undoable.length) return;
+  const [key, asked, before] = undoable.at(-1);
+  record(placeOf(key), asked, before, undoable.slice(0, -1));
+  showItem(placeOf(key), asked);
 }
 
-function moveQuestion(step) {
-  question = Math.min(Math.max(question + step, 0), questions.length - 1);
-  showAnswers();
+function moveQuestion(number) {
+  question = Math.min(Math.max(number, 0), questions.length - 1);
+  showStatus();
+  fitCaptions();
 }
 
-async function start(name) {
+const sessionOf = (name) => request(`session?${new URLSearchParams({ rater: name })}`, null, 20);
+
+/** Takes over changes to the dataset and the sample, and after a fault whatever the server really has. */
+async function follow() {
+  const before = sent, name = rater, idle = () => !unsaved.length && sent === before && rater === name;
+  if (!rater || !idle()) return;
+  let session;
   try {
-    await saving;
-    ({ rater, answers } = await request(`answers?${new URLSearchParams({ rater: name })}`));
+    if ((await request("version", null, 4)) === version && !doubtful) return;
+    session = await sessionOf(name);
+  } catch (error) {
+    return idle() && noteFault(error);
+  }
+  if (!idle()) return;
+  const current = items[item], changed = session.version !== version;
+  ({ version, items } = session);
+  [doubtful, serverFault] = [false, ""];
+  undoable = undoable.filter(([key]) => placeOf(key) >= 0);
+  const same = placeOf(current?.key), reworded = items.findIndex((each) => each.image === current?.image);
+  if (same >= 0 && !byId("rating").hidden) return showItem(same, question);
+  if (same < 0) shownSince = Infinity, byId("stage").replaceChildren();
+  if (changed) say(reworded >= 0 && same < 0 ? "The captions of this item have changed. Please rate it again." : "The study has changed.");
+  item = Math.max(0, same >= 0 ? same : reworded >= 0 ? reworded : Math.min(item, items.length - 1));
+  showNextOpen(item);
+}
+
+async function start(name, place) {
+  if (unsaved.length) return;
+  let latest;
+  try {
+    ({ rater, version, items, latest } = await sessionOf(name));
   } catch (error) {
     showOnly("welcome");
     return showProblem(error.message);
   }
-  showProblem("");
-  sessionStorage.setItem(location.pathname, rater);
+  [undoable, lostAnswer, serverFault, item] = [[], "", "", 0];
   byId("leave").textContent = `Rating as ${rater}`;
-  undoable.length = 0;
-  showNextOpen(0);
+  byId("results").href = `results?${new URLSearchParams({ rater })}`;
+  if (placeOf(place?.key) >= 0 && items.some((_, number) => isOpen(number))) showItem(placeOf(place.key), place.question);
+  else showNextOpen(Math.max(0, placeOf(latest)));
 }
 
 function welcome() {
+  if (unsaved.length) return;
   sessionStorage.removeItem(location.pathname);
   const names = new Set([...PAGE.raters, rater].filter(Boolean));
+  [rater, items] = [null, []];
   byId("known").replaceChildren(...[...names].map((name) => el("button", { type: "button", onclick: () => start(name) }, name)));
   showOnly("welcome");
   byId("name").value = "";
   byId("name").focus();
 }
 
-const crops = items.filter((each) => each.level === "region").length;
+const ACTIONS = {
+  ...Object.fromEntries(choices.map(([, key, answer]) => [key, () => give(answer)])),
+  z: toggleZoom,
+  backspace: undo,
+  enter: () => showNextOpen(item + 1),
+  arrowup: () => moveQuestion(question - 1),
+  arrowdown: () => moveQuestion(question + 1),
+  arrowleft: () => item > 0 && showItem(item - 1),
+  arrowright: () => item + 1 < items.length && showItem(item + 1),
+};
+/** A double click counts once. */
+const once = (action) => (event) => event.detail < 2 && action();
+
 document.title = "mircaps review";
+document.body.classList.toggle("pairwise", PAIRWISE);
 byId("task").textContent =
-  `You will see ${counted(items.length - crops, "image")} and ${counted(crops, "crop")}, ` +
-  `and answer ${questions.length} yes-or-no questions about the captions of each.`;
+  `You will see ${counted(PAGE.images, "image")} and ${counted(PAGE.crops, "crop")}, and ` +
+  (PAIRWISE ? "choose the better of two descriptions of each. Their sides are shuffled." : `answer ${questions.length} yes-or-no questions about the captions of each.`);
 byId("questions").append(
   ...questions.map(({ name, text }, number) => {
-    const button = (label, answer) => el(`button.${label.toLowerCase()}`, { tabIndex: -1, onclick: () => give(answer, number) }, label);
-    return el("li", {}, el("div", {}, el("b", {}, `${number + 1}. ${name}`), el("p", {}, text)), button("Yes", true), button("No", false));
+    const button = ([label, , answer]) => el(`button.choice.${label.toLowerCase()}`, { tabIndex: -1, onclick: once(() => give(answer, number)) }, label);
+    const words = el("div", {}, el("b", {}, PAIRWISE ? name : `${number + 1}. ${name}`), el("p", {}, text));
+    return el("li", {}, el("button.number", { tabIndex: -1, title: name, onclick: () => moveQuestion(number) }, `${number + 1}`), words, choices.map(button));
   }),
 );
+byId("answering").prepend(...choices.flatMap(([, key]) => [el("kbd", {}, key.toUpperCase()), " "]));
+for (const button of document.querySelectorAll("[data-key]")) button.onclick = once(ACTIONS[button.dataset.key]);
 // A clicked button would keep the focus, and the space bar would press it again.
-byId("questions").onmousedown = (event) => event.preventDefault();
+byId("asking").onmousedown = (event) => event.preventDefault();
 byId("welcome").onsubmit = (event) => {
   event.preventDefault();
   byId("name").blur();
@@ -149,27 +251,23 @@ byId("welcome").onsubmit = (event) => {
 byId("leave").onclick = welcome;
 byId("return").onclick = () => showItem(item);
 
-const KEYS = {
-  y: () => give(true),
-  n: () => give(false),
-  z: toggleZoom,
-  backspace: undo,
-  enter: () => showNextOpen(item + 1),
-  arrowup: () => moveQuestion(-1),
-  arrowdown: () => moveQuestion(1),
-  arrowleft: () => item > 0 && showItem(item - 1),
-  arrowright: () => item + 1 < items.length && showItem(item + 1),
-};
 onkeydown = (event) => {
   const key = event.key?.toLowerCase();
   const active = !byId("rating").hidden || (key === "backspace" && !byId("finished").hidden);
-  if (!active || isNotOurs(event) || !KEYS[key] || (key === "enter" && event.target === byId("leave"))) return;
+  if (!active || isNotOurs(event) || !ACTIONS[key] || (key === "enter" && event.target === byId("leave"))) return;
   event.preventDefault();
-  // A key that is held down must not answer a run of questions.
-  if (!event.repeat || key.startsWith("arrow")) KEYS[key]();
+  // A key that stays down must not answer a run of questions.
+  if (!event.repeat || key.startsWith("arrow")) ACTIONS[key]();
 };
-onbeforeunload = (event) => void (unsaved && event.preventDefault());
+onresize = fitCaptions;
+onbeforeunload = (event) => void (unsaved.length && event.preventDefault());
 
-const returning = sessionStorage.getItem(location.pathname) ?? PAGE.rater;
-if (returning) start(returning);
-else welcome();
+(async () => {
+  const place = JSON.parse(sessionStorage.getItem(location.pathname));
+  if (place?.rater ?? PAGE.rater) await start(place?.rater ?? PAGE.rater, place);
+  else welcome();
+  for (;;) {
+    await new Promise((wake) => setTimeout(wake, POLL_MS));
+    await follow();
+  }
+})();
