@@ -111,7 +111,7 @@ def test_input_at_a_limit_is_read(case):
 def test_images_and_labels_past_a_limit_are_dropped_and_the_rest_stay():
     images = {"huge.png": png_claiming(13_378, 13_378), "long.png": png_claiming(65_501, 1), "big.png": 2 * 10**9 + 1}
     images |= {"edge.png": encoded(Image.new("L", (65_500, 1)), "PNG"), "b.jpg": jpeg(1), "c.jpg": jpeg(2)}
-    labels = {f"{Path(name).stem}.xml": "" for name in images}
+    labels = {f"{Path(name).stem}.xml": "<annotation/>" for name in images}
     labels |= {"b.xml": 50_000_001, "c.xml": LAUGHS + "<annotation>&e12;</annotation>"}
 
     summary = capped(LITTLE, add, saved(images | labels), "x")

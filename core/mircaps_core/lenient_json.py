@@ -16,9 +16,9 @@ def decode_json(data: bytes | msgspec.Raw, kind: Any = Any, *, first_line: int =
     try:
         try:
             return msgspec.json.decode(data, type=kind, strict=False)
-        except msgspec.DecodeError as error:
-            if "invalid character" not in str(error):
-                raise
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
             data = _with_nulls(bytes(data))
             return msgspec.json.decode(data, type=kind, strict=False)
     except RecursionError:
@@ -38,6 +38,8 @@ def json_lines(data: bytes, kind: Any = Any) -> Iterator[Any]:
 
 
 def _with_nulls(data: bytes) -> bytes:
+    if b"NaN" not in data and b"Infinity" not in data:
+        return data
     result, done = bytearray(), 0
     while found := _UP_TO_A_NON_NUMBER.match(data, done):
         result += found[1] + b"null"

@@ -4,7 +4,8 @@ Pixels are numbered column by column, as COCO does. A mask's `edges` are the num
 Windows and differences of masks need them, and hotcoco does not read them out, so `edges_of` does.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 
 from mircaps_core.columns import Indices, Mask
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import LONGEST_SIDE, MOST_PIXELS
+
+# Drawing an outline takes memory in proportion to its length. This is some 400 times around a 12-megapixel photo.
+LONGEST_OUTLINE = 5_000_000
 
 # A run is written in characters of five bits each, lowest first. Seven hold any image's pixel count, with its sign.
 _MOST_CHARACTERS = 7
@@ -91,6 +96,42 @@ def from_edges(edges: Indices, size: Sequence[int]) -> Rle:
     }
 
 
+def checked_size(size: Sequence[float]) -> tuple[int, int]:
+    """A height and a width from a file, which an image could have."""
+    height, width = size
+    if not (1 <= height <= LONGEST_SIDE and 1 <= width <= LONGEST_SIDE and height * width <= MOST_PIXELS):
+        raise MircapsError(f"A mask of {width} by {height} pixels has no usable size.")
+    return int(height), int(width)
+
+
+def rle_of(given: Sequence[Sequence[float]] | Mapping[str, Any], size: Sequence[int]) -> Rle:
+    """COCO's `segmentation`, checked: polygons in an image of this height and width, or RLE of its own size."""
+    if isinstance(given, Mapping):
+        (height, width), counts = checked_size(given["size"]), given["counts"]
+        if isinstance(counts, str):
+            rle: Rle = {"size": [height, width], "counts": counts}
+            edges_of(rle)  # refuses damaged counts
+            return rle
+        if min(counts, default=-1) < 0 or sum(counts) != height * width:
+            raise MircapsError("The counts of a mask do not add up to its size. Check its `size`.")
+        return from_edges(np.cumsum(counts, dtype=np.int64), (height, width))
+    height, width = checked_size(size)
+    if not (outlines := [outline for outline in given if len(outline) >= 6]):
+        return from_edges(np.empty(0, np.int64), size)
+    if any(len(outline) % 2 for outline in outlines):
+        raise MircapsError("An outline has an odd count of numbers. Give x and y of each corner.")
+    reach = max(max(max(outline), -min(outline)) for outline in outlines)
+    if not reach <= 10 * max(size) or not math.isfinite(sum(map(sum, outlines))):
+        raise MircapsError("An outline lies far outside its image. Give pixels of the image.")
+    if 2 * reach * sum(map(len, outlines)) > LONGEST_OUTLINE:
+        corners = (np.reshape(outline, (-1, 2)) for outline in outlines)
+        if sum(np.abs(each - np.roll(each, 1, axis=0)).sum() for each in corners) > LONGEST_OUTLINE:
+            raise MircapsError(f"An outline is over {LONGEST_OUTLINE:,} pixels long, the limit. Give RLE.")
+    parts: Any = [coco_masks.fr_poly(list(outline), height, width) for outline in outlines]
+    merged: Any = parts[0] if len(parts) == 1 else coco_masks.merge(parts)
+    return {"size": [height, width], "counts": merged["counts"].decode()}
+
+
 def area(rle: Rle) -> int:
     """How many pixels the mask has."""
     return pixels_in(edges_of(rle))
@@ -106,6 +147,14 @@ def bounds(rle: Rle) -> tuple[int, int, int, int]:
     wraps = (first_column != last_column).any()
     top, bottom = (0, height) if wraps else (int(first_row.min()), int(last_row.max()) + 1)
     return int(first_column[0]), top, int(last_column[-1]) + 1, bottom
+
+
+def meets(rle: Rle, bbox: Sequence[float]) -> bool:
+    """Whether the box around a mask that is known to be sound overlaps this one (x, y, width, height)."""
+    x, y, width, height = coco_masks.to_bbox(dict(rle))
+    return bool(
+        width and bbox[0] < x + width and x < bbox[0] + bbox[2] and bbox[1] < y + height and y < bbox[1] + bbox[3]
+    )
 
 
 def union(masks: Sequence[Rle]) -> Rle:

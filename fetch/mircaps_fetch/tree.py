@@ -116,10 +116,19 @@ class Member(NamedTuple):
         except (OSError, OverflowError, struct.error, isal_zlib.error, zipfile.BadZipFile) as error:  # type: ignore[misc]
             raise Unreadable(f"{self.path} cannot be read: {error}.") from None
 
+    def is_same(self, other: "Member") -> bool:
+        """Whether this is the same file, perhaps reached by another path."""
+        return (self.name, self.stamp) == (other.name, other.stamp)
+
     def holds(self, *words: bytes) -> bool:
         """A quick sign of a format, in UTF-8 or UTF-16."""
         data = self.read().replace(b"\0", b"")
         return all(word in data for word in words)
+
+    def utf8(self) -> bytes:
+        """`text` as bytes, which most files are already."""
+        data = self.read()
+        return data if data.isascii() and b"\0" not in data[:4] else self.text().encode()
 
     def text(self) -> str:
         """UTF-8, or UTF-16 as Windows saves it; a byte-order mark is dropped."""
@@ -179,7 +188,7 @@ def _members(path: Path, scratch: Path, skip: Path | None, opened: ExitStack, re
         return
     if not path.is_file():
         raise MircapsError(f"There is no folder or archive {path}. Check the path.")
-    if path.suffix.lower() in (".json", ".xml", ".csv", ".tsv"):
+    if path.suffix.lower() in (".json", ".jsonl", ".xml", ".csv", ".tsv", ".xlsx", ".parquet"):
         yield file_member(path)
         return
     container = _Container(opened.enter_context(path.open("rb")))

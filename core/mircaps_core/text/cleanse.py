@@ -15,6 +15,9 @@ _ADDRESS = r"""(?<![\w.-])(?i:https?://|ftp://|www\.)[^\s"'“”‘’]*[^\s"'�
 _VERBATIM = re.compile(
     rf"""(?<!\w)"(?=\w)[^"]*"(?!\w)|(?<!\w)'(?=\w)[^']*'(?!\w)|“[^“”]*”|‘[^‘’]*’|(?P<address>{_ADDRESS})"""
 )
+# Tokenised captions have spaces inside their quotation marks. A mark after a number may mean inches or feet.
+_QUOTED = re.compile(r"""(?<![^ (])(?<!\d )(?:"[^"]*+"|“[^“”]*+”|' [^']* [.!?] ')(?![^ ,.;:!?)])""")
+_SPACE_BEFORE_MARK = re.compile(r" (?=[,.;:!?](?: |$))")
 _MAY_HOLD_VERBATIM = re.compile(r"""["'“‘/]|[wW]\.""")
 _QUOTATION, _LINK = "\x01", "\x02"
 _STAND_IN = re.compile(f"[{_QUOTATION}{_LINK}]")
@@ -67,13 +70,15 @@ def cleanse(text: str) -> str:
     if " " not in text:
         return text
 
+    if may_quote := _MAY_HOLD_VERBATIM.search(text):
+        text = _QUOTED.sub(_without_padding, text)
     verbatim: list[str] = []
 
     def set_aside(match: re.Match[str]) -> str:
         verbatim.append(match[0])
         return _LINK if match["address"] else _QUOTATION
 
-    prose = _tidy_punctuation(_VERBATIM.sub(set_aside, text) if _MAY_HOLD_VERBATIM.search(text) else text)
+    prose = _tidy_punctuation(_VERBATIM.sub(set_aside, text) if may_quote else text)
     kept = "".join(verbatim)
     if (" " in prose or " " in kept) and _is_latin(prose.strip(_QUOTATION) or kept):
         prose = _fix_capitals(prose)
@@ -92,6 +97,13 @@ def cleanse(text: str) -> str:
 def is_closed(text: str) -> bool:
     """Whether `text` ends a sentence, perhaps inside a quotation or a bracket."""
     return text.rstrip(_CLOSING_BRACKETS).endswith(_CLOSED)
+
+
+def _without_padding(match: re.Match[str]) -> str:
+    opening, inside, closing = match[0][0], match[0][1:-1], match[0][-1]
+    if inside == inside.strip() or not inside.strip()[:1].isalnum():
+        return match[0]
+    return opening + _SPACE_BEFORE_MARK.sub("", inside.strip()) + closing
 
 
 def _tidy_punctuation(text: str) -> str:
@@ -163,7 +175,8 @@ def _open_sentence(match: re.Match[str]) -> str:
 
 
 # RE2 pattern for every caption to which `cleanse` might do more than add a first capital and a last stop. Each rule
-# above needs a line here; matching too much only costs time.
+# above needs a line here; matching too much only costs time. Sparing the others Python makes cleansing ten times as
+# fast, without which it would take longer than reading and joining the captions.
 _NEEDS_RULES = "|".join(
     [
         r"[^ -~À-ÖØ-öø-ÿ‘’“”–—°]",
@@ -171,6 +184,7 @@ _NEEDS_RULES = "|".join(
         r"""[^A-Za-z0-9.!?"')]$|[^A-Za-z0-9]["')]$""",
         r"  | [,.;:!?)]|\( |[,.;:!?][,.;:!?]|,[A-Za-z]",
         rf"[.!?](?:{_OPENERS}) |[.!?] (?:{_OPENERS.lower()}) |, (?:{_CONJUNCTIONS}) ",
+        r"""[ (]["'“] | ["'”](?:[ ,.;:!?)]|$)""",
         r"://|(?i:www)\.",
     ]
 )

@@ -1,6 +1,6 @@
-"""Which box a region caption means: by its position in the label file, or by its coordinates."""
+"""Which box a region caption means: by its position or id in the label file, or by its coordinates."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.boxes import Floats, corners_of
-from mircaps_core.columns import Column, Indices, Mask, numbers
+from mircaps_core.columns import Column, Indices, Mask, joined, positions
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.targets import LabelRows, StatedCategories, Targets
+from mircaps_fetch.tables.headers import BBOX_FORMATS as BBOX_FORMATS
+from mircaps_fetch.tables.headers import as_corners
+from mircaps_fetch.tables.headers import coordinates_in as coordinates_in
 
 # A file that counts from 0 and has no 0 is unlikely once it covers this many images.
 _IMAGES_THAT_SHOULD_SHOW_A_ZERO = 3
@@ -93,44 +96,21 @@ def _read_as(reading: _Reading, rows: LabelRows, images: Indices, index: Indices
     return stated.cross_check(found)
 
 
-BBOX_FORMATS = ("xywh", "xyxy", "cxcywh")
-
 # Coordinates are often cut to whole pixels, or counted from 1.
 _TOLERANCE = 2.0
 # A second box must be this much further away for the first to be certain.
 _MARGIN = 0.75
 _PAIRS_AT_ONCE = 1_000_000
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_FOUR_NUMBERS = r"""^[\s\[("']*""" + r"""[\s,;"']+""".join(f"(?P<{n}>{_NUMBER})" for n in "abcd") + r"""[\s\])"']*$"""
 
 
-def coordinates_in(keys: Mapping[str, Column], headers: Mapping[str, str]) -> tuple[Floats, tuple[str, ...]] | None:
-    """Four numbers for each record (NaN where there are none), and the formats that the column names allow."""
-    if {"x", "y", "right", "bottom"} <= keys.keys():
-        return _floats([keys[name] for name in ("x", "y", "right", "bottom")]), ("xyxy",)
-    if {"x", "y", "width", "height"} <= keys.keys():
-        centred = "c" in headers["x"]
-        formats = ("cxcywh",) if centred else ("xywh", "cxcywh") if headers["x"].endswith("x") else ("xywh",)
-        return _floats([keys[name] for name in ("x", "y", "width", "height")]), formats
-    # A column named `box` or `region` may hold either a number or four.
-    for meaning in ("bbox", "index"):
-        if meaning in keys and (
-            meaning == "bbox" or pc.any(pc.match_substring_regex(keys[meaning][:100], _FOUR_NUMBERS)).as_py()
-        ):
-            parts = pc.extract_regex(keys[meaning], _FOUR_NUMBERS)
-            return _floats([pc.struct_field(parts, name).fill_null("") for name in "abcd"]), BBOX_FORMATS
-    return None
-
-
-def _floats(columns: list[Column]) -> Floats:
-    def parse(column: Column) -> Floats:
-        column = pc.replace_substring(column, ",", ".")
-        valid = pc.match_substring_regex(column, f"^{_NUMBER}$")
-        return numbers(pc.if_else(valid, column, "nan").cast(pa.float64()))
-
-    values = np.column_stack([parse(column) for column in columns])
-    values[np.abs(values) > 1e9] = np.nan  # sums of such numbers overflow
-    return values
+def rows_by_number(rows: LabelRows, images: Indices, given: Column) -> Indices:
+    """The row of each record's image that has this id in the label file, as RefCOCO's `ann_id` does, or a Miss."""
+    assert rows.numbers is not None
+    known = joined(pa.array(rows.image), " ", rows.numbers)
+    found = positions(joined(pa.array(images), " ", pc.replace_substring_regex(given, r"\.0+$", "")), known)
+    codes = positions(known, known)
+    shared = np.append(np.bincount(codes[codes >= 0], minlength=len(codes)) > 1, False)
+    return np.where(found < 0, Miss.NO_SUCH_BOX, np.where(shared[found], Miss.SEVERAL_BOXES, found))
 
 
 def rows_by_coordinates(
@@ -143,7 +123,7 @@ def rows_by_coordinates(
     # Fractions with three decimals are off by more than two pixels in a large image.
     tolerance = np.maximum(_TOLERANCE, frames.max(axis=1) * 0.001 * fractions)
     pixels = values * frames if fractions else values
-    results = {name: _nearest(targets, images, _as_corners(pixels, name), tolerance, stated) for name in formats}
+    results = {name: _nearest(targets, images, as_corners(pixels, name), tolerance, stated) for name in formats}
     best = max(results, key=lambda name: np.count_nonzero(results[name] >= 0))
     found = results[best]
     for rival, theirs in results.items():
@@ -153,15 +133,6 @@ def rows_by_coordinates(
                 "same ones. Nothing was added. Say which with --bbox-format."
             )
     return np.where(usable, found, Miss.NO_KEY)
-
-
-def _as_corners(values: Floats, name: str) -> Floats:
-    if name == "xyxy":
-        return values
-    corners = corners_of(values)
-    if name == "cxcywh":
-        np.subtract(corners, np.tile(values[:, 2:] / 2, 2), out=corners)
-    return corners
 
 
 def _nearest(

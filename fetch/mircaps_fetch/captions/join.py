@@ -12,12 +12,13 @@ from mircaps_core.categories import category_of
 from mircaps_core.columns import Column, Indices, distinct, joined, numbers, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.captions.boxes import Counting, coordinates_in, rows_by_coordinates, rows_by_index
+from mircaps_fetch.captions.boxes import Counting, rows_by_coordinates, rows_by_index, rows_by_number
 from mircaps_fetch.captions.names import Miss, parse_crop_name
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
 from mircaps_fetch.captions.targets import StatedCategories, Targets
+from mircaps_fetch.tables.headers import coordinates_in
 
-_BOX_KEYS = ("crop", "index", "bbox", "x", "y", "width", "height", "right", "bottom", "category")
+_BOX_KEYS = ("crop", "index", "annotation", "bbox", "x", "y", "width", "height", "right", "bottom", "category")
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class FileCaptions:
         if (
             "image" not in rows.keys
             or rows.headers.get("index") == "boxindex"
+            or rows.headers.get("annotation") == "annid"
             or coordinates_in(rows.keys, rows.headers)
         ):
             raise MircapsError(
@@ -97,7 +99,7 @@ def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str
     images = find_images(rows, targets) if "image" in keys else None
     # If none of the names is an image's, they may be crops'.
     named = images is not None and (images != Miss.UNKNOWN_IMAGE).any()
-    if images is not None and named and ("index" in keys or coordinates_in(keys, rows.headers)):
+    if images is not None and named and ("index" in keys or "annotation" in keys or coordinates_in(keys, rows.headers)):
         return images, keys
     classes = {category_of(name) for name in (*targets.rows.class_names, *filter(None, targets.rows.categories))}
     names, codes = distinct(keys.get("crop", keys.get("image")))
@@ -122,11 +124,14 @@ def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str
 
 
 def join_regions(rows: CaptionRows, targets: Targets, options: JoinOptions, report: Report) -> Joined:
-    """By coordinates if the file has them, else by index, else where only one box can be meant."""
+    """By coordinates if the file has them, else by index or annotation id, else where only one box can be meant."""
     file = rows.file.member.path
     images, known, keys = region_keys(rows, targets)
     stated = StatedCategories(targets.rows, keys.get("category"), len(known))
-    if coordinates := coordinates_in(keys, rows.headers):
+    coordinates = coordinates_in(keys, rows.headers)
+    if "annotation" in keys and targets.rows.numbers is not None and not coordinates and "index" not in keys:
+        found = stated.cross_check(rows_by_number(targets.rows, images[known], keys["annotation"]))
+    elif coordinates:
         values, formats = coordinates
         formats = (options.bbox_format,) if options.bbox_format else formats
         found = rows_by_coordinates(targets, images[known], values, formats, stated, file)
@@ -157,7 +162,7 @@ def _refuse_other_numbers(index: Indices, box_counts: Indices, plain: bool, file
         raise MircapsError(
             f"{file}: {beyond:,} of {len(index):,} box numbers find no box, so they are not positions in these label "
             "files. Nothing was added. Give the labels that they count over, or a box_index column that counts each "
-            "image's boxes, or coordinates. `--columns index=` passes the column over."
+            "image's boxes, or coordinates. For the ids of COCO annotations: --columns annotation=NAME."
         )
 
 

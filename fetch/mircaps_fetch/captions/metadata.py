@@ -2,16 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
 
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import decode_json
-from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.report import Report
 from mircaps_fetch.captions.names import REASONS, ImageNames, Miss
-from mircaps_fetch.labels.model import LabelledImage
+from mircaps_fetch.labels.model import LabelledImage, set_fact
 from mircaps_fetch.tables.cells import read_cells
 from mircaps_fetch.tables.headers import image_column, squeezed
 from mircaps_fetch.tree import Member
@@ -58,18 +54,4 @@ def apply_metadata(
                 f"{file.path} gives {images[at].member.path} over {LONGEST_FACT:,} characters of {name}, the limit. "
                 "Leave that column out."
             )
-        _set(images[at], name, list(own))
-
-
-def _set(image: LabelledImage, name: str, values: list[str]) -> None:
-    value = "; ".join(values)
-    if name in ("license", "licence"):
-        image.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or image.license
-    elif name == "attribution":
-        image.attribution = value
-    else:
-        facts: Any = None
-        if name == "metadata":
-            with suppress(ValueError):
-                facts = decode_json(value.encode())
-        image.metadata = (image.metadata or {}) | (facts if isinstance(facts, dict) else {name: value})
+        set_fact(images[at], name, list(own))

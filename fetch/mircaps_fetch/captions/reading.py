@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Indices, map_distinct, numbers, owners_of, texts
 from mircaps_core.errors import MircapsError
+from mircaps_core.report import Report
+from mircaps_fetch.labels.model import note_unread
 from mircaps_fetch.tables.cells import Cells, read_cells
-from mircaps_fetch.tables.headers import Meanings, aspect_named, meanings_of, squeezed
+from mircaps_fetch.tables.headers import Meanings, as_option, aspect_named, holds_words, meanings_of, squeezed
 from mircaps_fetch.tree import Member
 
 LONGEST_CAPTION = 20_000
@@ -23,6 +25,9 @@ _QUOTED_LIST = r"""(?s)^\[\s*['"].*['"]\s*\]$"""
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_STRING})[\s,]*+)++\]")
 _NESTED = r"""^\[?\s*\{['"].*\}\s*\]?$"""
+_SENTENCE = r"(?:\pL+,? ){3}\pL|[\p{Han}\p{Hiragana}\p{Thai}]{6}"
+_SAYS_TEXT = re.compile("caption(?!type|aspect|id|origin)|descri|answer|alttext|^alt$|title|prompt|phrase")
+_SAYS_LABEL = re.compile("class|label|categor|tags|objects")
 # How the names of caption columns start that belong to the other level.
 _OTHER_LEVEL = {"image": ("region", "crop", "box"), "region": ("global", "image")}
 
@@ -35,6 +40,8 @@ class CaptionFile:
     origin: str
     # Only images whose path starts with this can be meant.
     within: str = ""
+    # What else the same file was given as: "image" or "region" captions, or "metadata".
+    also: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -61,9 +68,10 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
         return CaptionRows(file, {"image": texts([])}, {"image": ""}, np.empty(0, np.int64), texts([]), texts([]))
     header = cells.header or _implied_header(cells, file)
     if not is_header(header):
+        advice = "Which names the image, and which holds the caption? Say so with --columns image=NAME,caption=NAME."
         raise MircapsError(
-            f"{file.member.path} has the columns {', '.join(header)}. Which names the image, and which holds the "
-            "caption? Say so with --columns image=NAME,caption=NAME."
+            f"{file.member.path} has the columns {', '.join(header[:30])}. "
+            + (advice if len(header) > 1 else "Give it one that names the image and one that holds the caption.")
         )
     found = meanings_of(header, overrides)
     foreign = {number for number, name in enumerate(header) if squeezed(name).startswith(_OTHER_LEVEL[file.level])}
@@ -74,7 +82,14 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
             "Put quotation marks around the cells that contain the separator."
         )
     keys = {meaning: cells.columns[number] for meaning, number in found.columns.items()}
+    others = [at for at in range(len(header)) if at not in {*found.captions, *found.columns.values()}]
+    unread = [at for at in others if at not in foreign and _may_hold_captions(header[at], cells.columns[at])]
     record, text, aspect = _one_per_row(cells, found, file)
+    if unread:
+        # A row whose text is in such a column has no empty caption to report.
+        elsewhere = np.any([numbers(pc.not_equal(cells.columns[at], "")) for at in unread], axis=0)
+        present = numbers(pc.not_equal(text, "")) | ~elsewhere[record]
+        record, text, aspect = record[present], text.filter(present), aspect.filter(present)
     if "aspect" in keys and len(found.captions) == 1:
         named = map_distinct(keys["aspect"], lambda name: aspect_named(name) or name.lower() or None, pa.string())
         aspect = named.take(record)
@@ -82,20 +97,28 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
     # pandas calls its row numbers `index`.
     if "crop" in keys and headers.get("index") == "index" and len(pc.unique(keys["index"])) == len(keys["index"]):
         del keys["index"], headers["index"]
-    return CaptionRows(file, keys, headers, record, text, aspect, _unread_note(cells, header, found, foreign, file))
+    notes = _unread_notes(cells, header, found, unread, foreign, file)
+    return CaptionRows(file, keys, headers, record, text, aspect, notes)
 
 
-def _unread_note(cells: Cells, header: list[str], found: Meanings, foreign: set[int], file: CaptionFile) -> list[str]:
-    """Names the columns of sentences that were not taken for captions."""
-    unread = [
-        header[at]
-        for at, column in enumerate(cells.columns)
-        if at not in {*found.captions, *found.columns.values(), *foreign}
-        and pc.any(pc.match_substring_regex(column[:20], r"(?:\pL+,? ){3}\pL")).as_py()
-    ]
-    option = "+".join([*(header[at] for at in found.captions), *unread])
-    note = f"{file.member.name}: {', '.join(unread)} was not read. If it holds captions: --columns caption={option}"
-    return [note] if unread else []
+def _may_hold_captions(name: str, column: Column) -> bool:
+    return holds_words(column, r"\pL" if _SAYS_TEXT.search(squeezed(name)) else _SENTENCE)
+
+
+def _unread_notes(
+    cells: Cells, header: list[str], found: Meanings, unread: list[int], foreign: set[int], file: CaptionFile
+) -> list[str]:
+    report, name, path = Report(), file.member.name, as_option(file.member.path)
+    option = "+".join(as_option(header[at], column=True) for at in (*found.captions, *unread))
+    note_unread(report, name, [header[at] for at in unread], f"--columns caption={option}")
+    if not file.also - {"metadata"}:
+        other = [header[at] for at in foreign & meanings_of(header, {}).captions.keys() - found.captions.keys()]
+        note_unread(report, name, other, f"also --{'region-' * (file.level == 'image')}captions {path}")
+    if file.level == "image" and "metadata" not in file.also:
+        labels = [each for at, each in enumerate(header) if at not in unread and _SAYS_LABEL.search(squeezed(each))]
+        note_unread(report, name, set(labels) - {header[at] for at in found.captions}, f"also --metadata {path}")
+    note_unread(report, name, [f"the sheet {sheet}" for sheet in cells.other_sheets], "save each as a file of its own")
+    return report.notes
 
 
 def _implied_header(cells: Cells, file: CaptionFile) -> list[str]:
@@ -107,8 +130,8 @@ def _implied_header(cells: Cells, file: CaptionFile) -> list[str]:
     if width == 3 and numbered and file.level == "region":
         return ["file_name", "index", "caption"]
     raise MircapsError(
-        f"{file.member.path} has {width} columns and no header. Add one, such as "
-        f"`file_name,{'box_index,' if file.level == 'region' else ''}caption`."
+        f"{file.member.path} has {width} columns and no header. Give their numbers, as in "
+        f"--columns image=1,{'index=2,' if file.level == 'region' else ''}caption={width}."
     )
 
 
@@ -121,11 +144,11 @@ def _one_per_row(cells: Cells, found: Meanings, file: CaptionFile) -> tuple[Indi
                 f"{file.member.path} has a caption of {longest:,} bytes; the limit is {LONGEST_CAPTION:,}. "
                 "Is a quotation mark not closed?"
             )
-        if pc.any(pc.match_substring_regex(column[:20], _NESTED)).as_py():
+        if holds_words(column[:20], _NESTED):
             raise MircapsError(
                 f"{file.member.path} has records where captions belong. Give each caption as plain text."
             )
-        if len(column) and pc.match_substring_regex(column[:20], _QUOTED_LIST).to_pylist().count(True):
+        if holds_words(column, _QUOTED_LIST):
             listed = pa.array(map(_listed_captions, column.to_pylist()), pa.list_(pa.string()))
             column, record = listed.flatten(), owners_of(listed)
         # A blank cell of a wide row, or a blank row, is no caption. A lone blank caption is reported later.

@@ -28,6 +28,9 @@ class LabelRows:
     # 0 for a row that is no box. A repeated row has its first's key, and is not `kept`.
     keys: Keys
     kept: Mask
+    # Where the labels have any: each row's id in its label file, and its mask as RLE counts in the upright frame.
+    numbers: Column | None = None
+    masks: Column | None = None
 
     @cached_property
     def category_code_of_class(self) -> Indices:

@@ -13,7 +13,6 @@ from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.commit import writing
 from mircaps_core.folder.store import Root, find_root
 from mircaps_core.progress import format_bytes
-from mircaps_fetch.captions.boxes import BBOX_FORMATS
 from mircaps_fetch.captions.names import REASONS, Miss
 from mircaps_fetch.download_cache import Downloads
 from mircaps_fetch.fetching.driver import Accept, Driver
@@ -28,7 +27,7 @@ from mircaps_fetch.release.regions import OrderVerdict
 from mircaps_fetch.restoring.run import Restoration
 from mircaps_fetch.restoring.version import is_published
 from mircaps_fetch.sources import SOURCES
-from mircaps_fetch.tables.headers import meanings_of
+from mircaps_fetch.tables.headers import BBOX_FORMATS, meanings_of
 
 # No option and no second try would join these.
 _FINAL_REASONS = {REASONS[Miss.IMAGE_DROPPED], REASONS[Miss.BOX_DROPPED]}

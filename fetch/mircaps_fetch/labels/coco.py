@@ -1,32 +1,53 @@
-"""COCO JSON, for instances and panoptic segments: `bbox` is x, y, width, height in pixels."""
+"""COCO JSON for instances and panoptic segments, as Objects365, V3Det and LVIS use it too."""
 
+import mmap
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
+from mircaps_core import masks
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import decode
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN, own_licence
+from mircaps_core.masks import Rle
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import (
     CROWD,
     MALFORMED,
+    NO_OPTIONS,
+    OBJECT,
     UNNAMED_CLASS,
     Box,
     Labelled,
     LabelledImage,
+    ReadOptions,
     box_around,
+    note_unread,
     turned_box,
     uploader_note,
 )
-from mircaps_fetch.labels.pairing import Listing, Listings, folded
-from mircaps_fetch.tree import Member
+from mircaps_fetch.labels.outlines import spelled_out
+from mircaps_fetch.labels.pairing import Listing, Listings, beside_images, folded
+from mircaps_fetch.tables.headers import names_captions
+from mircaps_fetch.tree import LARGEST_FILE, Member
 
 Id = int | str | None
 
 _NOT_LISTED = "image dropped: not in the COCO file"
+# Objects365's is over the limit of other files, so on a disk it is mapped and not read.
+LARGEST_COCO_FILE = 10_000_000_000
+
+_FIELDS = {name: re.compile(rb'"%s"\s*:' % name.encode()) for name in ("images", "bbox", "categories", "caption")}
+_RECORDS_LOOKED_AT = 5000
+_NO_LABEL = re.compile(r"(?i).*(url|date|path|file|licen[cs]e|_ids?$)|(area|extra|rotation)$")
 
 
 class _CocoImage(msgspec.Struct, gc=False):
@@ -37,20 +58,29 @@ class _CocoImage(msgspec.Struct, gc=False):
     license: Id = None
     attribution: str | None = None
     flickr_url: str | None = None
+    coco_url: Any = None  # LVIS has no file name but this
+    caption: Any = None
+    captions: Any = None
+    dataset_name: Any = None
 
 
 class _CocoAnnotation(msgspec.Struct, gc=False):
+    id: int | float | str | None = None
     image_id: Id = None
     category_id: Id = None
     bbox: tuple[Any, ...] | None = None
-    iscrowd: bool | None = False
+    segmentation: msgspec.Raw = msgspec.Raw()
+    iscrowd: bool | float | None = False
+    caption: Any = None
+    captions: Any = None
     segments_info: "list[_CocoAnnotation] | None" = None
     file_name: str = ""  # of a panoptic mask
     attributes: Any = None
 
 
-class _CocoOutline(msgspec.Struct):
-    segmentation: list[list[float]]
+class _Listed(NamedTuple):
+    image: LabelledImage
+    box_captions: Sequence[str]
 
 
 class _Named(msgspec.Struct):
@@ -61,47 +91,48 @@ class _Named(msgspec.Struct):
 
 
 class _Dataset(msgspec.Struct):
-    images: list[_CocoImage]
+    images: list[msgspec.Raw]
     # Decoded one at a time, so that millions of them never exist twice.
     annotations: list[msgspec.Raw] | None = None
     categories: list[_Named] = []
     licenses: list[_Named] | dict[str, Any] | str | None = None
 
 
-def label_files(members: Sequence[Member]) -> list[Member]:
-    """The JSON files that may hold boxes, the likeliest first: keypoint files repeat the people of the instances."""
-    files = [member for member in members if member.suffix == ".json"]
-    return sorted(files, key=lambda file: (not file.name.lower().startswith("instances"), "keypoints" in file.name))
+def find(members: Sequence[Member], options: ReadOptions = NO_OPTIONS) -> list[Member]:
+    """The likeliest first: keypoint files repeat the people of the instances."""
+    beside = beside_images(members, ".json")
+    paths = {file.path for file in beside}
+    files = [member for member in members if member.suffix == ".json" and member.path not in paths]
+    if empty := next((file for file in files if not file.size), None):
+        raise MircapsError(f"{empty.path} is empty, as a failed export leaves it. Export it again, or delete it.")
+    # Files named after images are another format's, if the first few are.
+    files += beside if any(map(_is_coco, beside[:20])) else []
+    files.sort(key=lambda file: (not file.name.lower().startswith("instances"), "keypoints" in file.name, file.path))
+    return list(filter(_is_coco, files))
 
 
-def is_coco(member: Member) -> bool:
+def _is_coco(file: Member) -> bool:
     """Quick, and true for damaged COCO files too, so that they are refused rather than passed over."""
-    data = member.read().replace(b"\0", b"")
-    if not data:
-        raise MircapsError(f"{member.path} is empty, as a failed export leaves it. Export it again, or delete it.")
-    return b'"images"' in data and (b'"bbox"' in data or (b'"categories"' in data and b'"caption"' not in data))
+    data = _mapped(file) or file.read().replace(b"\0", b"")
+
+    def has(field: str) -> bool:
+        return _FIELDS[field].search(data) is not None
+
+    return has("images") and (has("bbox") or (has("categories") and not has("caption")))
 
 
-def read_coco(members: Sequence[Member], report: Report) -> Labelled:
+def _mapped(file: Member) -> Any:
+    if not (LARGEST_FILE < file.size <= LARGEST_COCO_FILE and isinstance(file.place, str)):
+        return None
+    with open(file.place, "rb") as opened:
+        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def read_coco(members: Sequence[Member], report: Report, options: ReadOptions = NO_OPTIONS) -> Labelled:
     """Reads every COCO file in the tree. An image that several of them list takes its boxes from the first."""
-    listings = Listings(members, report)
-    found = listings.found
-    declared: dict[str, tuple[list[str], dict[str, str]]] = {}
-    masks: set[str] = set()
-    for file in filter(is_coco, label_files(members)):
-        dataset = _decode(file)
-        names = {str(category.id): category.name or "" for category in dataset.categories}
-        declared[file.path] = _classes(dataset), names
-        boxes = _boxes_by_image(file, dataset, names, masks)
-        licences = _licences(dataset, report)
-        for image in dataset.images:
-            # COCO's test images are listed without annotations, which does not make them empty.
-            own = None if dataset.annotations is None else boxes.pop(str(image.id), [])
-            if member := listings.locate(image.file_name, file):
-                listings.add(Listing(file, image.file_name, _image(member, image, own, licences)))
-        for image_id, unlisted in boxes.items():
-            for _ in unlisted:
-                report.add("box dropped: its image id is not listed", file.path, image_id)
+    listings, files = Listings(members, report), find(members)
+    found, segments = listings.found, _Panoptic(members)
+    declared = {file.path: _read_file(file, listings, segments, report) for file in files}
     labelling = {each.file.path for each in found.values() if each.image.boxes is not None}
     used = [own for path, own in declared.items() if path in labelling]
     classes = [name for own, _ in used for name in own]
@@ -111,44 +142,126 @@ def read_coco(members: Sequence[Member], report: Report) -> Labelled:
         [
             found[member.path].image if member.path in found else LabelledImage(member, dropped=_NOT_LISTED)
             for member in listings.images
-            if member.path in found or folded(member.name) not in masks
+            if member.path in found or folded(member.name) not in segments.names
         ],
         list(dict.fromkeys(classes)),
         used[0][1] if used and all(names == used[0][1] for _, names in used) else {},
+        [*files, *(member for member in listings.images if segments.names and folded(member.name) in segments.names)],
     )
 
 
-def _decode(file: Member) -> _Dataset:
+def _read_file(
+    file: Member, listings: Listings, segments: "_Panoptic", report: Report
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the file's classes, and the name of each id."""
+    dataset, images = _decode(file)
+    names = {str(category.id): category.name or "" for category in dataset.categories}
+    unread = _unread_fields(dataset.images, _CocoImage) | _unread_fields(dataset.annotations or [], _CocoAnnotation)
+    note_unread(report, file.path, unread)
+    licences, own = _licences(dataset, images, report), dict[str, Listing]()
+    by_id: dict[str, _Listed | None] = dict.fromkeys(str(image.id) for image in images)
+    for image in images:
+        name = image.file_name or str(image.coco_url or "")
+        # MDETR's RefCOCO lists an image once for each expression, which is about its box.
+        refers = str(image.dataset_name).startswith("refcoco")
+        key = name if refers else f"#{image.id}"
+        if key not in own and (member := listings.locate(name, file)):
+            # COCO's test images are listed without annotations, which does not make them empty.
+            own[key] = Listing(file, name, _image(member, image, None if dataset.annotations is None else [], licences))
+            own[key].image.captions = () if refers else _captions(image)
+        if key in own:
+            by_id[str(image.id)] = _Listed(own[key].image, _captions(image) if refers else ())
+    images.clear()
+    _add_boxes(file, dataset, names, by_id, segments, report)
+    for listing in own.values():
+        listings.add(listing)
+    return _classes(dataset), names
+
+
+def _decode(file: Member) -> tuple[_Dataset, list[_CocoImage]]:
     try:
-        dataset: _Dataset = decode_json(file.text().encode(), _Dataset)
+        dataset: _Dataset = decode_json(_mapped(file) or file.utf8(), _Dataset)
+        images: list[_CocoImage] = [decode_json(raw, _CocoImage) for raw in dataset.images]
     except ValueError as error:
         raise _not_coco(file, error) from None
-    if len({str(image.id) for image in dataset.images}) < len(dataset.images):
+    if len({str(image.id) for image in images}) < len(images):
         raise MircapsError(f"{file.path} gives one id to several images, so their boxes cannot be told apart. Fix it.")
     if len({str(each.id) for each in dataset.categories}) < len({(str(c.id), c.name) for c in dataset.categories}):
         raise MircapsError(f"{file.path} gives one id to several categories, as a careless merge does. Fix it.")
-    return dataset
+    return dataset, images
 
 
 def _not_coco(file: Member, error: Exception) -> MircapsError:
     return MircapsError(f"{file.path} is not valid COCO JSON: {error}. Correct it, or give --format to pass it over.")
 
 
-def _boxes_by_image(file: Member, dataset: _Dataset, names: dict[str, str], masks: set[str]) -> dict[str, list[Box]]:
-    boxes: dict[str, list[Box]] = defaultdict(list)
+def _unread_fields(records: Sequence[msgspec.Raw], kind: type[msgspec.Struct]) -> set[str]:
+    """The fields with words or lists in them that `kind` lacks, in records from all over the file."""
+    found: set[str] = set()
+    for raw in records[:: len(records) // _RECORDS_LOOKED_AT + 1]:
+        with suppress(ValueError):
+            fields = decode_json(raw, dict[str, msgspec.Raw])
+            others = {key: decode_json(fields[key]) for key in fields.keys() - found - set(kind.__struct_fields__)}
+            found.update(key for key, value in others.items() if value and not isinstance(value, int | float))
+            attributes = decode_json(fields.get("attributes", b"{}"), dict[str, Any])
+            found.update(key for key, value in attributes.items() if value and not names_captions(key))
+    return {name for name in found if not _NO_LABEL.match(name)}
+
+
+class _Panoptic:
+    """The PNG files in which the colour of each pixel is the id of its segment."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members, self._ids = members, lru_cache(1)(self._read)
+        self.names: set[str] = set()
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Member]]:
+        by_name = defaultdict(list)
+        for member in self._members:
+            by_name[folded(member.name)].append(member)
+        return by_name
+
+    def mask(self, name: str, image: Member, segment: object) -> Rle:
+        return masks.encode(self._ids(name, image) == segment)
+
+    def _read(self, name: str, image: Member) -> NDArray[Any]:
+        files = [each for each in self._by_name[name] if each != image]
+        if len(files := [each for each in files if "panoptic" in each.directory] or files) != 1:
+            raise MircapsError(f"there are {len(files)} files named {name}")
+        return np.asarray(decode(files[0].read()) @ np.array([1, 256, 256 * 256], np.int32))
+
+
+def _add_boxes(
+    file: Member,
+    dataset: _Dataset,
+    names: dict[str, str],
+    by_id: dict[str, _Listed | None],
+    segments: _Panoptic,
+    report: Report,
+) -> None:
+    """`by_id` has None for a listed image that is not in the tree."""
     decode = msgspec.json.Decoder(_CocoAnnotation, strict=False).decode
     for number, raw in enumerate(_consumed(dataset.annotations or [])):
         try:
             annotation = decode(raw)
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise _not_coco(file, ValueError(f"annotation {number}: {error}")) from None
-        own = boxes[str(annotation.image_id)]
-        if annotation.segments_info is None:
-            own.append(_box(annotation, names, raw))
+        if annotation.segments_info is not None:
+            segments.names.add(folded(annotation.file_name))
+        listed = by_id.get(image_id := str(annotation.image_id))
+        if listed is None or (boxes := listed.image.boxes) is None:
+            for _ in () if image_id in by_id else annotation.segments_info or [annotation]:
+                report.add("box dropped: its image id is not listed", file.path, image_id)
+        elif annotation.segments_info is not None:
+            for segment in annotation.segments_info:
+                boxes.append(box := _box(segment, names))
+                box.mask = partial(segments.mask, folded(annotation.file_name), listed.image.member, segment.id)
+        elif annotation.caption and not (annotation.bbox or annotation.segmentation):
+            listed.image.captions = [*listed.image.captions, *_captions(annotation)]
         else:
-            masks.add(folded(annotation.file_name))
-            own += [_box(segment, names, raw) for segment in annotation.segments_info]
-    return boxes
+            boxes.append(box := _box(annotation, names))
+            box.captions = box.captions or listed.box_captions
 
 
 def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
@@ -157,22 +270,33 @@ def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
         yield items.pop()
 
 
-def _box(annotation: _CocoAnnotation, names: dict[str, str], raw: msgspec.Raw) -> Box:
-    name = names.get(str(annotation.category_id))
+def _captions(record: _CocoImage | _CocoAnnotation, more: Collection[Any] = ()) -> Sequence[str]:
+    given = (each if isinstance(each, list) else [each] for each in (record.caption, record.captions, *more))
+    return [text for each in given for text in each if text and isinstance(text, str)] or ()
+
+
+def _box(annotation: _CocoAnnotation, names: dict[str, str]) -> Box:
+    name = names.get(str(annotation.category_id)) if names or annotation.category_id is not None else OBJECT
     dropped = CROWD if annotation.iscrowd else "" if name else UNNAMED_CLASS
     name = name or str(annotation.category_id)
+    attributes = annotation.attributes if isinstance(annotation.attributes, dict) else {}
     try:
         if annotation.bbox:
             x, y, width, height = map(float, annotation.bbox)
-            degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else 0
-            box = turned_box(name, x, y, width, height, float(degrees or 0))
+            box = turned_box(name, x, y, width, height, float(attributes.get("rotation") or 0))
+        elif isinstance(given := spelled_out(annotation.segmentation), dict):
+            left, top, right, bottom = masks.bounds(masks.rle_of(given, ()))
+            box = Box(name, left, top, right, bottom)
         else:
-            outlines = msgspec.json.decode(raw, type=_CocoOutline).segmentation
-            box = box_around(name, [value for outline in outlines for value in outline])
-        box.dropped = box.dropped or dropped
-        return box
-    except (ValueError, TypeError, OverflowError, msgspec.DecodeError):
-        return Box(name, dropped=MALFORMED)
+            box = box_around(name, [value for outline in given or () for value in outline])
+    except (ValueError, TypeError, KeyError, OverflowError, MircapsError):
+        box = Box(name, dropped=MALFORMED)
+    box.dropped = box.dropped or dropped
+    box.number = f"{annotation.id:.0f}" if isinstance(annotation.id, float) else annotation.id
+    box.mask = annotation.segmentation if len(annotation.segmentation) > len("null") else None
+    if annotation.caption or annotation.captions or attributes:
+        box.captions = _captions(annotation, [text for key, text in attributes.items() if names_captions(key)])
+    return box
 
 
 def _classes(dataset: _Dataset) -> list[str]:
@@ -185,11 +309,11 @@ def _classes(dataset: _Dataset) -> list[str]:
     ]
 
 
-def _licences(dataset: _Dataset, report: Report) -> dict[str, str]:
+def _licences(dataset: _Dataset, images: Sequence[_CocoImage], report: Report) -> dict[str, str]:
     listed = dataset.licenses if isinstance(dataset.licenses, list) else []
     licences = {str(licence.id): own_licence(licence.url or "", licence.name or "") for licence in listed}
     # Roboflow writes the project's licence on every image.
-    if all(".rf." in image.file_name for image in dataset.images):
+    if all(".rf." in image.file_name for image in images):
         notes = [uploader_note(licence) for licence in licences.values() if licence != UNKNOWN]
         report.notes += [note for note in notes if note not in report.notes]
         return {}

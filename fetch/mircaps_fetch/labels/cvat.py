@@ -1,38 +1,48 @@
 """CVAT's own XML, "CVAT for images": one file for a whole task, in pixels."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from mircaps_core.errors import MircapsError
+from mircaps_core.masks import checked_size
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, box_around, number, turned_box
+from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, ReadOptions, note_unread, number, turned_box
+from mircaps_fetch.labels.outlines import Size, ellipse, join_parts, outlined, painted
 from mircaps_fetch.labels.pairing import Entry, read_listed
-from mircaps_fetch.labels.xml_text import elements_of
+from mircaps_fetch.labels.voc import elements_of
+from mircaps_fetch.tables.headers import names_captions
 from mircaps_fetch.tree import Member, Unreadable
 
 _ROOT = re.compile(rb"<annotations[\s>]")
 
 
-def label_files(members: Sequence[Member]) -> list[Member]:
+def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
     return [each for each in members if each.suffix == ".xml" and _ROOT.search(each.read()[:2000].replace(b"\0", b""))]
 
 
-def read_cvat(members: Sequence[Member], report: Report) -> Labelled:
-    return read_listed("cvat", members, label_files(members), _entries, report)
+def read(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+    return read_listed("cvat", members, find(members, options), partial(_entries, report=report), report)
 
 
-def _entries(file: Member) -> Iterator[Entry]:
+def _entries(file: Member, report: Report) -> Iterator[Entry]:
+    unread: set[str] = set()
     try:
         for element in elements_of(file.read()):
             if element.tag == "track":
                 raise MircapsError(f'{file.path} is "CVAT for video". Export the task as "CVAT for images".')
             if element.tag == "image":
                 yield _entry(element)
+                unread.update(f"the tag {tag.get('label')}" for tag in element.iter("tag") if not _captions(tag))
+                filled = (each for each in element.iter("attribute") if each.text not in (None, "false"))
+                unread.update(name for each in filled if not names_captions(name := each.get("name", "")))
                 element.clear()
     except Unreadable as error:
         raise MircapsError(f"{file.path} cannot be read: {error}. Export it from CVAT again.") from None
+    note_unread(report, file.path, unread)
 
 
 def _entry(image: Element) -> Entry:
@@ -40,34 +50,55 @@ def _entry(image: Element) -> Entry:
         size = number(image.get("width")), number(image.get("height"))
     except ValueError:
         size = None
-    # A project's export has a directory for each subset, and a video's frames are named without their suffix.
+    # A project's export has a directory for each subset.
     name = f"{image.get('subset', '')}/{image.get('name', '')}".lstrip("/")
-    boxes = [_box(shape) for shape in image if shape.tag != "tag"]
-    return Entry(name, boxes, size, other_names=(f"{name}.png", f"{name}.jpg"))
+    shapes = [shape for shape in image if shape.tag != "tag"]
+    boxes = [box_of(shape, size) for shape in shapes]
+    # Boxes alone in a group are as often several objects that belong together.
+    groups = [shape.get("group_id") for shape in shapes]
+    of_outlines = {group for group, box in zip(groups, boxes, strict=True) if box.mask is not None} - {"0"}
+    join_parts(boxes, [group if group in of_outlines else None for group in groups], size)
+    return Entry(name, boxes, size, captions=[caption for tag in image.iter("tag") for caption in _captions(tag)])
 
 
-def _box(shape: Element) -> Box:
+def _captions(element: Element) -> Sequence[str]:
+    return [each.text for each in element if each.text and names_captions(each.get("name", ""))] or ()
+
+
+def box_of(shape: Element, size: Size | None, class_name: str | None = None) -> Box:
+    """`size` is the image's width and height. The shapes of a track have their `class_name` on the track."""
+    if not (name := (class_name or shape.get("label", "")).strip()):
+        return Box(name, dropped=MALFORMED)
+    try:
+        box = _box(name, shape, size)
+    except (ValueError, OverflowError, MircapsError):
+        box = Box(name, dropped=MALFORMED)
+    box.captions = _captions(shape)
+    return box
+
+
+def _box(name: str, shape: Element, size: Size | None) -> Box:
     def values(*names: str) -> list[float]:
         return [number(shape.get(name)) for name in names]
 
-    if not (name := shape.get("label", "").strip()):
-        return Box(name, dropped=MALFORMED)
-    try:
-        degrees = number(shape.get("rotation", "0"))
-        match shape.tag:
-            case "box":
-                x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
-                return turned_box(name, x1, y1, x2 - x1, y2 - y1, degrees)
-            case "polygon":
-                return box_around(name, list(map(float, re.split("[,;]", shape.get("points", "")))))
-            case "mask":
-                x, y, width, height = values("left", "top", "width", "height")
-                return Box(name, x, y, x + width, y + height)
-            case "ellipse":
-                x, y, rx, ry = values("cx", "cy", "rx", "ry")
-                cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-                rx, ry = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
-                return Box(name, x - rx, y - ry, x + rx, y + ry)
-    except ValueError:
-        return Box(name, dropped=MALFORMED)
+    degrees = number(shape.get("rotation", "0"))
+    match shape.tag:
+        case "box":
+            x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
+            return turned_box(name, x1, y1, x2 - x1, y2 - y1, degrees)
+        case "polygon":
+            return outlined(name, list(map(float, re.split("[,;]", shape.get("points", "")))))
+        case "ellipse":
+            x, y, rx, ry = values("cx", "cy", "rx", "ry")
+            return ellipse(name, x, y, rx, ry, degrees)
+        case "mask":
+            # Runs of unset and set pixels in turn, row by row. Early exports understate both sides by one.
+            runs = [int(run) for run in shape.get("rle", "").split(",")]
+            height, width = checked_size(values("height", "width"))
+            more = sum(runs) == (height + 1) * (width + 1)
+            if sum(runs) != height * width and not more:
+                raise ValueError("the runs do not fill the window")
+            window = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height + more, width + more)
+            left, top = map(int, values("left", "top"))
+            return painted(name, window, left, top, size)
     return Box(name, dropped=NO_AREA)

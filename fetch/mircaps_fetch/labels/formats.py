@@ -1,58 +1,67 @@
-"""Recognising a tree's label format."""
+"""The label formats, and recognising which of them a tree is in."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, voc, yolo
+from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, sa1b, voc, yolo
 from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Labelled, LabelledImage, Reader, ReadOptions
-from mircaps_fetch.labels.pairing import folded, images_in
+from mircaps_fetch.labels.pairing import beside_images, images_in, leave_out_mask_files
 from mircaps_fetch.tree import Member
 
+
+def _find_voc(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return beside_images(members, ".xml")
+
+
+def _find_yolo(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    files = beside_images(members, ".txt")
+    return _without(files, caption_texts(files))
+
+
+def _find_nothing(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return []
+
+
+def _read_yolo(members: Sequence[Member], report: Report, options: ReadOptions, long_rows: str = "") -> Labelled:
+    texts = caption_texts(beside_images(members, ".txt"))
+    return yolo.read_yolo(_without(members, texts), report, options.class_names, long_rows)
+
+
+def _read_images(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+    return Labelled("images", list(map(LabelledImage, images_in(members))))
+
+
+# The first that finds files is read, but of VOC and YOLO the one that labels more images.
 READERS = {
-    "paper": Reader(
-        lambda members, _: [
-            file for own in paper.source_directories(members).values() for kind in own for file in kind
-        ],
-        lambda members, report, _: paper.read_paper(members, report),
-    ),
-    "coco": Reader(
-        lambda members, _: list(filter(coco.is_coco, coco.label_files(members))),
-        lambda members, report, _: coco.read_coco(members, report),
-    ),
-    "voc": Reader(
-        lambda members, _: voc.label_files(members), lambda members, report, _: voc.read_voc(members, report)
-    ),
-    "yolo": Reader(
-        lambda members, _: yolo.label_files(members),
-        lambda members, report, options: yolo.read_yolo(members, report, options.class_names),
-    ),
-    "cvat": Reader(
-        lambda members, _: cvat.label_files(members), lambda members, report, _: cvat.read_cvat(members, report)
-    ),
-    "labelme": Reader(
-        lambda members, _: list(filter(labelme.is_labelme, members)),
-        lambda members, report, _: labelme.read_labelme(members, report),
-    ),
-    "label-studio": Reader(
-        lambda members, _: label_studio.label_files(members),
-        lambda members, report, _: label_studio.read_label_studio(members, report),
-    ),
-    "csv": Reader(
-        lambda members, _: box_table.label_files(members),
-        lambda members, report, _: box_table.read_box_table(members, report),
-    ),
-    "images": Reader(
-        lambda *_: (), lambda members, *_: Labelled("images", list(map(LabelledImage, images_in(members))))
-    ),
+    "paper": Reader(paper.find, paper.read),
+    "coco": Reader(coco.find, coco.read_coco),
+    "voc": Reader(_find_voc, voc.read_voc),
+    "yolo": Reader(_find_yolo, _read_yolo),
+    "yolo-box": Reader(_find_nothing, partial(_read_yolo, long_rows="box")),
+    "yolo-polygon": Reader(_find_nothing, partial(_read_yolo, long_rows="polygon")),
+    "cvat": Reader(cvat.find, cvat.read),
+    "labelme": Reader(labelme.find, labelme.read),
+    "sa1b": Reader(sa1b.find, sa1b.read),
+    "label-studio": Reader(label_studio.find, label_studio.read),
+    "csv": Reader(box_table.find, box_table.read),
+    "images": Reader(_find_nothing, _read_images),
 }
 FORMATS = tuple(READERS)
+# Formats whose own files hold the images.
+_BRINGING_IMAGES: tuple[str, ...] = ()
 LONGEST_CLASS_NAME = 1000
 
 _UNSUPPORTED_IMAGES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
-_LABELS = (".txt", ".xml", ".json", ".csv", ".tsv")
+# Files that are counted as not read.
+COUNTED_SUFFIXES = (*_UNSUPPORTED_IMAGES, *_ARCHIVES)
+_LABELS = (".txt", ".xml", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet")
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 # Formats that are not read, each with words that its files hold.
 _UNSUPPORTED_LABELS = {
     "Label Studio's JSON-MIN or CSV export": (b'"original_width"', b'labels"'),
@@ -77,12 +86,13 @@ def read_labels(
     members: Sequence[Member], report: Report, format: str | None = None, options: ReadOptions = NO_OPTIONS
 ) -> Labelled:
     """Read the tree in the given format, or the one recognised."""
-    if not images_in(members):
-        kinds = ", ".join(
-            f"{count} {kind or 'other'}" for kind, count in Counter(m.suffix for m in members).most_common(5)
-        )
+    options = replace(options, named=options.named or format is not None)
+    name = format or _recognise(members, options)
+    if name not in _BRINGING_IMAGES and not images_in(members):
+        kinds = Counter(member.suffix for member in members).most_common(5)
+        listed = ", ".join(f"{count} {kind or 'other'}" for kind, count in kinds)
         raise MircapsError(
-            f"Found no images (files: {kinds or 'none'}). Give the folder or archive that holds them; "
+            f"Found no images (files: {listed or 'none'}). Give the folder or archive that holds them; "
             "archives inside another are not opened."
         )
     for member in members:
@@ -90,9 +100,9 @@ def read_labels(
             report.add("image dropped: unsupported file type", member.path)
         elif member.suffix in _ARCHIVES:
             report.add("file skipped: an archive inside the input", member.path)
-    labelled = _with_mapped_ids(
-        READERS[format or _recognise(members, report)].read(members, report, options), options.class_names
-    )
+    labelled = _with_mapped_ids(READERS[name].read(members, report, options), options.class_names)
+    if format != "images":
+        leave_out_mask_files(labelled)
     _refuse_if_fractions(labelled)
     boxes = (box for image in labelled.images for box in image.boxes or ())
     if (
@@ -105,6 +115,31 @@ def read_labels(
     return labelled
 
 
+def caption_texts(beside_images: Sequence[Member]) -> list[Member]:
+    """Those of these text files that hold words, and not rows of numbers. A directory has one kind."""
+    by_directory = defaultdict(list)
+    for file in beside_images:
+        by_directory[file.directory].append(file)
+    texts = []
+    for files in by_directory.values():
+        filled = [file for file in files if 0 < file.size < 1_000_000]
+        looked_at = filled[:: len(filled) // 5 + 1]
+        texts += files if 2 * sum(map(_holds_words, looked_at)) > len(looked_at) else []
+    return texts
+
+
+def _holds_words(file: Member) -> bool:
+    lines = file.read()[:5000].replace(b"\0", b"").decode(errors="ignore").splitlines()
+    rows = [re.split(r'[\s,;"]+', line.strip()) for line in lines if not line.startswith("#")]
+    numeric = (sum(bool(_NUMBER.fullmatch(field)) for field in row) >= max(4, len(row) / 2) for row in rows)
+    return any(letter.isalpha() for row in rows for field in row for letter in field) and not any(numeric)
+
+
+def _without(members: Sequence[Member], others: Sequence[Member]) -> list[Member]:
+    paths = {file.path for file in others}
+    return [member for member in members if member.path not in paths]
+
+
 def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) -> Labelled:
     """An id that the class list lacks becomes a class of that name, for `--map` to rename."""
     for image in labelled.images if class_names else ():
@@ -115,34 +150,10 @@ def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) 
     return labelled
 
 
-def _recognise(members: Sequence[Member], report: Report) -> str:
-    if paper.source_directories(members):
-        return "paper"
-    images = images_in(members)
-    names = {folded(image.stem) for image in images} | {folded(image.name) for image in images}
-    covered = {
-        "coco": len(images) * any(map(coco.is_coco, coco.label_files(members))),
-        "voc": sum(folded(label.stem) in names for label in voc.label_files(members)),
-        "yolo": sum(folded(label.stem) in names for label in members if label.suffix == ".txt"),
-    }
-    if not any(covered.values()):
-        return _recognise_export(members, names, report)
-    chosen, *others = sorted((name for name in covered if covered[name]), key=lambda name: -covered[name])
-    if others:
-        report.notes.append(f"There are {' and '.join(others)} labels too; --format chooses which are read.")
-    return chosen
-
-
-def _recognise_export(members: Sequence[Member], image_names: set[str], report: Report) -> str:
-    """The labelling tools' own formats, which count only where there is none of the usual ones."""
-    if cvat.label_files(members):
-        return "cvat"
-    if any(labelme.is_labelme(member) for member in members if folded(member.stem) in image_names):
-        return "labelme"
-    if label_studio.label_files(members):
-        return "label-studio"
-    if box_table.label_files(members):
-        return "csv"
+def _recognise(members: Sequence[Member], options: ReadOptions) -> str:
+    for name, reader in READERS.items():
+        if found := reader.find(members, options):
+            return "yolo" if name == "voc" and len(_find_yolo(members, options)) > len(found) else name
     unread = [member for member in members if member.suffix in _LABELS]
     for member in unread:
         if member.stem.lower() == "annotations" and not member.size:
@@ -158,8 +169,6 @@ def _recognise_export(members: Sequence[Member], image_names: set[str], report: 
                 f"{member.path} is {known or 'a kind of Roboflow export'}, which is not read. Export the labels as "
                 "COCO JSON, YOLO or Pascal VOC. To add the images without them, give --format images."
             )
-    if others := [each for each in unread if each.suffix not in (".csv", ".tsv") or "annotations" in each.name]:
-        report.notes.append(f"No labels were recognised; files such as {others[0].path} were not read as labels.")
     return "images"
 
 

@@ -1,14 +1,31 @@
 """LabelMe: one JSON file per image, with shapes as points in pixels."""
 
+import base64
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import msgspec
 
+from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import decode
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, NO_AREA, Box, Labelled, LabelledImage, box_around, classes_of
-from mircaps_fetch.labels.pairing import images_in, read_pairs
+from mircaps_fetch.labels.model import (
+    IGNORED,
+    MALFORMED,
+    NO_AREA,
+    Box,
+    Labelled,
+    LabelledImage,
+    ReadOptions,
+    box_around,
+    classes_of,
+    note_unread,
+)
+from mircaps_fetch.labels.outlines import Size, ellipse, join_parts, outlined, painted
+from mircaps_fetch.labels.pairing import beside_images, images_in, read_pairs
 from mircaps_fetch.tree import Member, Unreadable
 
 
@@ -16,38 +33,74 @@ class _Shape(msgspec.Struct, gc=False):
     label: str | None = None
     points: list[tuple[float, float]] = []
     shape_type: str | None = None
+    group_id: int | str | None = None
+    description: str | None = None
+    mask: str | None = None  # a PNG of the window between the two points, in base64
+    flags: Any = None
+    attributes: Any = None
 
 
 class _Labels(msgspec.Struct, rename="camel"):
     shapes: list[_Shape]
     image_width: float | None = None
     image_height: float | None = None
+    description: str | None = None
+    flags: Any = None
 
 
-def is_labelme(member: Member) -> bool:
-    return member.suffix == ".json" and member.holds(b'"shapes"', b'"imagePath"')
+def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return _files(members) if any(_is_labelme(each) for each in beside_images(members, ".json")) else []
 
 
-def read_labelme(members: Sequence[Member], report: Report) -> Labelled:
-    images = read_pairs(images_in(members), [each for each in members if each.suffix == ".json"], _read, report)
-    return Labelled("labelme", images, classes_of(images))
+def read(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+    files, unread = _files(members), set[str]()
+    images = read_pairs(images_in(members), files, partial(_read, unread=unread), report)
+    note_unread(report, "the LabelMe files", unread)
+    return Labelled("labelme", images, classes_of(images), files=files)
 
 
-def _read(image: LabelledImage, label: Member) -> None:
+def _is_labelme(member: Member) -> bool:
+    return member.holds(b'"shapes"', b'"imagePath"')
+
+
+def _files(members: Sequence[Member]) -> list[Member]:
+    beside = {each.path for each in beside_images(members, ".json")}
+    return [each for each in members if each.suffix == ".json" and (each.path in beside or _is_labelme(each))]
+
+
+def _read(image: LabelledImage, label: Member, unread: set[str]) -> None:
     try:
-        labels: _Labels = decode_json(label.text().encode(), _Labels)
+        labels: _Labels = decode_json(label.utf8(), _Labels)
     except ValueError as error:
         raise Unreadable(f"not LabelMe JSON: {error}") from None
     size = (labels.image_width, labels.image_height) if labels.image_width and labels.image_height else None
-    image.boxes, image.declared_size = list(map(_box, labels.shapes)), size
+    boxes = [_box(shape, size) for shape in labels.shapes]
+    for box, shape in zip(boxes, labels.shapes, strict=True):
+        box.captions = [shape.description] if shape.description else ()
+    join_parts(boxes, [shape.group_id for shape in labels.shapes], size)
+    image.boxes, image.declared_size = boxes, size
+    image.captions = [labels.description] if labels.description else ()
+    for own in (labels.flags, *(each for shape in labels.shapes for each in (shape.flags, shape.attributes))):
+        unread.update(name for name, value in (own.items() if isinstance(own, dict) else ()) if value)
 
 
-def _box(shape: _Shape) -> Box:
+def _box(shape: _Shape, size: Size | None) -> Box:
     if not (name := (shape.label or "").strip()):
         return Box(name, dropped=MALFORMED)
-    if shape.shape_type in ("point", "points", "line", "linestrip"):
-        return Box(name, dropped=NO_AREA)
-    if shape.shape_type == "circle" and len(shape.points) == 2:
-        (x, y), radius = shape.points[0], math.dist(*shape.points)
-        return Box(name, x - radius, y - radius, x + radius, y + radius)
-    return box_around(name, [side for point in shape.points for side in point])
+    if name in ("__ignore__", "_background_"):
+        return Box(name, dropped=IGNORED)
+    points = [side for point in shape.points for side in point]
+    match shape.shape_type:
+        case "point" | "points" | "line" | "linestrip":
+            return Box(name, dropped=NO_AREA)
+        case "circle" if len(shape.points) == 2:
+            return ellipse(name, *shape.points[0], *[math.dist(*shape.points)] * 2)
+        case "mask" if shape.mask:
+            try:
+                window = decode(base64.b64decode(shape.mask)).any(axis=2)
+                return painted(name, window, int(min(points[::2])), int(min(points[1::2])), size)  # type: ignore[arg-type]
+            except (MircapsError, ValueError, OverflowError):
+                return Box(name, dropped=MALFORMED)
+        case "polygon" | None:
+            return outlined(name, points)
+    return box_around(name, points)

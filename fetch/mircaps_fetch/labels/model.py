@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
-from mircaps_core.licences import UNKNOWN
+from mircaps_core.lenient_json import decode_json
+from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
 from mircaps_fetch.tree import Member
@@ -15,8 +17,12 @@ from mircaps_fetch.tree import Member
 MALFORMED = "box dropped: malformed row"
 CROWD = "box dropped: marks a crowd"
 NO_AREA = "box dropped: a point, a line or another shape that is not read"
+IGNORED = "box dropped: marks an area to ignore"
+EMPTY_MASK = "box dropped: its mask is empty"
 UNNAMED_CLASS = "box dropped: its class id has no name"
 
+# The class of boxes that come without one.
+OBJECT = "object"
 
 # Each is x and y in turn, in the same unit as the corners of its box.
 Polygons = Sequence[Sequence[float]]
@@ -75,6 +81,9 @@ class ReadOptions:
     class_names: Mapping[str, str] = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)
     bbox_format: str | None = None
+    # Whether the user named the format or the label files, so that a doubtful file is meant as labels.
+    named: bool = False
+    region_captions: Sequence[Member] = ()
 
 
 NO_OPTIONS = ReadOptions()
@@ -90,8 +99,8 @@ class Reader(NamedTuple):
 def note_unread(report: Report, where: str, names: Iterable[str], option: str = "") -> None:
     """Name columns or fields that may hold labels or captions, with the option that reads them if there is one."""
     if listed := sorted(set(names)):
-        shown = ", ".join(name[:40] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
-        note = f"Not read in {where}: {shown}." + (f" To read: {option}" if option else "")
+        shown = ", ".join(name[:200] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
+        note = f"Not read{where and f' in {where}'}: {shown}." + (f" To read: {option}" if option else "")
         report.notes += [note] * (note not in report.notes)
 
 
@@ -119,8 +128,23 @@ def turned_box(class_name: str, x: float, y: float, width: float, height: float,
 def classes_of(images: Iterable[LabelledImage]) -> list[str]:
     """For formats that have no list of their classes."""
     boxes = (box for image in images for box in image.boxes or ())
-    return sorted({box.class_name for box in boxes if box.dropped != NO_AREA} - {""})
+    return sorted({box.class_name for box in boxes if box.dropped not in (NO_AREA, IGNORED)} - {""})
 
 
 def uploader_note(licence: str) -> str:
     return f"The uploader states {licence!r}, but may not own the images; only --license counts."
+
+
+def set_fact(image: LabelledImage, name: str, values: list[str]) -> None:
+    """`license` and `attribution` set those; anything else goes into the image's `metadata`."""
+    value = "; ".join(values)
+    if name in ("license", "licence"):
+        image.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or image.license
+    elif name == "attribution":
+        image.attribution = value
+    else:
+        facts: Any = None
+        if name == "metadata":
+            with suppress(ValueError):
+                facts = decode_json(value.encode())
+        image.metadata = (image.metadata or {}) | (facts if isinstance(facts, dict) else {name: value})

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 from mircaps_core.errors import MircapsError
@@ -14,36 +14,21 @@ from mircaps_fetch.labels.model import Box, Labelled, LabelledImage, classes_of
 from mircaps_fetch.tree import Member, Unreadable
 
 MISSING_LABEL = "image dropped: no label file"
+SHARED_LABEL = "image kept without labels: another image has its stem, and so its label file"
 MISSING_IMAGE = "label skipped: its image is missing"
 # LabelMe's files hold their image too.
 LARGEST_LABEL = 50_000_000
 
 T = TypeVar("T")
 
-_ROLE_DIRECTORIES = frozenset(
-    [
-        "images",
-        "image",
-        "imgs",
-        "img",
-        "jpegimages",
-        "pictures",
-        "photos",
-        "frames",
-        "labels",
-        "label",
-        "annotations",
-        "annotation",
-        "anns",
-        "ann",
-        "xml",
-        "xmls",
-        "txt",
-        "yolo",
-        "voc",
-    ]
-)
-_MASK_DIRECTORIES = ("segmentationclass", "segmentationobject")
+_ROLE_DIRECTORIES = frozenset((
+    "images", "image", "imgs", "img", "jpegimages", "pictures", "photos", "frames", "labels", "label", "annotations",
+    "annotation", "anns", "ann", "xml", "xmls", "txt", "yolo", "voc", "captions", "text", "texts",
+))  # fmt: skip
+_VOC_MASKS = ("segmentationclass", "segmentationobject")
+_MASK_DIRECTORY = re.compile(r"(?i)(^|/)(\w*masks|labels|annotations?|segmentations?|gt|panoptic\w*)(/|$)")
+# Label Studio gives an uploaded file such a prefix, and takes all but letters, digits, `_`, `-` and `.` from its name.
+_UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}(?:-|__)(?=.)")
 
 
 def folded(name: str) -> str:
@@ -55,8 +40,58 @@ def images_in(members: Sequence[Member]) -> list[Member]:
     return [
         member
         for member in members
-        if member.suffix in IMAGE_SUFFIXES and not member.directory.lower().endswith(_MASK_DIRECTORIES)
+        if member.suffix in IMAGE_SUFFIXES and not member.directory.lower().endswith(_VOC_MASKS)
     ]
+
+
+def beside_images(members: Sequence[Member], suffix: str) -> list[Member]:
+    """The files of this kind that are named after an image."""
+    if not (files := [member for member in members if member.path[-len(suffix) :].lower() == suffix]):
+        return []
+    images = images_in(members)
+    names, stems = {folded(image.stem) for image in images}, [folded(file.stem) for file in files]
+    if names.issuperset(stems):
+        return files
+    uploads = _Uploads(names := names | {folded(image.name) for image in images})
+    return [file for file, stem in zip(files, stems, strict=True) if uploads.original(stem) in names]
+
+
+def leave_out_mask_files(labelled: Labelled) -> None:
+    """A PNG in a directory of masks, named after another image, is no row. The summary names it as unread."""
+    bare = (image.member for image in labelled.images if image.boxes is None and image.member.suffix == ".png")
+    if suspects := {member.path for member in bare if _MASK_DIRECTORY.search(member.directory)}:
+        stems = {folded(image.member.stem) for image in labelled.images if image.member.path not in suspects}
+
+        def is_a_mask(member: Member) -> bool:
+            starts = (folded(member.stem[: end.start()]) for end in re.finditer(r"[_.-]|$", member.stem))
+            return member.path in suspects and not stems.isdisjoint(starts)
+
+        labelled.images = [image for image in labelled.images if not is_a_mask(image.member)]
+
+
+class _Uploads:
+    """Finds the name that a file had before it was uploaded to Label Studio, among those that images have."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def original(self, name: str) -> str:
+        """The name itself, if it is an image's or could have been several."""
+        if name in self._names or not (prefix := _UPLOAD_PREFIX.match(name)):
+            return name
+        found = self._by_upload.get(self._uploaded(name[prefix.end() :]), [])
+        return found[0] if len(found) == 1 else name
+
+    @cached_property
+    def _by_upload(self) -> dict[str, list[str]]:
+        by_upload = defaultdict(list)
+        for name in self._names:
+            by_upload[self._uploaded(name)].append(name)
+        return by_upload
+
+    @staticmethod
+    def _uploaded(name: str) -> str:
+        return re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))
 
 
 @lru_cache(maxsize=4096)
@@ -95,12 +130,11 @@ def pair(images: Sequence[Member], labels: Sequence[Member]) -> list[Member | No
     A stem that only one image and one label have pairs across places too, unless the image's place has
     labels of its own: then its label is simply missing.
     """
-    by_stem = defaultdict(list)
+    by_stem, by_place = defaultdict(list), defaultdict(list)
+    uploads = _Uploads({folded(image.stem) for image in images})
     for label in labels:
-        by_stem[folded(label.stem)].append(label)
-    by_place = defaultdict(list)
-    for label in labels:
-        by_place[place_of(label.directory), folded(label.stem)].append(label)
+        by_stem[stem := uploads.original(folded(label.stem))].append(label)
+        by_place[place_of(label.directory), stem].append(label)
     namesakes: dict[str, int] = defaultdict(int)
     paired: list[Member | None] = []
     for image in images:
@@ -123,14 +157,19 @@ def read_pairs(
 ) -> list[LabelledImage]:
     """`read(image, label)` fills in each image that has a label file; whatever has no partner is reported."""
     # Made first, so that none lies among the boxes, whose memory can then be given back whole: 300 MB at full size.
-    result, used = [LabelledImage(image) for image in images], set()
-    for image, label in zip(result, pair(images, labels), strict=True):
+    result, paired = [LabelledImage(image) for image in images], pair(images, labels)
+    users = Counter(label.path for label in paired if label)
+    rivals: dict[str, list[Member]] = defaultdict(list)
+    for member, label in zip(images, paired, strict=True):
+        if label and users[label.path] > 1:
+            rivals[label.path].append(member)
+    for image, label in zip(result, paired, strict=True):
         if label is None:
             image.dropped = MISSING_LABEL
             continue
-        if label.path in used:
-            report.add("image kept: it shares its label file with a namesake", image.member.path, label.path)
-        used.add(label.path)
+        if label.path in rivals and not is_meant(image.member, rivals[label.path], label):
+            report.add(SHARED_LABEL, image.member.path, label.path)
+            continue
         try:
             if label.size > LARGEST_LABEL:
                 raise Unreadable(f"it is over {LARGEST_LABEL:,} bytes, the limit for one image's labels")
@@ -139,12 +178,22 @@ def read_pairs(
             report.add("label skipped: unreadable", label.path, str(error))
             image.dropped = "image dropped: its label file is unreadable"
     for label in labels:
-        if label.path not in used:
+        if label.path not in users:
             report.add(MISSING_IMAGE, label.path)
     return result
 
 
 _SPLIT = re.compile(r"(?<![a-z])(?:train|val|test)")
+
+
+def is_meant(image: Member, rivals: Sequence[Member], label: Member) -> bool:
+    """Whether `a.jpg` and `a.png` have the same bytes, or their label file names just this one, as VOC's do."""
+    try:
+        if all(rival.size == image.size and rival.read() == image.read() for rival in rivals):
+            return True
+        return [rival for rival in rivals if label.holds(rival.name.encode())] == [image]
+    except Unreadable:
+        return False
 
 
 class Listing(NamedTuple):
@@ -165,18 +214,24 @@ class Listings:
         for image in self.images:
             self._by_name[folded(image.name)].append(image)
         self._namesakes = Namesakes[Member](lambda member: member.directory)
+        self._uploads = _Uploads(self._by_name)
 
-    def has(self, file_name: str) -> bool:
-        return _base_name(file_name) in self._by_name
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Member]]:
+        by_stem = defaultdict(list)
+        for image in self.images:
+            by_stem[folded(image.stem)].append(image)
+        return by_stem
 
     def locate(self, file_name: str, file: Member) -> Member | None:
         """An image that is missing is reported."""
-        name = _base_name(file_name)
-        if not (namesakes := self._by_name.get(name)):
+        name = self._uploads.original(_base_name(file_name))
+        # Open Images' and CVAT's frames of a video go without their suffix.
+        if not (namesakes := self._by_name.get(name) or self._by_stem.get(name)):
             self._report.add(MISSING_IMAGE, file_name, file.path)
             return None
         if len(namesakes) > 1:
-            namesakes = self._likeliest(name, file_name, file)
+            namesakes = self._likeliest(name, namesakes, file_name, file)
         if len(namesakes) == 1:
             return namesakes[0]
         best, second = sorted(namesakes, key=lambda member: _fit(member, file_name, file), reverse=True)[:2]
@@ -187,9 +242,8 @@ class Listings:
             )
         return best
 
-    def _likeliest(self, name: str, file_name: str, file: Member) -> list[Member]:
+    def _likeliest(self, name: str, everyone: list[Member], file_name: str, file: Member) -> list[Member]:
         """Those namesakes among which `_fit` finds its best, without a look at the others."""
-        everyone = self._by_name[name]
         for parts in (place_of(_directory_of(file_name)), _around(file)):
             if (placed := self._namesakes.placed_in(parts, name, everyone)) is not None:
                 return placed or everyone
@@ -206,7 +260,7 @@ class Listings:
             {*place_of(_directory_of(each.file_name)), *_SPLIT.findall(each.file.path.lower())}
             for each in (first, second)
         )
-        if one <= other or other <= one or first.image.boxes == second.image.boxes:
+        if one <= other or other <= one or _corners(first.image) == _corners(second.image):
             self._report.add("label skipped: the image is listed twice", member.path, second.file.path)
             return second if first.image.boxes is None else first
         fits = [_fit(member, each.file_name, each.file) for each in (first, second)]
@@ -222,12 +276,13 @@ class Listings:
 
 
 class Entry(NamedTuple):
-    """One image of a label file. `other_names` are tried where no image has the `file_name`."""
+    """One image of a label file."""
 
     file_name: str
     boxes: list[Box] | None
     size: tuple[float, float] | None = None
-    other_names: Sequence[str] = ()
+    captions: Sequence[str] = ()
+    normalised: bool = False
 
 
 def read_listed(
@@ -241,9 +296,9 @@ def read_listed(
     listings = Listings(members, report)
     for file in files:
         for entry in entries_of(file):
-            name = next(filter(listings.has, (entry.file_name, *entry.other_names)), entry.file_name)
-            if member := listings.locate(name, file):
-                listings.add(Listing(file, name, LabelledImage(member, entry.boxes, declared_size=entry.size)))
+            if member := listings.locate(entry.file_name, file):
+                image = LabelledImage(member, entry.boxes, entry.normalised, entry.size, captions=entry.captions)
+                listings.add(Listing(file, entry.file_name, image))
     if not listings.found:
         what = f"{files[0].path} lists none of the images" if files else f"There is no {format} file"
         raise MircapsError(f"{what}. Give the labels of these images with --labels, or --format images for none.")
@@ -251,10 +306,16 @@ def read_listed(
         listings.found[member.path].image if member.path in listings.found else LabelledImage(member)
         for member in listings.images
     ]
-    for image in images:
+    labelled = Labelled(format, images, classes_of(images), files=files)
+    leave_out_mask_files(labelled)
+    for image in labelled.images:
         if image.boxes is None:
             report.add("image kept without labels: the label file has none for it", image.member.path)
-    return Labelled(format, images, classes_of(images))
+    return labelled
+
+
+def _corners(image: LabelledImage) -> list[tuple[object, ...]]:
+    return [(box.class_name, box.x1, box.y1, box.x2, box.y2) for box in image.boxes or ()]
 
 
 def _fit(member: Member, file_name: str, file: Member) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.report import Report
 from mircaps_fetch.labels import yolo
-from mircaps_fetch.labels.model import Labelled, LabelledImage
+from mircaps_fetch.labels.model import Labelled, LabelledImage, ReadOptions
 from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.tree import Member
 
@@ -37,15 +37,21 @@ def source_directories(members: Sequence[Member]) -> dict[str, PaperTables]:
     return found
 
 
-def read_paper(members: Sequence[Member], report: Report) -> Labelled:
+def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return [file for own in source_directories(members).values() for kind in own for file in kind]
+
+
+def read(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
     """Each source directory is read by itself, and nothing outside them is: a dataset folder has crops too."""
-    result = Labelled("paper", [])
+    result = Labelled("paper", [], files=find(members, options))
     for directory in source_directories(members) or [""]:
         own = [member for member in members if member.path.startswith(directory and f"{directory}/")]
         if not yolo.label_files(own):
             result.images += map(LabelledImage, images_in(own))
             continue
-        result.images += yolo.read_yolo(own, report, UNIFIED_NAMES).images
+        labelled = yolo.read_yolo(own, report, UNIFIED_NAMES)
+        result.images += labelled.images
+        result.files = [*result.files, *labelled.files]
     read = {image.member.path for image in result.images}
     for member in images_in(members):
         if member.path not in read and "crops" not in member.directory.split("/"):

@@ -9,9 +9,18 @@ import yaml
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import MALFORMED, UNNAMED_CLASS, Box, Labelled, LabelledImage, box_around, uploader_note
+from mircaps_fetch.labels.model import (
+    MALFORMED,
+    UNNAMED_CLASS,
+    Box,
+    Labelled,
+    LabelledImage,
+    box_around,
+    note_unread,
+    uploader_note,
+)
+from mircaps_fetch.labels.outlines import outlined
 from mircaps_fetch.labels.pairing import images_in, read_pairs
-from mircaps_fetch.labels.pose import has_visibility_flags, look_like_poses
 from mircaps_fetch.tree import Member
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt", "class_names.txt", "_darknet.labels")
@@ -19,15 +28,16 @@ _NOT_LABELS = re.compile(r"(readme|licen[cs]e).*|(train|val|valid|test|trainval|
 _LARGEST_NAMES_FILE = 1_000_000
 _DEEPEST_YAML = 50
 _FILES_CHECKED_FOR_POSES = 200
+_SLACK = 0.1
+_LONG_ROWS = {"pose": "box", "segment": "polygon", "obb": "turned box"}
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 
 
 class ClassNames(NamedTuple):
     by_number: dict[str, str]
-    keypoints: bool = False
+    # What a row of over five numbers is: a "box" and more, a "polygon", a "turned box"; "" if nothing says.
+    long_rows: str = ""
     stated_licence: str = ""
-    # Whether the YAML file says that long rows are polygons.
-    polygons: bool = False
 
 
 def label_files(members: Sequence[Member]) -> list[Member]:
@@ -43,24 +53,30 @@ def label_files(members: Sequence[Member]) -> list[Member]:
     ]
 
 
-def read_yolo(members: Sequence[Member], report: Report, default_names: Mapping[str, str] | None = None) -> Labelled:
+def read_yolo(
+    members: Sequence[Member], report: Report, default_names: Mapping[str, str] | None = None, long_rows: str = ""
+) -> Labelled:
     """Each label file uses the nearest list of class names; `default_names` serve where there is none."""
-    lists = find_class_names(members)
+    lists, files = find_class_names(members), label_files(members)
     nearest: dict[str, ClassNames] = {}
     fallback = ClassNames(dict(default_names or {}))
     unexplained: list[str] = []
+    passed_over: set[str] = set()
 
     def read(image: LabelledImage, label: Member) -> None:
         if label.directory not in nearest:
             nearest[label.directory] = _nearest(label.directory, lists) or fallback
-        text, names = label.text(), nearest[label.directory]
-        if text and len(unexplained) < _FILES_CHECKED_FOR_POSES and not (names.keypoints or names.polygons):
+        text, names, unusual = label.text(), nearest[label.directory], list[str]()
+        names = names._replace(long_rows=long_rows) if long_rows else names
+        image.boxes, image.normalised = parse_rows(text, names, unusual), True
+        if unusual and len(unexplained) < _FILES_CHECKED_FOR_POSES and not names.long_rows:
             unexplained.append(text)
-        image.boxes, image.normalised = parse_rows(text, names), True
+        passed_over.update(unusual)
 
-    images = read_pairs(images_in(members), label_files(members), read, report)
+    images = read_pairs(images_in(members), files, read, report)
     _refuse_if_not_yolo(images, named=bool(nearest) and fallback not in nearest.values())
-    _refuse_if_poses(unexplained)
+    _refuse_if_ambiguous(unexplained)
+    note_unread(report, "the YOLO files", passed_over - {""})
     for licence in {names.stated_licence for names in nearest.values()} - {""}:
         report.notes.append(uploader_note(licence))
     used = [names.by_number for names in nearest.values()]
@@ -69,11 +85,14 @@ def read_yolo(members: Sequence[Member], report: Report, default_names: Mapping[
     numbers = used[0] if used and all(by_number == used[0] for by_number in used) else {}
     if lists:
         _refuse_if_one_off(images, numbers)
-    return Labelled("yolo", images, list(dict.fromkeys(classes)), numbers)
+    return Labelled("yolo", images, list(dict.fromkeys(classes)), numbers, [*files, *filter(may_name_classes, members)])
 
 
-def parse_rows(text: str, names: ClassNames) -> list[Box]:
-    """One Box per row. Blank lines, comments and lines without a number, such as a heading, are not rows."""
+def parse_rows(text: str, names: ClassNames, unusual: list[str] | None = None) -> list[Box]:
+    """One Box per row. Blank lines, comments and lines without a number, such as a heading, are not rows.
+
+    For each row of over five numbers, `unusual` gains what was passed over in it, or "".
+    """
     boxes = []
     for line in text.splitlines():
         try:
@@ -81,7 +100,7 @@ def parse_rows(text: str, names: ClassNames) -> list[Box]:
             x1, y1, w, h = float(x), float(y), float(width) / 2, float(height) / 2
             boxes.append(Box(names.by_number[number], x1 - w, y1 - h, x1 + w, y1 + h))
         except (ValueError, KeyError):
-            if box := _unusual_row(line, names):
+            if box := _unusual_row(line, names, [] if unusual is None else unusual):
                 boxes.append(box)
     # A caption in a text file, or the zeros that a crash leaves, must not pass for an image without objects.
     if not boxes and any(line.partition("#")[0].strip() for line in text.splitlines()):
@@ -96,19 +115,17 @@ def _fields(line: str) -> list[str]:
     return line.replace(",", " ").replace(";", " ").split()
 
 
-def _unusual_row(line: str, names: ClassNames) -> Box | None:
+def _unusual_row(line: str, names: ClassNames, unusual: list[str]) -> Box | None:
     fields = _fields(line)
-    if not any(map(_is_number, fields[1:])) and not (fields and _is_number(fields[0])):
-        return None
-    if len(fields) < 5 or not all(map(_is_number, fields[1:])):
-        return Box(fields[0], dropped=MALFORMED)
-    values = [float(field) for field in fields[1:]]
-    # A fifth value is a confidence.
-    if len(values) <= 5 or names.keypoints or has_visibility_flags(values):
+    if (values := _numbers(fields[1:])) is None or len(values) < 4:
+        return Box(fields[0], dropped=MALFORMED) if any(map(_is_number, fields)) else None
+    if len(values) <= 5 or names.long_rows == "box" or (not names.long_rows and _has_visibility_flags(values)):
         x, y, width, height = values[:4]
         box = Box(fields[0], x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        unusual += ["the numbers after a box, such as a confidence or keypoints"] * (len(values) > 4)
     else:
-        box = box_around(fields[0], values)
+        box = (box_around if names.long_rows == "turned box" else outlined)(fields[0], values)
+        unusual.append("")
     if _is_number(fields[0]) and not box.dropped:
         number = f"{float(fields[0]):g}"
         box.class_name = names.by_number.get(number, number)
@@ -116,12 +133,15 @@ def _unusual_row(line: str, names: ClassNames) -> Box | None:
     return box
 
 
-def _is_number(text: str) -> bool:
+def _numbers(fields: Sequence[str]) -> list[float] | None:
     try:
-        float(text)
+        return list(map(float, fields))
     except ValueError:
-        return False
-    return True
+        return None
+
+
+def _is_number(text: str) -> bool:
+    return _numbers([text]) is not None
 
 
 def may_name_classes(member: Member) -> bool:
@@ -155,12 +175,8 @@ def _nearest(directory: str, lists: Mapping[str, ClassNames]) -> ClassNames | No
     return others[0] if others and all(other.by_number == others[0].by_number for other in others) else None
 
 
-def _yaml_names(member: Member) -> ClassNames | None:
-    text = "\n".join(member.text().splitlines()).replace("\t", "  ").replace("\xa0", " ")
-    if not re.search(r"""(?im)(^|[{,]) *+["']?names["']?\s*+:""", text):
-        return None
-    # Paths are never used, and a Windows one in double quotes is not valid YAML.
-    text = re.sub(r'(?m)^(path|train|val|test):\s*".*$', "", text)
+def load_yaml(path: str, text: str) -> Any:
+    """Every value is a string, a list or a dict."""
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
@@ -168,9 +184,18 @@ def _yaml_names(member: Member) -> ClassNames | None:
             if depth > _DEEPEST_YAML:
                 raise yaml.YAMLError(f"it nests deeper than {_DEEPEST_YAML} levels")
         # BaseLoader keeps a class named `no` or `007` a string.
-        loaded: Any = yaml.load(text, yaml.BaseLoader)
+        return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise MircapsError(f"{member.path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+        raise MircapsError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+
+
+def _yaml_names(member: Member) -> ClassNames | None:
+    text = "\n".join(member.text().splitlines()).replace("\t", "  ").replace("\xa0", " ")
+    if not re.search(r"""(?im)(^|[{,]) *+["']?names["']?\s*+:""", text):
+        return None
+    # Paths are never used, and a Windows one in double quotes is not valid YAML.
+    text = re.sub(r'(?m)^(path|train|val|test):\s*".*$', "", text)
+    loaded = load_yaml(member.path, text)
     settings = {key.lower(): value for key, value in loaded.items()} if isinstance(loaded, dict) else {}
     names = settings.get("names")
     if isinstance(names, list):
@@ -181,15 +206,21 @@ def _yaml_names(member: Member) -> ClassNames | None:
     licence = ""
     with suppress(KeyError, TypeError):
         licence = settings["roboflow"]["license"]
-    polygons = settings.get("task") in ("segment", "obb")
-    return ClassNames(names, "kpt_shape" in settings, licence if isinstance(licence, str) else "", polygons)
+    task = "pose" if "kpt_shape" in settings else settings.get("task")
+    long_rows = _LONG_ROWS.get(task, "") if isinstance(task, str) else ""
+    return ClassNames(names, long_rows, licence if isinstance(licence, str) else "")
 
 
 def _listed_names(member: Member) -> ClassNames | None:
+    """Lines may start with their id, but so may names: `1 euro`, `2 euro`, `5 euro`."""
     lines = [line.strip() for line in member.text().splitlines() if line.strip() and not line.startswith("#")]
-    numbered = [re.fullmatch(r"(\d+)[\s:,;]+(.+)", line) for line in lines]
-    by_number = {match[1]: match[2] for match in numbered if match}
-    if len(by_number) != len(lines):
+    numbered = [match for line in lines if (match := re.fullmatch(r"(\d{1,9})([\s:,;]+)(.+)", line))]
+    by_number = {str(int(match[1])): match[3] for match in numbered}
+    ids, names = sorted(map(int, by_number)), set(by_number.values())
+    # A long list may skip ids, as COCO's does.
+    from_one = ids[:1] == [1] and (1 < len(names) == ids[-1] or len(names) > 20)
+    counted = from_one or (ids[:1] == [0] and (ids[-1] < len(ids) or len(names) == len(ids)))
+    if len(ids) != len(lines) or not (counted or all(match[2].strip(" ") for match in numbered)):
         by_number = {str(number): line for number, line in enumerate(lines)}
     return ClassNames(by_number) if by_number else None
 
@@ -208,14 +239,54 @@ def _refuse_if_one_off(images: Sequence[LabelledImage], names: Mapping[str, str]
             )
 
 
-def _refuse_if_poses(texts: Sequence[str]) -> None:
-    long_rows = (fields[1:] for text in texts for line in text.splitlines() if len(fields := _fields(line)) > 6)
-    numeric = (list(map(float, row)) for row in long_rows if all(map(_is_number, row)))
-    if look_like_poses(rows := [row for row in numeric if len(row) % 2 == 0 and not has_visibility_flags(row)]):
+def _refuse_if_ambiguous(texts: Sequence[str]) -> None:
+    """Long rows are taken for polygons unless they could as well be a box and then keypoints, an id or an outline."""
+    given = (_numbers(_fields(line)[1:]) or [] for text in texts for line in text.splitlines())
+    rows = [row for row in given if len(row) > 4 and not _has_visibility_flags(row)]
+    if fifth := next((row[4] for row in rows if len(row) == 5 and not 0 <= row[4] <= 1), None):
         raise MircapsError(
-            f"The label rows have {len(rows[0])} numbers each, which look like a box and its keypoints but could be a "
-            "polygon. Say which in a data.yaml beside them: `kpt_shape: [POINTS, 2 or 3]`, or `task: segment`."
+            f"A label row has {fifth:g} after its box, which is no confidence. If it is an id or the like, give "
+            "--format yolo-box. If it is an angle, write each turned box as its four corners."
         )
+    if not (rows := [row for row in rows if len(row) > 5]):
+        return
+    alike = len(set(map(len, rows))) == 1 and (len(rows) >= 3 or len(rows[0]) <= 20)
+    # A tracker writes a confidence and an id, which look like the third corner of a triangle.
+    tracked = alike and len(rows[0]) == 6 and all(row[5] >= 1 and row[5].is_integer() for row in rows)
+    if tracked or sum(_may_follow_a_box(row, alike) for row in rows) >= (0.8 if alike else 0.5) * len(rows):
+        raise MircapsError(
+            f"The label rows have {len(rows[0])} numbers after the class, which could be a box and then keypoints or "
+            "other values, or could be a polygon. Say which: --format yolo-box or --format yolo-polygon. In a "
+            "data.yaml, `kpt_shape` or `task: segment` does the same."
+        )
+
+
+def _has_visibility_flags(values: Sequence[float]) -> bool:
+    """Whether keypoints of x, y and 0, 1 or 2 follow the box. A polygon has no 2, and no odd count of numbers."""
+    if len(values) % 3 != 1 or not (flags := set(values[6::3])) or not flags <= {0, 1, 2}:
+        return False
+    return 2 in flags or len(values) % 2 == 1 or not any(values[4:]) or _are_in_the_box(values, 3, True)
+
+
+def _may_follow_a_box(row: Sequence[float], alike: bool) -> bool:
+    return any(_are_in_the_box(row, step, alike) for step in (2, 3) if (len(row) - 4) % step == 0)
+
+
+def _are_in_the_box(row: Sequence[float], step: int, alike: bool) -> bool:
+    """Whether the first four numbers, as a box, hold the points after them. `alike`: all rows have one length."""
+    x, y, width, height = row[:4]
+
+    def inside(across: float, down: float) -> bool:
+        return abs(across - x) <= width * (0.5 + _SLACK) and abs(down - y) <= height * (0.5 + _SLACK)
+
+    # A keypoint that was not labelled is written as 0 0.
+    points = [point for point in zip(row[4::step], row[5::step], strict=True) if any(point)]
+    if not all(inside(*point) for point in points):
+        return False
+    # A small polygon fits such a box too. But then so does its second corner, and its first is often on its edge.
+    xs, ys = [point[0] for point in points] or [x], [point[1] for point in points] or [y]
+    tight = max(abs(max(xs) - min(xs) - width), abs(max(ys) - min(ys) - height)) < 0.01
+    return tight or not inside(width, height) or (alike and min(xs) < x < max(xs) and min(ys) < y < max(ys))
 
 
 def _refuse_if_not_yolo(images: Sequence[LabelledImage], named: bool) -> None:

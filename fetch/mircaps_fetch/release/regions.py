@@ -18,7 +18,7 @@ from mircaps_core.boxes import crop_windows
 from mircaps_core.columns import Column, Indices, Mask, first_of_each, texts
 from mircaps_core.folder.files import replace_file
 from mircaps_core.report import Report
-from mircaps_fetch.captions.boxes import Counting, coordinates_in, rows_by_coordinates, rows_by_index
+from mircaps_fetch.captions.boxes import Counting, rows_by_coordinates, rows_by_index
 from mircaps_fetch.captions.join import Joined, region_keys, whole_numbers
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.reading import CaptionRows
@@ -28,6 +28,7 @@ from mircaps_fetch.release import faults
 from mircaps_fetch.release.boxes import References, misfits, references, release_rows, sole_boxes
 from mircaps_fetch.release.order import CaptionedCrop, OrderEvidence, order_page, weigh_order
 from mircaps_fetch.sources.declaration import Source
+from mircaps_fetch.tables.headers import coordinates_in
 from mircaps_fetch.tree import Member
 
 BoxOrder = Literal["certain", "upstream"]

@@ -1,11 +1,22 @@
-"""What the columns of a caption file mean."""
+"""What the columns of a table mean."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mircaps_core.boxes import Floats, corners_of
+from mircaps_core.columns import Column, numbers
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.schemas import ASPECTS
+
+BBOX_FORMATS = ("xywh", "xyxy", "cxcywh")
+IMAGE_EXTENSIONS = "|".join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))
 
 # By preference. Compared without case, spaces or punctuation.
 _NAMES = {
@@ -15,21 +26,26 @@ _NAMES = {
     "regionfilename regionfile regionimage regionname",
     "index": "boxindex bboxindex regionindex objectindex boxidx bboxidx regionidx objectidx objidx boxid bboxid "
     "regionid objectid objid cropindex cropid boxnumber regionnumber objectnumber boxno box region index idx",
-    "category": "category categoryname class classname label objectclass objectcategory objectname object "
-    "categoryid classid",
+    "annotation": "annid annotationid",
+    "category": "category categoryname class classname label labelname classlabel objectclass objectcategory "
+    "objectname object categoryid classid",
     "aspect": "aspect captiontype captionaspect",
     "bbox": "bbox boundingbox bboxxywh bboxxyxy coordinates coords",
-    "x": "x xmin x0 x1 left bboxx boxx bboxxmin bboxx1 xcenter xcentre centerx cx xc",
-    "y": "y ymin y0 y1 top bboxy boxy bboxymin bboxy1 ycenter ycentre centery cy yc",
+    "x": "x xmin minx x0 x1 xtl left bboxx boxx bboxleft bboxxmin bboxx1 xcenter xcentre centerx cx xc",
+    "y": "y ymin miny y0 y1 ytl top bboxy boxy bboxtop bboxymin bboxy1 ycenter ycentre centery cy yc",
     "width": "w bboxw bboxwidth boxw boxwidth width",
     "height": "h bboxh bboxheight boxh boxheight height",
-    "right": "xmax x2 right bboxxmax bboxx2 x1",
-    "bottom": "ymax y2 bottom bboxymax bboxy2 y1",
+    "right": "xmax maxx x2 xbr right bboxxmax bboxx2 x1",
+    "bottom": "ymax maxy y2 ybr bottom bboxymax bboxy2 y1",
 }
 MEANINGS = (*_NAMES, "caption")
 
+_CELLS_LOOKED_AT = 5000
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_FOUR_NUMBERS = r"""^[\s\[("']*""" + r"""[\s,;"']+""".join(f"(?P<{n}>{_NUMBER})" for n in "abcd") + r"""[\s\])"']*$"""
+_IMAGE_NAME = re.compile(rf"(?i).+\.({IMAGE_EXTENSIONS})(#\d+)?")
 _CAPTION = re.compile(r"(?:global|image|region|object|crop|box|generated|clean|cleaned)?(?:caption|description)s?\d*")
-_OTHER_TEXT = re.compile(r"(?:text|sentence|phrase|comment|cap)s?\d*")
+_OTHER_TEXT = re.compile(r"(?:text|sentence|sent|phrase|comment|cap)s?\d*")
 _ASPECT_SPELLINGS = {
     **{aspect: aspect for aspect in ASPECTS},
     "color": "colour",
@@ -51,6 +67,26 @@ def squeezed(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def names_an_image(cell: str) -> bool:
+    return _IMAGE_NAME.fullmatch(cell) is not None
+
+
+def names_captions(name: str) -> bool:
+    """Whether a field or an attribute of this name holds captions."""
+    return _CAPTION.fullmatch(squeezed(name)) is not None
+
+
+def holds_words(column: Column, pattern: str = r"^\pL[\pL\pN ,.'_-]*\pL\.?$") -> bool:
+    """Whether cells from all over the column are text, and not numbers, dates, paths or addresses."""
+    some = column.take(np.arange(0, len(column), len(column) // _CELLS_LOOKED_AT + 1))
+    return bool(pc.any(pc.match_substring_regex(some, pattern)).as_py())
+
+
+def as_option(text: str, column: bool = False) -> str:
+    """A path or a column's name, as it can be typed in a command."""
+    return re.sub(r"\W+", "_", text) if column else shlex.quote(text)
+
+
 def aspect_named(name: str) -> str | None:
     return _ASPECT_SPELLINGS.get(squeezed(name))
 
@@ -70,7 +106,7 @@ def meanings_of(header: Sequence[str], overrides: Mapping[str, str]) -> Meanings
     given = {meaning for meaning, wanted in overrides.items() if not wanted}
     # One --columns serves several files, so a name that this header lacks is passed over.
     for meaning, wanted in overrides.items():
-        for number in [number for number, name in names.items() if name and name in map(squeezed, wanted.split("+"))]:
+        for number in _named(names, wanted):
             given.add(meaning)
             del names[number]
             if meaning == "caption":
@@ -86,6 +122,13 @@ def meanings_of(header: Sequence[str], overrides: Mapping[str, str]) -> Meanings
     return found
 
 
+def _named(names: Mapping[int, str], wanted: str) -> list[int]:
+    """A JSON list is spread over numbered columns, which its own name covers."""
+    exact = set(map(squeezed, wanted.split("+"))) - {""}
+    lists = exact - set(names.values())
+    return [number for number, name in names.items() if name in exact or name.rstrip("0123456789") in lists]
+
+
 def _caption_columns(names: Mapping[int, str]) -> dict[int, str | None]:
     by_aspect = {number: aspect_named(name.replace("caption", "")) for number, name in names.items()}
     captions = {
@@ -98,3 +141,42 @@ def _caption_columns(names: Mapping[int, str]) -> dict[int, str | None]:
     other_text = {number: None for number, name in names.items() if _OTHER_TEXT.fullmatch(name)}
     aspects = {number: aspect for number, aspect in by_aspect.items() if aspect}
     return named_caption or captions or {**other_text} or ({**aspects} if len(aspects) > 1 else {})
+
+
+def coordinates_in(keys: Mapping[str, Column], headers: Mapping[str, str]) -> tuple[Floats, tuple[str, ...]] | None:
+    """Four numbers for each record (NaN where there are none), and the formats that the column names allow."""
+    if {"x", "y", "right", "bottom"} <= keys.keys():
+        return floats_of([keys[name] for name in ("x", "y", "right", "bottom")]), ("xyxy",)
+    if {"x", "y", "width", "height"} <= keys.keys():
+        centred = "c" in headers["x"]
+        formats = ("cxcywh",) if centred else ("xywh", "cxcywh") if headers["x"].endswith("x") else ("xywh",)
+        return floats_of([keys[name] for name in ("x", "y", "width", "height")]), formats
+    # A column named `box` or `region` may hold either a number or four.
+    for meaning in ("bbox", "index"):
+        if meaning in keys and (
+            meaning == "bbox" or pc.any(pc.match_substring_regex(keys[meaning][:100], _FOUR_NUMBERS)).as_py()
+        ):
+            parts = pc.extract_regex(keys[meaning], _FOUR_NUMBERS)
+            return floats_of([pc.struct_field(parts, name).fill_null("") for name in "abcd"]), BBOX_FORMATS
+    return None
+
+
+def floats_of(columns: list[Column]) -> Floats:
+    def parse(column: Column) -> Floats:
+        column = pc.replace_substring(column, ",", ".")
+        valid = pc.match_substring_regex(column, f"^{_NUMBER}$")
+        return numbers(pc.if_else(valid, column, "nan").cast(pa.float64()))
+
+    values = np.column_stack([parse(column) for column in columns])
+    values[np.abs(values) > 1e9] = np.nan  # sums of such numbers overflow
+    return values
+
+
+def as_corners(values: Floats, name: str) -> Floats:
+    """From one of `BBOX_FORMATS`."""
+    if name == "xyxy":
+        return values
+    corners = corners_of(values)
+    if name == "cxcywh":
+        np.subtract(corners, np.tile(values[:, 2:] / 2, 2), out=corners)
+    return corners

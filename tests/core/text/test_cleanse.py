@@ -32,6 +32,10 @@ REPAIRS = {
     "iPhone on a desk": "iPhone on a desk.",
     "e.g. a bus": "e.g. a bus.",
     "a sign reading 停止 on a pole": "A sign reading 停止 on a pole.",
+    'a sign says " closed . "': 'A sign says "closed."',
+    'a " stop " sign and a “ slow , please ! ”': 'A "stop" sign and a “slow, please!”',
+    "it says ' closed . '": "It says 'closed.'",
+    'a 12 " pizza and a 14 " pie': 'A 12 " pizza and a 14 " pie.',
     " . , ": "",
     "": "",
 }

@@ -182,7 +182,7 @@ def test_our_own_layout_reads_back_whole(root):
     [
         ({"a.txt": CAR}, "Found no images"),
         ({"a.jpg": IMAGE_CELL, "a.txt": "0 20 16 24 16", "classes.txt": "car"}, "hold pixels"),
-        ({"a.jpg": IMAGE_CELL, "a.txt": "A car with 4 wheels."}, "--format images"),
+        ({"a.jpg": IMAGE_CELL, "a.txt": "Car 0 0 -1.5 8 8 32 24 x"}, "--format images"),
         ({"a.jpg": IMAGE_CELL, "a.txt": CAR, "data.yaml": "names: [car"}, "not valid YAML"),
         ({"a.jpg": IMAGE_CELL, "a.txt": CAR, "data.yaml": "names: " + "[" * 5000}, "nests deeper"),
         ({"a.jpg": IMAGE_CELL, "a.json": coco_json({"a.jpg": [("car", BOX)]})[:-20]}, "not valid COCO JSON"),
@@ -240,7 +240,7 @@ def test_a_strange_yolo_row_never_disturbs_the_next(line):
 def test_damaged_voc_is_read_or_named_unreadable(position, noise):
     data = voc_xml([("car", BOX)]).encode()
     try:
-        boxes, _ = parse_annotation(data[:position] + noise + data[position + 1 :])
+        boxes, _ = parse_annotation(data[:position] + noise + data[position + 1 :], set())
     except Unreadable as error:
         assert "XML" in str(error) or "root" in str(error)
     else:

@@ -77,7 +77,7 @@ def test_a_shape_without_an_area_is_counted_and_keeps_its_place(root):
 
 
 def test_a_table_that_holds_no_boxes_is_no_label_file(root):
-    tables = {"r.csv": "image,class,x1,y1,x2,y2,caption\na.jpg,car,8,8,32,24,A car.", "facts.csv": "a.jpg,a,b,c,d,e"}
+    tables = {"r.csv": "image,width,height,caption\na.jpg,96,64,A car.", "facts.csv": "a.jpg,a,b,c,d,e"}
 
     assert add(write("in", tables | {"a.jpg": IMAGE_CELL, "empty.csv": ""}), "x").format == "images"
 
@@ -105,7 +105,6 @@ POSES = "".join(f"0 {x} .5 .2 .3 {x - 0.05} .4 {x + 0.08} .6\n" for x in (0.3, 0
         ({"_annotations.csv": "filename,class,xmin\na.jpg,car,8"}, "no rows of filename, class, xmin, ymin"),
         ({"_annotations.txt": "a.jpg 8,8,32,24,0"}, "Roboflow export.*--format images"),
         ({"a.txt": POSES, "classes.txt": "car"}, "kpt_shape"),
-        ({"a.txt": "A car on a street."}, "--format images"),
         ({"a.txt": "\0" * 40, "classes.txt": "car"}, "no YOLO row"),
         ({"x.json": coco_json({"a.jpg": [("car", (0.1, 0.1, 0.25, 0.25))]})}, "hold fractions"),
         ({"a.xml": voc_xml([("car", (0.1, 0.1, 0.25, 0.25))])}, "hold fractions"),
