@@ -26,7 +26,7 @@ def export(
     only_categories: Annotated[
         bool, typer.Option("--only-categories", help="Write only the boxes of the chosen categories.")
     ] = False,
-    copy: Annotated[bool, typer.Option("--copy", help="Copy the images in place of linking them.")] = False,
+    link: Annotated[bool, typer.Option("--link/--copy", help="Link to the dataset's images, or copy them.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a different export in DIR.")] = False,
     qwen_version: Annotated[str, typer.Option(metavar="2.5|3", help="Whose box coordinates qwen writes.")] = "2.5",
     min_pixels: Annotated[int, typer.Option(metavar="N", help="As in your Qwen2.5-VL training.")] = 3136,

@@ -493,12 +493,11 @@ def coco_id(name: str) -> int:
 
 
 def unlabelled_warnings(labelled: Iterable[tuple[str, Sequence[str]]], boxed: set[str]) -> list[str]:
-    """For sources with the categories that they label: which of the `boxed` ones a detector would learn to miss."""
-    missing: dict[str, set[str]] = {}
-    for source, own in labelled:
-        missing.setdefault(source, set()).update(boxed.difference(own))
+    """One line, if any source does not label all of the `boxed` categories. `labelled` gives each source's."""
+    if not (lacking := sorted({source for source, own in labelled if boxed.difference(own)})):
+        return []
+    names = ", ".join(lacking[:3]) + (f" and {len(lacking) - 3:,} more" if len(lacking) > 3 else "")
     return [
-        f"Warning: {source} never labels {', '.join(sorted(names))}. A detector takes any there for background."
-        for source, names in missing.items()
-        if names
+        f"Warning: not all {len(boxed):,} categories are labelled in {names}, so a detector takes the others for "
+        "background there. See the rows' labelled_categories."
     ]

@@ -1,27 +1,112 @@
-"""LLaVA, Qwen-VL and InternVL: one question and its answer for each caption, in ShareGPT's turns."""
+"""LLaVA, Qwen-VL and InternVL: a question and its answer for each caption, and how each model writes a box."""
 
+import json
+import math
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pyarrow as pa
 
-from mircaps_card.exports.dialects import Corners, Dialect, Frame, InternVl, Qwen
 from mircaps_card.exports.images import Images
-from mircaps_card.exports.job import Job, as_text
+from mircaps_card.exports.job import Job, Options, as_text
 from mircaps_core.chosen import AMBIGUOUS, Part
 from mircaps_core.columns import is_in, lists, offsets_of, owners_of, texts, whole
 from mircaps_core.conversations import prompt_for
 from mircaps_core.folder.files import as_json
 
+Corners = list[int]
+Frame = tuple[int, int]
+
+_QWEN_PATCH = 28
 _GROUNDED_PROMPT = "Describe the image in detail, and give the boxes of the objects that you name."
 
 
 # Millions are made, so none is a dict or is tracked by the garbage collector.
+
+
+class Dialect(Protocol):
+    def corners(self, bbox: Sequence[float], frame: Frame) -> Corners: ...
+
+    def about_box(self, prompt: str, corners: Corners) -> str: ...
+
+    def ask_for_boxes(self, categories: Sequence[str]) -> str: ...
+
+    def ask_where(self, description: str) -> str: ...
+
+    def answer(self, named: Sequence[tuple[str, Corners]]) -> str: ...
+
+
+class Qwen:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def corners(self, bbox: Sequence[float], frame: Frame) -> Corners:
+        if self._options.qwen_version == "3":
+            return _scaled(bbox, frame, (1000, 1000))
+        return _scaled(bbox, frame, qwen_size(frame, self._options.min_pixels, self._options.max_pixels))
+
+    def about_box(self, prompt: str, corners: Corners) -> str:
+        return f'{{"bbox_2d": {corners}}}\n{prompt}'
+
+    def ask_for_boxes(self, categories: Sequence[str]) -> str:
+        return f"Locate every instance of these categories: {', '.join(categories)}. Give the boxes as JSON."
+
+    def ask_where(self, description: str) -> str:
+        return f"Locate what this sentence describes, and give its box as JSON: {description}"
+
+    def answer(self, named: Sequence[tuple[str, Corners]]) -> str:
+        return json.dumps([{"bbox_2d": corners, "label": name} for name, corners in named], ensure_ascii=False)
+
+
+class InternVl:
+    def corners(self, bbox: Sequence[float], frame: Frame) -> Corners:
+        return _scaled(bbox, frame, (1000, 1000))
+
+    def about_box(self, prompt: str, corners: Corners) -> str:
+        return f"<box>{[corners]}</box>\n{prompt}"
+
+    def ask_for_boxes(self, categories: Sequence[str]) -> str:
+        return f"Please detect and label all objects of these categories: {', '.join(categories)}."
+
+    def ask_where(self, description: str) -> str:
+        ask = "Please provide the bounding box coordinate of the region this sentence describes"
+        return f"{ask}: <ref>{description}</ref>"
+
+    def answer(self, named: Sequence[tuple[str, Corners]]) -> str:
+        by_name: dict[str, list[Corners]] = {}
+        for name, corners in named:
+            by_name.setdefault(name, []).append(corners)
+        return "\n".join(f"<ref>{name}</ref><box>{boxes}</box>" for name, boxes in by_name.items()) or "There are none."
+
+
+@lru_cache(1024)
+def qwen_size(frame: Frame, min_pixels: int, max_pixels: int) -> Frame:
+    """The width and height at which Qwen2.5-VL sees an image: whole patches, within the pixel budget."""
+    patches = [round(side / _QWEN_PATCH) for side in frame]
+    pixels, area = patches[0] * patches[1] * _QWEN_PATCH**2, frame[0] * frame[1]
+    if pixels > max_pixels:
+        patches = [max(1, math.floor(side / math.sqrt(area / max_pixels) / _QWEN_PATCH)) for side in frame]
+    elif pixels < min_pixels:
+        patches = [math.ceil(side * math.sqrt(min_pixels / area) / _QWEN_PATCH) for side in frame]
+    return patches[0] * _QWEN_PATCH, patches[1] * _QWEN_PATCH
+
+
+def _scaled(bbox: Sequence[float], frame: Frame, size: Frame) -> Corners:
+    x, y, width, height = bbox
+    (wide, high), (across, down) = frame, size
+    return [
+        round(x / wide * across),
+        round(y / high * down),
+        round((x + width) / wide * across),
+        round((y + height) / high * down),
+    ]
+
+
 class _Exchange(msgspec.Struct, gc=False):
     image_id: str
     question: str
@@ -34,7 +119,7 @@ class _Turn(msgspec.Struct, gc=False):
     value: str
 
 
-class _Record(msgspec.Struct, gc=False, omit_defaults=True, kw_only=True):
+class _Conversation(msgspec.Struct, gc=False, omit_defaults=True, kw_only=True):
     id: str
     image: str
     width: int | None = None
@@ -81,13 +166,13 @@ def _write(job: Job, dialect: Dialect | None, suffix: str) -> None:
 
 def _records(
     task: str, exchanges: list[_Exchange], paths: dict[str, str], frames: dict[str, Frame]
-) -> Iterator[_Record]:
+) -> Iterator[_Conversation]:
     for image_id, own in groupby(exchanges, attrgetter("image_id")):
         (width, height), path = frames.get(image_id, (None, None)), paths.get(image_id, "")
         for number, each in enumerate(own):
             turns = _Turn("human", f"<image>\n{each.question}"), _Turn("gpt", each.answer)
             name = f"{image_id}:{task}:{number}"
-            yield _Record(id=name, image=each.crop or path, width=width, height=height, conversations=turns)
+            yield _Conversation(id=name, image=each.crop or path, width=width, height=height, conversations=turns)
 
 
 class _Questions:
@@ -117,10 +202,10 @@ class _Questions:
         """LLaVA has no way to write a box that holds under every preprocessing, so it is shown the crop."""
         job, within = self._job, f"crops/{self._part.shard.split}/{self._part.source}"
         if rows := self._chosen_regions:
-            images, directory = Images(job.counts, copy=job.options.copy), job.out.directory(within)
-            for row in rows:
-                path = row["image"]["path"]
-                name = images.put(path, directory, row["region_id"].rpartition("#")[2])
+            paths, stems = [row["image"]["path"] for row in rows], [row["region_id"][-16:] for row in rows]
+            names = Images(job.counts, link=job.options.link).put(paths, job.out.directory(within), stems)
+            job.image_ids.append(texts([row["image_id"] for row in rows]))
+            for row, name in zip(rows, names, strict=True):
                 for prompt, caption in _asked_for(row, "region"):
                     yield _Exchange(row["image_id"], prompt, caption, f"{within}/{name}")
 

@@ -12,8 +12,7 @@ import msgspec
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL, drafted, is_vacant, names_in, replace_small, write_small
 from mircaps_core.folder.locks import OUTPUT_LOCK, locked_output
-
-MARK = "mircaps-export.json"
+from mircaps_core.outputs import EXPORT_MARK
 
 # Where an export that replaces another is made, and where in there the other goes.
 _NEXT, _REPLACED = ".mircaps-next", ".replaced"
@@ -34,7 +33,7 @@ def destination(path: Path, dataset: Path, format: str, request: str, *, overwri
         raise MircapsError(f"{path} is inside the dataset folder. Export to a folder outside it.")
     with locked_output(path):
         new = _Mark(format, request)
-        former = new if is_vacant(path, MARK + PARTIAL, OUTPUT_LOCK) else _read_mark(path)
+        former = new if is_vacant(path, EXPORT_MARK + PARTIAL, OUTPUT_LOCK) else _read_mark(path)
         if former is None:
             raise MircapsError(
                 f"{path} is neither empty nor a mircaps export, so it was left alone. Choose another folder."
@@ -125,18 +124,18 @@ def _swap_in(path: Path, former: _Mark, new: _Mark) -> None:
         (path / name).rename(trash / name)
     for name in names_in(path / _NEXT).intersection(new.entries):
         (path / _NEXT / name).rename(path / name)
-    (path / _NEXT / MARK).replace(path / MARK)
+    (path / _NEXT / EXPORT_MARK).replace(path / EXPORT_MARK)
 
 
 def _save_mark(directory: Path, mark: _Mark) -> None:
     # Not flushed to disk, as nothing else in an export is: that would wait for every link made so far.
     if _read_mark(directory) != mark:
-        replace_small(str(directory / MARK), msgspec.json.encode(mark) + b"\n")
+        replace_small(str(directory / EXPORT_MARK), msgspec.json.encode(mark) + b"\n")
 
 
 def _read_mark(directory: Path) -> _Mark | None:
     try:
-        return msgspec.json.decode((directory / MARK).read_bytes(), type=_Mark)
+        return msgspec.json.decode((directory / EXPORT_MARK).read_bytes(), type=_Mark)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from mircaps_card.exports.coco import write_coco
 from mircaps_card.exports.conversations import write_internvl, write_llava, write_qwen
 from mircaps_card.exports.destination import destination
@@ -16,7 +19,9 @@ from mircaps_card.exports.webdataset import write_webdataset
 from mircaps_card.exports.yolo import write_yolo
 from mircaps_core.arguments import FilterKeywords, Names, one_or_many, with_keywords
 from mircaps_core.chosen import EVERYTHING, LEAKING, Filters
+from mircaps_core.columns import whole
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import Root, digest
 from mircaps_core.images.reading import MOST_PIXELS
 from mircaps_core.printable import Printable, count_lines, split_lines
@@ -69,7 +74,7 @@ def export(
     model_boxes: bool = False,
     only_categories: bool = False,
     keep_leaks: bool = False,
-    copy: bool = False,
+    link: bool = False,
     overwrite: bool = False,
     qwen_version: str = "2.5",
     min_pixels: int = QWEN_MIN_PIXELS,
@@ -87,7 +92,7 @@ def export(
         model_boxes: Also write as labels the boxes that `mircaps ground --discover` found.
         only_categories: Write only the chosen categories' boxes. Otherwise an image keeps all its objects.
         keep_leaks: Keep held-out images that have a near-duplicate in training. The `mircaps` format always does.
-        copy: Copy the images in place of linking them, so that the export stands alone.
+        link: Link to the dataset's images in place of copying them. Editing one then changes the dataset.
         overwrite: Replace an export of other rows or with other options, once the new one is complete.
         qwen_version: `2.5` writes boxes in pixels of the image resized to `min_pixels`..`max_pixels`; `3`, in 0-1000.
         shard_megabytes: The size at which `webdataset` begins a new tar.
@@ -107,7 +112,7 @@ def export(
     config = asked[0] if format == "webdataset" else "image"
     chosen = filters.open(config, keep_leaks=keep_leaks or format == "mircaps", with_regions=format != "webdataset")
     shard_bytes = int(shard_megabytes * 1e6)
-    options = Options(asked, copy, model_boxes, only_categories, qwen_version, min_pixels, max_pixels, shard_bytes)
+    options = Options(asked, link, model_boxes, only_categories, qwen_version, min_pixels, max_pixels, shard_bytes)
     path, folder = Path(directory).expanduser().resolve(), chosen.folder
     # Formats read other configs, and number their classes over all sources.
     state = [entry.packed for entry in folder.manifest.sources.values()]
@@ -120,6 +125,12 @@ def export(
         if not written:
             why = "; ".join(f"{count:,} {reason}" for reason, count in (+job.counts).items()) or "they have no captions"
             raise MircapsError(f"The chosen images have nothing for {format}: {why}. Widen the selection.")
+    ids = pc.unique(pa.chunked_array(map(whole, job.image_ids), pa.string()))
+    if restricted := int(are_restricted(folder, ids).sum()):
+        job.notes.append(
+            f"{restricted:,} of these images are restricted, so do not pass this export on. "
+            "--license commercial leaves them out."
+        )
     return Export(format, path, written, dict(+job.counts), job.notes)
 
 

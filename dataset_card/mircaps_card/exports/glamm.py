@@ -31,7 +31,9 @@ def write_glamm(job: Job) -> None:
             ids = texts([row["image_id"] for row in rows])
             shown = part._replace(rows=part.rows.filter(is_in(part.rows["image_id"], ids)))
             scenes, referring = [], []
-            for row, name in zip(rows, job.put_images(shown), strict=True):
+            # GLaMM lists one flat folder, cuts four characters off each name, and takes the rest for the image's id.
+            stems = [str(coco_id(row["image_id"])) for row in rows]
+            for row, name in zip(rows, job.put_as(shown, split, stems, three_letter_suffixes=True), strict=True):
                 referring += _referring(job, row, f"{split}/{name}")
                 if groundings := _groundings(job, row):
                     scene = {"id": coco_id(row["image_id"]), "file_name": f"{split}/{name}"}

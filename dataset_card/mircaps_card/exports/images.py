@@ -1,22 +1,28 @@
-"""Images in an export: links to the originals, or files of its own where a reader would misread or rewrite one.
+"""Images in an export: copies without private metadata, converted where a reader would misread one, or links.
 
-Each image has its own symbolic link. Through a linked directory, a reader's caches and deletions would reach ours.
+Each linked image has its own link. Through a linked directory, a reader's caches and deletions would reach ours.
 """
 
 import io
 import math
 import os
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from mircaps_card.stripping import JPEG_START, as_png, stripped
 from mircaps_core.errors import MircapsError, full_disk_behind
-from mircaps_core.folder.files import read_small, replace_small
+from mircaps_core.folder.files import PARTIAL, read_small, replace_small
 from mircaps_core.images.reading import BadImage, decode, encode_crop, peek_header
+from mircaps_core.parallel import on_threads
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_END = b"\xff\xd9"
 _METADATA_SEGMENT, _FIRST_SCAN = 0xE1, 0xDA
 _HEAD_BYTES = 4096
 _JPEG_SUFFIXES = ("jpg", "jpeg")
@@ -31,83 +37,110 @@ _NO_LINKS = "copied: links cannot be made here"
 
 class _Plan(NamedTuple):
     suffix: str
-    reason: str = ""  # none for a link
+    reason: str = ""  # none for the file as it is
 
 
+@dataclass(frozen=True)
 class Images:
-    """`verbatim` keeps every file's name and bytes. An image with a side under `smallest` is enlarged."""
+    counts: Counter[str]
+    link: bool
+    # Keep every file's name and format.
+    verbatim: bool = False
+    # An image with a shorter side is enlarged.
+    smallest: int = 0
+    three_letter_suffixes: bool = False
 
-    def __init__(self, counts: Counter[str], *, copy: bool, verbatim: bool = False, smallest: int = 0) -> None:
-        self._counts, self._copy, self._verbatim, self._smallest = counts, copy, verbatim, smallest
+    def put(
+        self, originals: Sequence[str], directory: str, stems: Sequence[str], shortest_sides: Iterable[float] = ()
+    ) -> list[str]:
+        """Returns the files' names in `directory`."""
 
-    def put(self, original: str, directory: str, stem: str, shortest_side: float = math.inf) -> str:
-        """Returns the file's name in `directory`."""
-        try:
-            plan = self._plan(original, shortest_side)
-            name = f"{stem}.{plan.suffix}"
-            target = f"{directory}/{name}"
-            if plan.reason or self._copy or not self._link(original, target):
-                self._write(original, target, plan)
-        except (FileNotFoundError, BadImage) as error:
-            raise damaged(original) from error
-        return name
+        def put_one(image: tuple[str, str, float | None]) -> tuple[str, str]:
+            original, stem, side = image
+            try:
+                plan = self._plan(original, side or math.inf)
+                target = f"{directory}/{stem}.{plan.suffix}"
+                if self.link and not plan.reason and not _link(original, target):
+                    plan = _Plan(plan.suffix, _NO_LINKS)
+                if (plan.reason or not self.link) and not os.path.lexists(target):
+                    self._write(original, target, plan)
+            except (FileNotFoundError, BadImage) as error:
+                raise damaged(original) from error
+            return f"{stem}.{plan.suffix}", plan.reason
+
+        images = zip_longest(originals, stems, shortest_sides)
+        done = list(map(put_one, images) if self.link else on_threads(put_one, images, 32))
+        self.counts.update(reason for _, reason in done if reason)
+        return [name for name, _ in done]
 
     def _plan(self, original: str, shortest_side: float) -> _Plan:
         suffix = original.rpartition(".")[2]
         is_jpeg, has_metadata, has_end = _look_at(original)
-        if self._verbatim:
-            return _Plan(suffix, _REWRITTEN if is_jpeg and not has_end else "")
-        if shortest_side < self._smallest:
+        is_rewritten = self.link and is_jpeg and not has_end
+        if self.verbatim:
+            return _Plan(suffix, _REWRITTEN if is_rewritten else "")
+        if shortest_side < self.smallest:
             return _Plan("png", _ENLARGED)
         if is_jpeg:
-            suffix = suffix if suffix.lower() in _JPEG_SUFFIXES else "jpg"
+            suffix = suffix if suffix.lower() in _JPEG_SUFFIXES and not self.three_letter_suffixes else "jpg"
             if has_metadata and peek_header(read_small(original)).orientation != 1:
                 return _Plan(suffix, _TURNED)
-            return _Plan(suffix, "" if has_end else _REWRITTEN)
+            return _Plan(suffix, _REWRITTEN if is_rewritten else "")
         data = read_small(original)
         if peek_header(data).orientation != 1:
             return _Plan("png", _TURNED)
         try:
             with Image.open(io.BytesIO(data), formats=_OTHER_COMMON_FORMATS) as image:
                 image.verify()  # Ultralytics skips a PNG with a wrong checksum, though it decodes
-                if not getattr(image, "is_animated", False):
-                    return _Plan(str(image.format).lower())
+                suffix = str(image.format).lower()
+                if not getattr(image, "is_animated", False) and not (self.three_letter_suffixes and len(suffix) != 3):
+                    return _Plan(suffix)
         except (OSError, SyntaxError):
             pass
         return _Plan("png", _UNUSUAL)
 
-    def _link(self, original: str, target: str) -> bool:
-        try:
-            os.symlink(original, target)
-        except FileExistsError:
-            pass
-        except OSError as error:
-            if full_disk_behind(error):
-                raise
-            self._counts[_NO_LINKS] += 1
-            return False
-        return True
-
     def _write(self, original: str, target: str, plan: _Plan) -> None:
-        if plan.reason:
-            self._counts[plan.reason] += 1
-        if os.path.lexists(target):
-            return
         data = read_small(original)
         if plan.reason in (_TURNED, _UNUSUAL, _ENLARGED):
             image = Image.fromarray(decode(data))
-            if (times := math.ceil(self._smallest / min(image.size))) > 1:
+            if (times := math.ceil(self.smallest / min(image.size))) > 1:
                 image = image.resize((image.width * times, image.height * times), Image.Resampling.NEAREST)
-            data = _png(image) if plan.suffix == "png" else encode_crop(np.asarray(image))
-        replace_small(target, data)
+            replace_small(target, as_png(image) if plan.suffix == "png" else encode_crop(np.asarray(image)))
+        elif (public := stripped(data)) is not data or not _clone(original, target, len(data)):
+            replace_small(target, public)
+
+
+def _link(original: str, target: str) -> bool:
+    try:
+        os.symlink(original, target)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        if full_disk_behind(error):
+            raise
+        return False
+    return True
+
+
+def _clone(original: str, target: str, size: int) -> bool:
+    """Have Linux make the copy, which on Btrfs, XFS and ZFS is a reflink that takes no room."""
+    if not hasattr(os, "copy_file_range"):
+        return False
+    with suppress(OSError):
+        with open(original, "rb", buffering=0) as source, open(target + PARTIAL, "wb", buffering=0) as copy:
+            is_whole = os.copy_file_range(source.fileno(), copy.fileno(), size) == size
+        if is_whole:
+            os.replace(target + PARTIAL, target)
+            return True
+    return False
 
 
 def upright_jpeg(original: str, counts: Counter[str]) -> bytes:
-    """The file's own bytes if it is one already."""
+    """The file's own pixels if it is one already."""
     try:
         data = read_small(original)
-        if data.startswith(_JPEG_START) and peek_header(data).orientation == 1:
-            return data
+        if data.startswith(JPEG_START) and peek_header(data).orientation == 1:
+            return stripped(data)
         counts["converted: to an upright JPEG, so that all samples have the same fields"] += 1
         return encode_crop(decode(data))
     except (FileNotFoundError, BadImage) as error:
@@ -118,18 +151,12 @@ def damaged(path: str) -> MircapsError:
     return MircapsError(f"{path} is missing or damaged. Run `mircaps verify`, then export again.")
 
 
-def _png(image: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
-
-
 def _look_at(path: str) -> tuple[bool, bool, bool]:
     """Whether the file is a JPEG, may state an orientation, and has its end mark. Reads only its two ends."""
     file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         head = os.read(file, _HEAD_BYTES)
-        if not head.startswith(_JPEG_START):
+        if not head.startswith(JPEG_START):
             return False, True, True
         os.lseek(file, -2, os.SEEK_END)
         has_end = os.read(file, 2) == _JPEG_END

@@ -15,7 +15,7 @@ from mircaps_card.exports.destination import Destination
 from mircaps_card.exports.images import Images
 from mircaps_core.boxes import frames_of
 from mircaps_core.chosen import Boxes, Filters, Part, class_names, paths_of, unlabelled_warnings
-from mircaps_core.columns import Mask, is_in, texts
+from mircaps_core.columns import Column, Mask, is_in, texts
 from mircaps_core.progress import progress
 
 IMAGE_COLUMNS = ["image", "image_id", "width", "height", "objects", "labelled_categories"]
@@ -29,7 +29,7 @@ class Options:
     """See `export`."""
 
     tasks: tuple[str, ...]
-    copy: bool
+    link: bool
     model_boxes: bool
     only_categories: bool
     qwen_version: str
@@ -47,6 +47,8 @@ class Job:
     written: dict[str, Counter[str]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    # Of the images whose pixels were written.
+    image_ids: list[Column] = field(default_factory=list)
     _label_sets: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)
     _boxed: set[str] = field(default_factory=set)
 
@@ -89,16 +91,17 @@ class Job:
     def warn_of_unlabelled(self) -> None:
         self.notes += unlabelled_warnings(sorted(self._label_sets), self._boxed)
 
-    def put_images(self, part: Part, *, smallest: int = 0) -> list[str]:
+    def put_images(self, part: Part) -> list[str]:
         """Each image's path below `images/<split>/`."""
-        images = Images(self.counts, copy=self.options.copy, smallest=smallest)
-        directory = self.out.directory(f"images/{part.shard.split}/{part.source}")
+        stems = [image_id.partition("/")[2] for image_id in part.rows["image_id"].to_pylist()]
+        return [f"{part.source}/{name}" for name in self.put_as(part, f"{part.shard.split}/{part.source}", stems)]
+
+    def put_as(self, part: Part, within: str, stems: Sequence[str], **needs: Any) -> list[str]:
+        """Each image's name in `images/<within>/`. `needs` are the reader's, as `Images` takes them."""
         self.tally("images", part.shard.split, len(part.rows))
-        ids, sides = part.rows["image_id"].to_pylist(), frames_of(part.rows).min(axis=1).tolist()
-        return [
-            f"{part.source}/{images.put(path, directory, image_id.partition('/')[2], side)}"
-            for path, image_id, side in zip(paths_of(part.rows), ids, sides, strict=True)
-        ]
+        self.image_ids.append(part.rows["image_id"])
+        images, sides = Images(self.counts, self.options.link, **needs), frames_of(part.rows).min(axis=1).tolist()
+        return images.put(paths_of(part.rows), self.out.directory(f"images/{within}"), stems, sides)
 
     @contextmanager
     def json_files(self) -> Iterator["JsonFiles"]:
@@ -129,7 +132,7 @@ class JsonFiles:
     def add_coco(self, name: str, images: Sequence[Any], annotations: Sequence[Any], **shared: Any) -> None:
         """Extend a COCO file. `shared` are its other keys, as they stand at the end."""
         self._extend(name, b'{"annotations":[', annotations)
-        head = self._heads.setdefault(name, {"info": {"description": "MIRCaps"}, "images": []})
+        head = self._heads.setdefault(name, {"info": {"description": "Exported by mircaps"}, "images": []})
         head["images"] += images
         head |= shared
 

@@ -26,13 +26,14 @@ def write_paper(job: Job) -> None:
 def _tallied(job: Job, part: Part) -> Column:
     job.tally("images", part.shard.split, len(part.rows))
     job.tally("boxes", part.shard.split, len(job.boxes(part).owner))
+    job.image_ids.append(part.rows["image_id"])
     return part.rows["image_id"]
 
 
 def _write_source(job: Job, source: str, ids: Column) -> None:
     folder, out = job.chosen.folder, job.out
     top, originals = folder.layout_dir(source).name, folder.images_dir(source)
-    images, directory = Images(job.counts, copy=job.options.copy, verbatim=True), out.directory(f"{top}/images")
+    images, directory = Images(job.counts, job.options.link, verbatim=True), out.directory(f"{top}/images")
     out.directory(f"{top}/labels")
     out.write_label(f"{out.path}/{top}/{layout.CLASS_FILE}", layout.class_lines(job.classes))
     tables: dict[str, Callable[[Chunk], pa.Table]] = {
@@ -43,8 +44,10 @@ def _write_source(job: Job, source: str, ids: Column) -> None:
     with ExitStack() as stack:
         files = {name: stack.enter_context(out.open(f"{top}/{name}")) for name in tables}
         for number, chunk in enumerate(_chosen_chunks(job, source, ids)):
-            for name in chunk.images["file_name"].to_pylist():
-                images.put(f"{originals}/{name}", directory, name.rpartition(".")[0])
+            names = chunk.images["file_name"].to_pylist()
+            images.put(
+                [f"{originals}/{name}" for name in names], directory, [name.rpartition(".")[0] for name in names]
+            )
             for name, text in layout.label_files(chunk, job.classes):
                 out.write_label(f"{out.path}/{top}/{name}", text)
             for name, table in tables.items():
@@ -55,7 +58,7 @@ def _chosen_chunks(job: Job, source: str, ids: Column) -> Iterator[Chunk]:
     grounding = Grounding(job.chosen.folder) if job.options.model_boxes else None
     for chunk in chunks_in_use(job.chosen.folder, source):
         chosen = chunk.images["image_id"].filter(is_in(chunk.images["image_id"], ids))
-        tables = (chunk.images, chunk.boxes, chunk.captions)
+        tables = (chunk.images, chunk.boxes, chunk.captions.filter(job.chosen.passing_captions(chunk.captions)))
         chunk = Chunk(*(table.filter(is_in(table["image_id"], chosen)) for table in tables))
         if grounding:
             chunk = GroundedChunk(grounding, chunk).chunk

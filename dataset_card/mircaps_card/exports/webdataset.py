@@ -40,6 +40,7 @@ def _rows(job: Job, split: str, advance: Advance) -> Iterator[Row]:
     for stripe in mixed_stripes(files):
         rows = read_stripe(job.chosen.folder.root, stripe)
         for batch in job.chosen.choose(rows).to_batches(1000):
+            job.image_ids.append(batch["image_id"])
             yield from batch.to_pylist()
         advance(len(rows))
 

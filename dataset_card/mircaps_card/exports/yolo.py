@@ -7,11 +7,13 @@ import yaml
 
 from mircaps_card.exports.job import Job
 from mircaps_core.boxes import frames_of
+from mircaps_core.chosen import coco_id
 from mircaps_core.columns import positions, texts
 from mircaps_core.folder.layout import yolo_texts
 
 # Ultralytics skips an image with a shorter side.
 _SMALLEST_SIDE = 10
+_LONGEST_STEM = 240
 _COMMON = {"task": "detect", "mode": "train", "imgsz": 640, "amp": True, "cos_lr": True}
 _RECIPES: dict[str, dict[str, Any]] = {
     "yolo12s": {"optimizer": "SGD", "lr0": 0.01, "epochs": 92, "batch": 12, "patience": 50, "close_mosaic": 10},
@@ -29,15 +31,20 @@ def write_yolo(job: Job) -> None:
         labels = yolo_texts(
             positions(boxes.category, texts(job.classes)), boxes.bbox, frames_of(part.rows), boxes.owner
         )
-        if part.source == "images":  # Ultralytics looks for a label by replacing the path's last /images/
-            part = part._replace(source="images.source")
-        directory = job.out.directory(f"labels/{split}/{part.source}").rpartition("/")[0]
-        for name, text in zip(job.put_images(part, smallest=_SMALLEST_SIDE), labels, strict=True):
-            job.out.write_label(f"{directory}/{name.rpartition('.')[0]}.txt", text)
+        stems = list(map(_flat_stem, part.rows["image_id"].to_pylist()))
+        job.put_as(part, split, stems, smallest=_SMALLEST_SIDE)
+        directory = job.out.directory(f"labels/{split}")
+        for stem, text in zip(stems, labels, strict=True):
+            job.out.write_label(f"{directory}/{stem}.txt", text)
         job.tally("boxes", split, len(boxes.owner))
     if job.written:
         job.warn_of_unlabelled()
         _write_settings(job)
+
+
+def _flat_stem(image_id: str) -> str:
+    """A split is one flat folder, since supervision looks no deeper. No source's name has a dot."""
+    return image_id.replace("/", ".", 1) if len(image_id.encode()) <= _LONGEST_STEM else str(coco_id(image_id))
 
 
 def _write_settings(job: Job) -> None:

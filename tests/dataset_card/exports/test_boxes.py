@@ -23,7 +23,7 @@ RED = (8, 8, 24, 16)
 
 def boxes_by_stem(root, source=None):
     return {
-        row["image_id"].partition("/")[2]: sorted(
+        row["image_id"].partition("/")[2].removeprefix("street."): sorted(
             (category, bbox)
             for category, bbox, origin in zip(*map(row["objects"].get, ("category", "bbox", "origin")), strict=True)
             if origin == "source"
@@ -50,18 +50,20 @@ def test_add_reads_back_the_same_boxes(streets, tmp_path, format):
         assert regions == {(row["category"], *row["captions"]) for row in stored_rows(streets, "region")}
 
 
-def test_yolo_links_images_by_split_and_leaves_leaks_out(streets, tmp_path):
-    result = export("yolo", tmp_path, Filters(streets))
+def test_yolo_links_images_by_split_when_asked_and_leaves_leaks_out(streets, tmp_path):
+    result = export("yolo", tmp_path, Filters(streets), link=True)
 
     rows = stored_rows(streets)
     leaking = sum(row["leaks"] for row in rows)
-    links = {str(path.relative_to(tmp_path)): os.readlink(path) for path in tmp_path.glob("images/*/*/*")}
+    links = {str(path.relative_to(tmp_path)): os.readlink(path) for path in tmp_path.glob("images/*/*")}
     assert leaking
-    assert links == {f"images/{r['split']}/{r['image_id']}.jpg": r["image"]["path"] for r in rows if not r["leaks"]}
+    assert links == {
+        f"images/{r['split']}/{r['image_id'].replace('/', '.')}.jpg": r["image"]["path"] for r in rows if not r["leaks"]
+    }
     assert not any(path.is_symlink() and path.is_dir() for path in tmp_path.rglob("*"))
     assert [count for reason, count in result.counts.items() if "near-duplicate" in reason] == [leaking]
-    assert "street never labels helmet." in result.notes[0]
-    assert "yard never labels car, person." in result.notes[1]
+    (warning,) = (note for note in result.notes if "label" in note)
+    assert "street" in warning and "yard" in warning
     settings = yaml.safe_load((tmp_path / "train-yolo12s.yaml").read_text())
     appendix_f = {"optimizer": "SGD", "lr0": 0.01, "cos_lr": True, "epochs": 92, "batch": 12, "close_mosaic": 10}
     assert settings.items() >= (appendix_f | {"patience": 50, "imgsz": 640, "amp": True}).items()
@@ -72,7 +74,7 @@ def test_ultralytics_rule_finds_the_labels_of_a_source_named_images(root, tmp_pa
 
     export("yolo", tmp_path / "out")
 
-    images = list(tmp_path.glob("out/images/*/*/*"))
+    images = list(tmp_path.glob("out/images/*/*"))
     assert len(images) == 2
     for path in images:
         assert os.path.getsize("/labels/".join(str(path.with_suffix(".txt")).rsplit("/images/", 1)))
@@ -142,14 +144,14 @@ def odd(tmp_path_factory):
 def test_every_box_covers_its_object_for_a_reader_that_ignores_exif(odd, tmp_path):
     result = export("yolo", tmp_path, Filters(odd))
 
-    files = list(tmp_path.glob("images/*/*/*"))
-    assert sorted(path.name for path in files if path.is_symlink()) == ["misnamed.png", "other.name.jpg", "plain.jpg"]
+    files = list(tmp_path.glob("images/*/*"))
+    assert {"odd.misnamed.png", "odd.other.name.jpg", "odd.plain.jpg"} < {path.name for path in files}
     assert len(files) == 9
     assert result.counts["images left out of the box labels: their source has none for them"] == 1
     for path in files:
         image = Image.open(io.BytesIO(path.read_bytes()))
         _, x, y, w, h = map(
-            float, (tmp_path / "labels").joinpath(*path.parts[-3:]).with_suffix(".txt").read_text().split()
+            float, (tmp_path / "labels").joinpath(*path.parts[-2:]).with_suffix(".txt").read_text().split()
         )
         corners = np.array([x - w / 2, y - h / 2, x + w / 2, y + h / 2]) * (image.size * 2)
         assert min(image.size) >= 10
@@ -157,12 +159,33 @@ def test_every_box_covers_its_object_for_a_reader_that_ignores_exif(odd, tmp_pat
 
 
 @pytest.mark.parametrize("format", ["yolo", "coco", "mircaps"])
-def test_saving_an_unended_jpeg_again_leaves_the_original(odd, tmp_path, format):
-    export(format, tmp_path, Filters(odd))
+@pytest.mark.parametrize(("name", "link"), [("plain.jpg", False), ("trailing.jpg", True)])
+def test_saving_a_copy_or_an_unended_jpeg_again_leaves_the_original(odd, tmp_path, format, name, link):
+    original = next(odd.rglob(name)).read_bytes()
+    export(format, tmp_path, Filters(odd), link=link)
 
-    next(tmp_path.rglob("trailing.jpg")).write_bytes(b"saved again")
+    next(tmp_path.rglob(f"*{name}")).write_bytes(b"saved again")
 
-    assert next(odd.rglob("trailing.jpg")).read_bytes() == jpeg(3, red=RED) + b"\0\0"
+    assert next(odd.rglob(name)).read_bytes() == original
+
+
+@pytest.mark.parametrize("format", ["yolo", "coco"])
+def test_supervision_loads_every_image_and_box(streets, tmp_path, format):
+    dataset = pytest.importorskip("supervision").DetectionDataset
+    result = export(format, tmp_path, Filters(streets))
+
+    images = str(tmp_path / "images/train")
+    if format == "yolo":
+        loaded = dataset.from_yolo(images, str(tmp_path / "labels/train"), str(tmp_path / "data.yaml"))
+    else:
+        loaded = dataset.from_coco(images, str(tmp_path / "annotations/instances_train.json"))
+
+    assert len(loaded) == result.written["images"]["train"]
+    assert sum(map(len, loaded.annotations.values())) == result.written["boxes"]["train"]
+    for _, image, found in loaded:
+        left, top, right, bottom = found.xyxy[0].round().astype(int)
+        assert loaded.classes[found.class_id[0]] in ("car", "helmet")
+        assert is_red(Image.fromarray(image[top:bottom, left:right, ::-1]))
 
 
 ULTRALYTICS_READS = """

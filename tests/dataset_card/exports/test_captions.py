@@ -1,6 +1,7 @@
 """The llava, qwen, internvl, glamm and webdataset formats."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -8,9 +9,9 @@ import pytest
 from PIL import Image
 
 from mircaps_card.exports import export
-from mircaps_card.exports.dialects import qwen_size
+from mircaps_card.exports.conversations import qwen_size
 from mircaps_core import masks
-from mircaps_core.chosen import Filters
+from mircaps_core.chosen import Filters, coco_id
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from tests.builders import is_red, jpeg, write, yolo_row
@@ -96,7 +97,7 @@ def test_glamm_phrases_point_at_their_masks(streets, tmp_path):
     scenes = json.loads((tmp_path / "train.json").read_text())
     rows = [row for row in stored_rows(streets, "grounded") if row["split"] == "train"]
     rows = [row for row in rows if row["source"] == "street"]
-    scenes = [scene for scene in scenes if scene["file_name"].startswith("train/street/")]
+    scenes = [scene for scene in scenes if scene["id"] in {coco_id(row["image_id"]) for row in rows}]
     assert [len(scene["groundings"]) for scene in scenes] == [len(row["spans"]["start"]) for row in rows]
     for scene in scenes:
         image = np.asarray(Image.open(tmp_path / "images" / scene["file_name"]))
@@ -107,6 +108,16 @@ def test_glamm_phrases_point_at_their_masks(streets, tmp_path):
     car = next(each for each in json.loads((tmp_path / "train_referring.json").read_text()) if "car" in each["prompt"])
     assert car["prompt"].startswith("Please segment the object. The object is")
     assert car["segmentation"] == box_mask((8, 8, 24, 16))
+
+
+def test_glamms_evaluation_finds_a_prediction_for_each_image_of_the_ground_truth(streets, tmp_path):
+    export("glamm", tmp_path, Filters(streets))
+
+    # Its inference names each prediction after a file of the folder, and its evaluation opens `<id>.json`.
+    predictions = {f"{name[:-4]}.json" for name in os.listdir(tmp_path / "images/test")}
+    for kind in ("caption", "mask"):
+        images = json.loads((tmp_path / f"test_gcg_coco_{kind}_gt.json").read_text())["images"]
+        assert predictions and {f"{image['id']}.json" for image in images} == predictions
 
 
 def test_glamm_without_masks_says_how_to_get_them(bus, tmp_path):

@@ -3,7 +3,10 @@ import pytest
 from mircaps_card.exports import export
 from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
-from tests.builders import mircaps, write
+from mircaps_fetch import add
+from tests.builders import add_street, mircaps, write, yolo_row
+from tests.dataset_card.private_images import SECRET, private_image
+from tests.grounded_streets import stored_rows
 
 
 def state(directory):
@@ -26,7 +29,7 @@ def test_the_dataset_folder_is_no_destination(streets):
 
 def test_the_same_export_again_restores_what_is_missing_and_keeps_edits(streets, tmp_path):
     first = export("yolo", tmp_path, Filters(streets))
-    edited, lost, *_ = tmp_path.glob("labels/train/*/*")
+    edited, lost, *_ = tmp_path.glob("labels/train/*")
     edited.write_text("edited")
     content = lost.read_text()
     lost.unlink()
@@ -44,7 +47,7 @@ def test_another_export_replaces_only_ours_and_only_when_told(streets, tmp_path)
     with pytest.raises(MircapsError, match="--overwrite"):
         export("coco", tmp_path, Filters(streets, domain="cctv"))
 
-    export("coco", tmp_path, Filters(streets, domain="cctv"), overwrite=True, copy=True)
+    export("coco", tmp_path, Filters(streets, domain="cctv"), overwrite=True)
 
     assert {path.name for path in tmp_path.iterdir()} == {"runs", "images", "annotations", "mircaps-export.json"}
     assert {(path.parent.name, path.is_symlink()) for path in tmp_path.glob("images/*/*/*")} == {("yard", False)}
@@ -88,5 +91,29 @@ def test_the_command_filters_and_reports(streets, tmp_path):
     done = mircaps("export", "yolo", tmp_path, "--root", streets, "--license", "commercial", "--split", "train")
 
     assert done.returncode == 0, done.stderr
-    assert [path.name for path in tmp_path.glob("images/*/*")] == ["street"]
+    assert {path.name.partition(".")[0] for path in tmp_path.glob("images/*/*")} == {"street"}
     assert f"yolo cfg={tmp_path}/train-yolo12s.yaml" in done.stdout
+
+
+def test_no_export_has_private_metadata_and_each_says_what_is_restricted(root, tmp_path):
+    kinds = ["JPEG", "PNG", "WEBP", "TIFF", "GIF", "AVIF"]
+    files = {f"{n}.{kind.lower()}": private_image(kind, n, orientation=1) for n, kind in enumerate(kinds)}
+    files |= {f"{n}.txt": yolo_row(0, (8, 8, 24, 16)) for n in range(len(kinds))} | {"classes.txt": "car"}
+    captions = "file_name,caption\n" + "".join(f"{n}.{kind.lower()},A car.\n" for n, kind in enumerate(kinds))
+    add(write(tmp_path / "in", files), "mine", captions=write(tmp_path, {"c.csv": captions}) / "c.csv")
+
+    for format in ("yolo", "coco", "llava", "qwen", "internvl", "webdataset", "mircaps"):
+        result = export(format, tmp_path / "out" / format)
+
+        assert not any(SECRET in path.read_bytes() for path in result.directory.rglob("*") if path.is_file())
+        assert result.notes[-1].startswith("6 of these images are restricted")
+
+
+def test_an_export_inside_the_input_does_not_bring_a_deleted_box_back(root, tmp_path):
+    add_street(tmp_path / "in", count=2)
+    export("yolo", tmp_path / "in/exports/yolo")
+    write(tmp_path / "in", {"labels/p0.txt": yolo_row(0, (8, 8, 24, 16))})
+
+    add(tmp_path / "in", "street")
+
+    assert sorted(len(row["objects"]["bbox"]) for row in stored_rows(root)) == [1, 2]
