@@ -3,14 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from mircaps_cli.options import RootOption
-from mircaps_cli.printing import print_counts, print_rows
+import mircaps
+from mircaps_cli.options import RootOption, filter_options, keywords, with_options
 from mircaps_core.errors import MircapsError
-from mircaps_core.progress import format_bytes
 
 app = typer.Typer()
 
@@ -18,10 +17,13 @@ _DUPLICATES_SHOWN = 10
 
 
 @app.command()
+@with_options(filter_options)
 def publish(
     repo: Annotated[str, typer.Argument(metavar="ORG/NAME", help="The dataset repository on the Hugging Face Hub.")],
     version: Annotated[str, typer.Option(metavar="X.Y.Z", help="Becomes the tag vX.Y.Z. Never overwritten.")],
     include: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Also publish a source of yours.")] = None,
+    title: Annotated[str | None, typer.Option(metavar="TEXT", help="The name on the card.")] = None,
+    description: Annotated[str | None, typer.Option(metavar="TEXT", help="The words that open the card.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make it public. A new repository is private.")] = False,
     gated: Annotated[bool, typer.Option("--gated", help="Make users accept the terms in a form.")] = False,
     review_requests: Annotated[
@@ -29,38 +31,12 @@ def publish(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only stage it in --out, with no network.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Stage the repository here, and keep it.")] = None,
-    root: RootOption = None,
+    **shared: Any,
 ) -> None:
     """Publish a version to the Hub. Restricted images go out as captions and hashes only."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from mircaps_card import publish
-
-    result = publish(
-        repo,
-        version,
-        include=include or (),
-        public=public,
-        gated=gated,
-        review_requests=review_requests,
-        dry_run=dry_run,
-        out=out,
-        root=root,
-    )
-    release = result.release
-    print(f"Changes in {release.version}:", *result.changes, sep="\n  ")
-    print_rows(result.rows)
-    print_counts(result.counts)
-    if result.counts and result.report:
-        print(f"Each is listed in {result.report}")
-    for note in result.notes:
-        print(note)
-    size = f"{len(release.files):,} shards, {format_bytes(result.total_bytes)} ({format_bytes(result.new_bytes)} new)"
-    if result.url is None:
-        print(f"Staged and checked {size} in {result.directory}. Nothing was sent.")
-    else:
-        access = ("private" if result.private else "public") + (", gated" if release.gated else "")
-        print(f"Published {size} as {result.url} ({access}).")
+    print(mircaps.publish(**keywords(locals())))
 
 
 @app.command()

@@ -1,19 +1,24 @@
 """A published version: its configs, and the two files that say what it holds and what was taken down."""
 
+import hashlib
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mircaps_core.boxes import Keys
 from mircaps_core.columns import Column, Mask, numbers
 from mircaps_core.errors import MircapsError
 from mircaps_core.schemas import CONFIGS, DOMAINS, ROWS, SOURCE_NAME, SPLITS, with_features
 
 RELEASE_FILE = "release.json"
 EXCLUDED_FILE = "excluded.json"
-RELEASE_FORMAT = 1
+# Format 2 blinds the ids of withheld boxes, and takes private metadata out of images.
+RELEASE_FORMAT = 2
 _VERSION = re.compile(r"v?(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 
 # The values of the `restriction` column.
@@ -60,9 +65,28 @@ def is_composed(methods: Column) -> Mask:
     return numbers(pc.match_substring(methods, "composed"))
 
 
+def box_keys_of(region_ids: Column) -> Keys:
+    digits = "".join(pc.utf8_slice_codeunits(region_ids, -16).to_pylist())
+    return np.frombuffer(bytes.fromhex(digits), ">u8").astype(np.uint64)
+
+
+def blinding_key(image: bytes) -> bytes:
+    """What only someone who holds the image's file can work out. Its published SHA-256 does not help."""
+    return hashlib.sha256(b"mircaps region ids\0" + image).digest()
+
+
+def blinded_id(region_id: str, bbox: Sequence[float], key: bytes) -> str:
+    """The published id of a withheld box. A plain one is a hash of the coordinates, which could all be tried.
+
+    It covers the coordinates as they are now, so that a corrected box is never matched with its source's.
+    """
+    text = " ".join([region_id[-16:], *(str(round(side * 100)) for side in bbox)])
+    return region_id[:-16] + hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
+
+
 def _open_schema(config: str) -> pa.Schema:
     fields = [field for field in ROWS[config] if field.name != "context"]
-    original = [pa.field("original", pa.binary())] if config == "image" else []
+    original = [pa.field("original", pa.binary()), pa.field("source_sha256", pa.string())] if config == "image" else []
     return with_features([*fields, pa.field("sha256", pa.string()), *original])
 
 
@@ -128,6 +152,9 @@ class Release(msgspec.Struct):
     files: dict[ShardPath, PublishedFile]
     # The images that are restricted only as near-duplicates, which a folder without the other source could not tell.
     twins: list[Sha256]
+    # As the publisher gave them, for the card of this version and of later ones.
+    title: str = ""
+    description: str = ""
 
     def row_counts(self) -> dict[str, dict[str, int]]:
         """By config and split."""
@@ -146,9 +173,10 @@ class Exclusion(msgspec.Struct, frozen=True):
 
 def parse_release(data: bytes, where: str) -> Release:
     try:
-        if (version := msgspec.json.decode(data, type=dict[str, Any]).get("mircaps_release_format")) != RELEASE_FORMAT:
+        version = msgspec.json.decode(data, type=dict[str, Any]).get("mircaps_release_format")
+        if version not in range(1, RELEASE_FORMAT + 1):
             raise MircapsError(
-                f"{where} has release format {version}; this mircaps reads {RELEASE_FORMAT}. Upgrade it."
+                f"{where} has release format {version}; this mircaps reads up to {RELEASE_FORMAT}. Upgrade it."
             )
         return msgspec.json.decode(data, type=Release)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -10,12 +10,13 @@ from huggingface_hub import DatasetCard
 
 from mircaps_assess import assess
 from mircaps_card import publish
-from mircaps_card.card.facts import COLUMNS
-from mircaps_card.card.readme import category_chart
+from mircaps_card.card.facts import COLUMNS, Tally
+from mircaps_card.card.markup import category_chart
+from mircaps_card.card.readme import readme
 from mircaps_core.assessment import assessment_path, read_assessment
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.folder.commit import open_folder
-from mircaps_core.published import PUBLISHED
+from mircaps_core.published import PUBLISHED, parse_release
 from tests.dataset_card.folders import REPO, add_source, published_rows
 from tests.standins.hosts import refuse_other_machines
 
@@ -25,9 +26,9 @@ def test_the_card_has_valid_metadata_and_the_counts_of_the_files(staged):
 
     assert [config["config_name"] for config in card.data["configs"]] == list(PUBLISHED)
     assert (card.data.license, card.data.size_categories) == ("other", ["n<1K"])
-    assert "32 images, 64 boxes, 32 captions, 64 region captions, 26 grounded captions" in card.text
-    assert "16 images are here. The other 16 may not" in card.text and "| car | 32 |" in card.text
-    assert "It draws on 4 of the paper's 13 sources." in card.text
+    assert "32 images, with 64 boxes, 32 image captions, 64 region captions and 26 grounded captions" in card.text
+    assert "Of the images, 16 may not" in card.text and "| car | 32 |" in card.text
+    assert "It draws on 4 of the 13 sources of the [MIRCaps paper]" in card.text
     for config in PUBLISHED:
         splits = Counter(row["split"] for row in published_rows(staged, config))
         assert re.search(
@@ -35,15 +36,57 @@ def test_the_card_has_valid_metadata_and_the_counts_of_the_files(staged):
         )
 
 
-def test_the_card_credits_warns_and_marks_what_it_quotes(staged):
+def test_the_card_credits_its_sources_and_explains_every_column(staged):
     text = (staged / "README.md").read_text()
 
     for source in ("ppe", "crowdhuman", "dfire", "coco2014"):
         assert CATALOGUE[source].homepage in text and CATALOGUE[source].citation in text
-    for words in ("2606.21419", "2506.24102", "model-labelled", "surveillance", "Boxes are incomplete", "not assessed"):
-        assert words in text
-    assert "Quoted from the paper" in next(part for part in text.split("\n\n") if "28.50" in part)
+    assert "# MIRCaps, version 1.0.0" in text and "2606.21419" in text
     assert {name for schema in PUBLISHED.values() for name in schema.names} == COLUMNS.keys()
+
+
+def test_the_papers_figures_are_quoted_only_beside_its_captions(staged):
+    release, total = parse_release((staged / "release.json").read_bytes(), ""), Tally()
+    total["origins"]["zenodo:1"] = 1
+
+    text = readme(release, total, None)
+
+    assert "Quoted from the paper" in next(part for part in text.split("\n\n") if "28.50" in part)
+    assert "model-labelled" in text and "28.50" not in (staged / "README.md").read_text()
+
+
+def test_the_card_of_a_users_own_images_claims_nothing_of_the_paper(root, hub):
+    add_source(root, "site", 0, 2)
+
+    publish("lab/site-safety", "1.0.0", include="site", root=root)
+
+    files = hub.files("lab/site-safety")
+    text = (files["README.md"] + files["croissant.json"]).decode()
+    assert "# site-safety, version 1.0.0" in text
+    for words in (
+        "paper",
+        "2606.21419",
+        "odel-labelled",
+        "surveillance",
+        "CCTV",
+        "restricted",
+        "# MIRCaps",
+        "leaks` is",
+    ):
+        assert words not in text
+
+
+def test_a_title_and_description_stay_text_and_last_into_later_versions(root, hub):
+    add_source(root, "site", 0, 1)
+    words = {"title": "Site <b>safety</b>", "description": "Helmets at\nC:\\Site $x.\n\n# No [heading](x)"}
+
+    publish(REPO, "1.0.0", include="site", root=root, **words)
+    publish(REPO, "1.1.0", include="site", root=root)
+
+    card = DatasetCard(hub.files(REPO)["README.md"].decode())
+    page = pytest.importorskip("markdown_it").MarkdownIt().render(card.text)
+    assert card.data.pretty_name == words["title"] and "<h1>Site &lt;b&gt;safety&lt;/b&gt;, version 1.1.0</h1>" in page
+    assert "<p>Helmets at C:\\Site $x.</p>\n<p># No [heading](x)</p>" in page
 
 
 def test_the_cards_python_runs(staged):
@@ -81,7 +124,7 @@ def test_an_assessed_folder_gives_figures_for_its_published_sources_only(root, t
 
     publish(REPO, "1.0.0", dry_run=True, out=tmp_path / "out", root=root)
 
-    quality = (tmp_path / "out" / "README.md").read_text().partition("## Quality")[2].partition("quoted")[0]
+    quality = (tmp_path / "out" / "README.md").read_text().partition("## Quality")[2].partition("\n## ")[0]
     brightness = read_assessment(open_folder(root)).sources["ppe"].measures["brightness"].mean
     assert f"| `ppe` | 4.00 | {brightness:.2f} |" in quality and "private" not in quality
     assert "CLIPScore uses tuned-clip." in quality

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mircaps_card import publish
-from mircaps_card.publishing import staging
+from mircaps_card.publishing import shards
 from mircaps_card.publishing.check import Unfit, check_shards
 from mircaps_card.publishing.clearance import clear
 from mircaps_core.errors import MircapsError
@@ -15,6 +15,8 @@ from mircaps_core.folder.commit import open_folder
 from mircaps_core.published import PUBLISHED
 from tests.builders import jpeg
 from tests.dataset_card.folders import REPO, add_source, copy_of, published_rows
+from tests.dataset_card.private_images import private_image
+from tests.grounded_streets import stored_rows
 
 RESTRICTED_IMAGE = jpeg(100, red=(8, 8, 24, 16))
 
@@ -51,11 +53,11 @@ def check(directory, mixed):
         ("image", "ppe", {"attribution": " "}, "without the attribution"),
         ("image", "ppe", {"image_id": "mine/p0"}, "another source"),
         ("image", "ppe", {"sha256": "0" * 64}, "not its image's"),
-        ("region", "ppe", {"captions": ["See /home/ann/notes.txt"]}, "a local path"),
+        ("region", "ppe", {"caption_info": [{"origin": "model:/home/ann/best"}]}, "a local path"),
         ("region_restricted", "crowdhuman", {"bbox": [1, 2, 3, 4]}, "a withheld box"),
         ("region_restricted", "crowdhuman", {"captions": ["A man at (1, 2, 3, 4)."]}, "a box in its text"),
         ("image_restricted", "crowdhuman", {"metadata": '{"xmin": 4}'}, "a box in its text"),
-        ("image_restricted", "dfire", {"attribution": "data:image/png;base64,AAAA"}, "an image in its text"),
+        ("image_restricted", "dfire", {"captions": ["data:image/png;base64,AAAA"]}, "an image or a box in its text"),
     ],
 )
 def test_a_spoilt_row_is_named(mixed, copy, config, source, change, problem):
@@ -137,9 +139,18 @@ def test_nothing_is_sent_when_a_local_file_was_swapped_for_another_image(root, h
     assert RESTRICTED_IMAGE not in b"".join(hub.files(REPO).values())
 
 
-def test_a_card_that_names_a_local_path_is_not_left_loadable(mixed, tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "readme", lambda *_: f"Made in {mixed}/data")
+def test_the_plain_id_of_a_withheld_box_is_found(mixed, copy):
+    plain = next(row["region_id"] for row in stored_rows(mixed, "region") if row["source"] == "crowdhuman")
+    spoil(copy, "region_restricted", "crowdhuman", lambda _: {"region_id": plain})
 
-    with pytest.raises(Unfit, match="holds a local path"):
-        publish(REPO, "1.0.0", dry_run=True, out=tmp_path, root=mixed)
-    assert not (tmp_path / "README.md").exists()
+    with pytest.raises(Unfit, match="a withheld box"):
+        check(copy, mixed)
+
+
+def test_an_image_that_kept_its_metadata_is_found_and_nothing_is_left_loadable(root, tmp_path, monkeypatch):
+    add_source(root, "ppe", 0, 1, files={"images/p0.jpg": private_image("JPEG", orientation=1)})
+    monkeypatch.setattr(shards, "stripped", lambda data: data)
+
+    with pytest.raises(Unfit, match="private metadata"):
+        publish(REPO, "1.0.0", dry_run=True, out=tmp_path / "out", root=root)
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]

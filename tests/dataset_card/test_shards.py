@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mircaps_card import publish
-from mircaps_card.publishing.shards import stable_cuts
+from mircaps_card.publishing.plan import stable_cuts
 from mircaps_fetch import add
 from tests.builders import encoded, write
 from tests.dataset_card.folders import REPO, add_source

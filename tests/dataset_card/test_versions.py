@@ -213,3 +213,40 @@ def test_the_newest_version_gets_no_other_rows_after_its_tag_is_withdrawn(hub, p
 
     assert not hub.repos[REPO].tags and hub.repos[REPO].commits[-1].summary == "Version 1.0.0"
     assert release_in(hub.files(REPO))["files"].keys() == first.release.files.keys()
+
+
+@pytest.fixture
+def small_commits(hub, monkeypatch):
+    hub.most_files_per_commit = 3
+    monkeypatch.setattr("mircaps_card.publishing.hub.MOST_FILES_PER_COMMIT", 3)
+
+
+@both_storages
+def test_a_large_version_takes_several_commits_and_main_shows_only_whole_ones(hub, ppe, small_commits):
+    add_source(ppe, "hardhat_vest", 10, 2)
+    publish(REPO, "1.0.0", root=ppe)
+    remove("hardhat_vest", ppe)
+    add_source(ppe, "dfire", 20, 2)
+    hub.fail("POST .*/commit/", 500, skip=1)
+    with pytest.raises(MircapsError, match="committing failed"):
+        publish(REPO, "1.1.0", root=ppe)
+    hub.fail("POST .*/merge", 504, after=True)
+
+    result = publish(REPO, "1.1.0", root=ppe)
+
+    repo = hub.repos[REPO]
+    assert [pull.status for pull in repo.pull_requests] == ["merged", "closed", "merged"]
+    assert repo.tags == {"v1.0.0": repo.commits[1].id, "v1.1.0": result.commit} and len(repo.commits) == 3
+    for commit in repo.commits[1:]:
+        files = hub.files(REPO, commit.id)
+        assert {path for path in files if path.startswith("data/")} == release_in(files)["files"].keys()
+    assert sources_at("v1.1.0", streaming=True) == ["ppe"]
+
+
+def test_a_push_between_the_commits_of_a_large_version_stops_its_merge(hub, ppe, small_commits):
+    hub.on("POST .*/commit/", lambda: hub.push(REPO, {"LICENSE": b"theirs"}), skip=1)
+
+    with pytest.raises(MircapsError, match="Someone else pushed"):
+        publish(REPO, "1.0.0", root=ppe)
+
+    assert hub.files(REPO).keys() == {".gitattributes", "LICENSE"}

@@ -33,7 +33,7 @@ def test_open_configs_hold_exactly_the_open_rows_as_they_are_locally(mixed, stag
     assert sorted({row["image_id"] for row in published}) == OPEN
     for ours, theirs in zip(local, published, strict=True):
         assert np.array_equal(ours.pop("image"), theirs.pop("image"))
-        assert theirs.keys() - ours.keys() <= {"sha256", "original"}
+        assert theirs.keys() - ours.keys() <= {"sha256", "original", "source_sha256"}
         assert {name: theirs[name] for name in ours.keys() - {"context"}} == {
             name: ours[name] for name in ours.keys() - {"context"}
         }
@@ -69,7 +69,7 @@ def test_no_restricted_pixel_and_no_local_path_is_in_any_file(mixed, staged):
         assert "binary" not in str(PUBLISHED[config].remove_metadata()) and "mask" not in str(PUBLISHED[config])
 
 
-def test_the_five_keep_region_ids_but_no_box_and_no_composed_caption(mixed, staged):
+def test_the_five_give_no_box_no_plain_region_id_and_no_composed_caption(mixed, staged):
     regions = rows(staged, "region_restricted")
     images = {row["image_id"]: row["objects"] for row in published_rows(staged, "image_restricted")}
 
@@ -77,7 +77,9 @@ def test_the_five_keep_region_ids_but_no_box_and_no_composed_caption(mixed, stag
     assert images["crowdhuman/p1"]["bbox"] == [None, None]
     assert images["dfire/p1"]["bbox"] == [[8, 8, 24, 16], [60, 20, 16, 40]]
     local = {row["region_id"] for row in rows(mixed, "region") if row["source"] == "crowdhuman"}
-    assert {row["region_id"] for row in regions if row["source"] == "crowdhuman"} == local
+    blinded = {row["region_id"] for row in regions if row["source"] == "crowdhuman"}
+    assert len(blinded) == len(local) and blinded.isdisjoint(local)
+    assert blinded == {each for name in images if "crowdhuman" in name for each in images[name]["region_id"]}
     assert {name.split("/")[0] for name in ids_in(staged, "grounded_restricted")} == {"dfire", "coco2014", "ppe"}
 
 
@@ -95,6 +97,7 @@ def test_masks_go_out_only_with_open_images_and_written_scenes_without_the_fives
     )
     assert [row["image_id"] for row in restricted] == ["cub/p0", "cub/p1", "mcships/p0"]
     assert (restricted[2]["caption"], restricted[2]["objects"]["bbox"]) == ("A car waits.", [None, None])
+    assert restricted[2]["spans"]["region_ids"] == [restricted[2]["objects"]["region_id"][:1]]
 
 
 def test_a_users_source_goes_out_only_when_included(mixed, staged, tmp_path, monkeypatch):
@@ -166,7 +169,7 @@ def test_an_image_without_the_credit_its_licence_asks_for_is_held_back(root):
         dry_run(root, include=["mine"])
 
 
-def test_paths_pixels_and_withheld_boxes_are_cut_from_text(root):
+def test_text_goes_out_as_written_unless_it_holds_what_is_withheld(root):
     facts = {
         "species": "Wren",
         "model": "707-320",
@@ -177,7 +180,8 @@ def test_paths_pixels_and_withheld_boxes_are_cut_from_text(root):
     facts |= {"preview": "data:image/png;base64,AAAA", "mask": "abc"}
     cell = json.dumps(facts).replace('"', '""')
     write(root.parent, {"facts.csv": f'file_name,metadata\np0.jpg,"{cell}"\n'})
-    captions = {"captions.csv": 'file_name,caption\np0.jpg,"A ship at [10, 20, 30, 40] today."\n'}
+    written = ["A ship at [10, 20, 30, 40] today.", r"A screen shows C:\Windows and a sign for 30 km/h."]
+    captions = {"captions.csv": "file_name,caption\n" + "".join(f'p0.jpg,"{text}"\n' for text in written)}
     credit = r"Ann, C:\Users\ann\shots\credit.txt, https://example.org/photos/1/"
     for seed, name in enumerate(["mcships", "cub", "ppe"]):
         add_source(root, name, seed, 1, files=captions, attribution=credit, metadata=root.parent / "facts.csv")
@@ -185,11 +189,34 @@ def test_paths_pixels_and_withheld_boxes_are_cut_from_text(root):
     out = dry_run(root)
 
     (cub, ships), (ppe,) = published_rows(out, "image_restricted"), published_rows(out, "image")
-    assert json.loads(ships["metadata"]) == {"species": "Wren", "model": "707-320", "from": "p0.jpg"}
+    assert json.loads(ships["metadata"]) == {name: facts[name] for name in ("species", "model", "from")}
     assert json.loads(cub["metadata"]).keys() == {"species", "model", "from", "bbox", "note"}
-    assert json.loads(ppe["metadata"]) == facts | {"from": "p0.jpg"}
-    assert "10" not in ships["captions"][0] and "10" in cub["captions"][0]
-    assert ppe["attribution"] == cub["attribution"] == "Ann, credit.txt, https://example.org/photos/1/"
+    assert json.loads(ppe["metadata"]) == facts
+    assert (ships["captions"], len(ships["caption_info"])) == (written[1:], 1)
+    assert cub["captions"] == ppe["captions"] == written
+    assert ppe["attribution"] == cub["attribution"] == credit
+
+
+def test_filters_choose_what_is_published(root):
+    add_source(root, "ppe", 0, 3)
+    add_source(root, "cub", 10, 1)
+    add_source(root, "mine", 20, 2)
+
+    out = dry_run(root, sources=["ppe", "mine"], ids=["ppe/p1", "mine/p0", "cub/p0"], categories="car")
+
+    assert ids_in(out, "image") == ids_in(out, "grounded") == ["mine/p0", "ppe/p1"]
+    assert [row["category"] for row in published_rows(out, "region")] == ["car", "car"]
+    assert not published_rows(out, "image_restricted") and "cub" not in (out / "README.md").read_text()
+
+
+def test_a_caption_that_was_not_chosen_is_in_no_row(root):
+    captions = "file_name,caption,aspect\np0.jpg,Not for you.,scene\np0.jpg,It is red.,colour"
+    add_source(root, "ppe", 0, 1, files={"captions.csv": captions})
+
+    out = dry_run(root, aspects="colour")
+
+    assert published_rows(out, "image")[0]["captions"] == ["It is red."]
+    assert "Not for you" not in repr([published_rows(out, config) for config in PUBLISHED])
 
 
 def test_a_deep_image_is_shown_in_8_bits_and_kept_whole(root):

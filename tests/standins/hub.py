@@ -12,12 +12,13 @@ import pytest
 import yaml
 
 from tests.standins.hosts import refuse_other_machines
-from tests.standins.hub_store import Entry, Repo, Store
+from tests.standins.hub_store import Entry, PullRequest, Repo, Store
 from tests.standins.loopback import Handler, Server
 
 WRITER, READER, STRANGER = "hf_writes_to_lab", "hf_only_reads", "hf_writes_elsewhere"
 _ROLES = {WRITER: "write", READER: "read", STRANGER: "fineGrained"}
 _SHA256_DIGITS = 64
+_DATE = "2026-01-01T00:00:00.000Z"
 _REPO = r"([^/]+/[^/]+)"
 _API = rf"/api/datasets/{_REPO}"
 
@@ -33,6 +34,7 @@ class Hub:
     def __init__(self, directory, storage="lfs"):
         self.storage, self.store = storage, Store(directory)
         self.repos, self.requests, self.lfs_uploads, self.bytes_served = {}, [], [], 0
+        self.most_files_per_commit = 100
         self._hooks, self._lock = [], threading.RLock()
         self._server = Server(_Handler)
         self._server.hub = self
@@ -46,7 +48,11 @@ class Hub:
             ("GET", rf"/datasets/{_REPO}/resolve/([^/]+)/(.+)", self._resolve),
             ("POST", rf"{_API}/preupload/([^/]+)", self._preupload),
             ("GET", rf"{_API}/xet-write-token/([^/]+)", self._xet_token),
-            ("POST", rf"{_API}/commit/main", self._commit),
+            ("POST", rf"{_API}/commit/([^/]+)", self._commit),
+            ("POST", rf"{_API}/discussions", self._open_request),
+            ("GET", rf"{_API}/discussions/(\d+)", self._request_details),
+            ("POST", rf"{_API}/discussions/(\d+)/status", self._set_request_status),
+            ("POST", rf"{_API}/discussions/(\d+)/merge", self._merge),
             ("GET", rf"{_API}/commits/main", self._commits),
             ("POST", rf"{_API}/tag/([^/]+)", self._tag),
             ("DELETE", rf"{_API}/tag/([^/]+)", self._untag),
@@ -180,8 +186,8 @@ class Hub:
             raise Refusal(400, errors=[{"message": repr(error)}]) from None
         return {}
 
-    def _preupload(self, request, name, _revision):
-        held = self._repo(request, name, write=True).at("main").files
+    def _preupload(self, request, name, revision):
+        held = self._repo(request, name, write=True).at(revision).files
 
         def mode(path):
             answer = {"path": path, "shouldIgnore": False}
@@ -211,12 +217,14 @@ class Hub:
         headers = {"X-Xet-Cas-Url": self.store.xet_url, "X-Xet-Access-Token": "xet", "X-Xet-Token-Expiration": 2**33}
         return 200, {"casUrl": self.store.xet_url, "accessToken": "xet", "exp": 2**33}, headers
 
-    def _commit(self, request, name):
+    def _commit(self, request, name, revision):
         repo = self._repo(request, name, write=True)
         header, *lines = map(json.loads, request.body.splitlines())
+        if len(lines) > self.most_files_per_commit:
+            raise Refusal(504, "The commit took over 60 seconds")
         if header["value"].get("parentCommit", repo.at("main").id) != repo.at("main").id:
             raise Refusal(412, "A commit has happened since. Please refresh and try again.")
-        files = dict(repo.at("main").files)
+        files = dict(repo.at(revision).files)
         for key, value in ((line["key"], line["value"]) for line in lines):
             if key == "file":
                 files[value["path"]] = self.store.put_regular(base64.b64decode(value["content"]))
@@ -226,8 +234,39 @@ class Hub:
                     raise Refusal(400, f"The LFS object of {value['path']} was not uploaded")
             elif files.pop(value["path"], None) is None:
                 raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
-        commit = repo.append(files, header["value"]["summary"], header["value"]["description"])
+        if revision == "main":
+            commit = repo.append(files, header["value"]["summary"], header["value"]["description"])
+        else:
+            repo.at(revision).files, commit = files, "f" * 40
         return {"commitUrl": f"{self.url}/datasets/{name}/commit/{commit}", "commitOid": commit}
+
+    def _open_request(self, request, name):
+        repo = self._repo(request, name, write=True)
+        base = repo.at("main").files
+        repo.pull_requests.append(PullRequest("", base, request.json["title"], request.json["description"], base))
+        return {"num": len(repo.pull_requests)}
+
+    def _request_details(self, request, name, number):
+        pull = self._repo(request, name).at(f"refs/pr/{number}")
+        about = {"num": int(number), "title": pull.summary, "status": pull.status, "createdAt": _DATE, "events": []}
+        changes = {"isPullRequest": True, "changes": {"base": "refs/heads/main"}, "filesWithConflicts": []}
+        return about | changes | {"repo": {"name": name, "type": "dataset"}}
+
+    def _set_request_status(self, request, name, number):
+        pull = self._repo(request, name, write=True).at(f"refs/pr/{number}")
+        if pull.status == "merged":
+            raise Refusal(400, "This pull request is merged")
+        pull.status = request.json["status"]
+        return {"newStatus": {"id": "1", "type": "status-change", "createdAt": _DATE, "data": request.json}}
+
+    def _merge(self, request, name, number):
+        repo = self._repo(request, name, write=True)
+        if (pull := repo.at(f"refs/pr/{number}")).status != "open":
+            raise Refusal(400, "Only an open pull request can be merged")
+        files = repo.at("main").files | dict(pull.files.items() - pull.base.items())
+        deleted, pull.status = pull.base.keys() - pull.files.keys(), "merged"
+        repo.append({path: files[path] for path in files.keys() - deleted}, f"{pull.summary} (#{number})")
+        return {}
 
     def _commits(self, request, name):
         return [
@@ -236,7 +275,7 @@ class Hub:
                 "title": each.summary,
                 "message": each.description,
                 "authors": [],
-                "date": "2026-01-01T00:00:00.000Z",
+                "date": _DATE,
             }
             for each in reversed(self._repo(request, name).commits)
         ]
@@ -267,7 +306,7 @@ class Hub:
     def _lfs_files(self, request, name):
         """The stand-in has one store for all repositories, so this lists everybody's."""
         self._repo(request, name)
-        common = {"filename": "", "oid": "0" * 40, "pushedAt": "2026-01-01T00:00:00.000Z"}
+        common = {"filename": "", "oid": "0" * 40, "pushedAt": _DATE}
         large = (path for path in self.store.blobs.iterdir() if len(path.name) == _SHA256_DIGITS)
         return [common | {"fileOid": path.name, "size": path.stat().st_size} for path in large]
 

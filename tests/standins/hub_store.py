@@ -24,14 +24,23 @@ class Commit:
 
 
 @dataclass
+class PullRequest(Commit):
+    base: dict = field(default_factory=dict)
+    status: str = "draft"
+
+
+@dataclass
 class Repo:
     private: bool
     gated: object = False
     commits: list = field(default_factory=list)
     tags: dict = field(default_factory=dict)
     tag_messages: dict = field(default_factory=dict)
+    pull_requests: list = field(default_factory=list)
 
     def at(self, revision):
+        if revision.startswith("refs/pr/"):
+            return self.pull_requests[int(revision.rpartition("/")[2]) - 1]
         wanted = self.commits[-1].id if revision == "main" else self.tags.get(revision, revision)
         return next((commit for commit in self.commits if commit.id == wanted), None)
 

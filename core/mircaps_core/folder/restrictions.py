@@ -24,9 +24,13 @@ from mircaps_core.folder.kin import duplicate_pairs, duplicates_of_absent, sprea
 from mircaps_core.folder.lists import read_list, write_list
 from mircaps_core.folder.store import Folder, read_folder
 from mircaps_core.licences import UNKNOWN, is_open
+from mircaps_core.published import Exclusion
 
 # Restricted images that are not in the folder. Without them, removing a source would clear its near-duplicates.
 ABSENT = pa.schema({"source": pa.string(), "sha256": pa.string(), "fingerprint": pa.binary()})
+
+# Restored images that were published without their metadata, and the hashes of the files that they were made from.
+_STRIPPED = pa.schema({"sha256": pa.string(), "source_sha256": pa.string()})
 
 # Its CC0 covers the collection, not the images.
 _MAKERS_OWN_NO_IMAGE = ("dfire",)
@@ -115,6 +119,27 @@ def remember_departures(folder: Folder) -> None:
                 departed = table_of(ABSENT, source=source, sha256=hashes, fingerprint=prints)
         if len(departed):
             _remember(folder, departed)
+
+
+def remember_stripped(folder: Folder, images: pa.Table) -> None:
+    known = read_list(folder, "stripped", _STRIPPED)
+    new = images.select(_STRIPPED.names).filter(pc.not_equal(images["sha256"], images["source_sha256"]))
+    if len(new := new.filter(~is_in(new["sha256"], known["sha256"]))):
+        write_list(folder, "stripped", pa.concat_tables([known, new]))
+
+
+def source_hashes(folder: Folder, hashes: Column) -> Column:
+    """For each restored image, the hash of its publisher's file if that differs; else null."""
+    known = read_list(folder, "stripped", _STRIPPED)
+    return take_or_null(known["source_sha256"], positions(hashes, known["sha256"]))
+
+
+def under_both_hashes(folder: Folder, entries: list[Exclusion]) -> list[Exclusion]:
+    """A takedown of a file covers its copy without metadata, and the other way round."""
+    known, listed = read_list(folder, "stripped", _STRIPPED), texts([entry.sha256 for entry in entries])
+    pairs = known.filter(is_in(known["sha256"], listed) | is_in(known["source_sha256"], listed))
+    both = {sha256 for column in pairs.columns for sha256 in column.to_pylist()}
+    return entries + [Exclusion(None, sha256) for sha256 in sorted(both.difference(listed.to_pylist()))]
 
 
 def fingerprints_of(folder: Folder, source: str, hashes: Column) -> Column:

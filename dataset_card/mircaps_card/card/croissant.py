@@ -5,16 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from mircaps_card.card.facts import (
-    COLUMNS,
-    MIRCAPS_CITATION,
-    PAPERS,
-    SUMMARY,
-    TITLE,
-    config_meaning,
-    page_of,
-    shard_pattern,
-)
+from mircaps_card.card import facts
+from mircaps_card.card.facts import COLUMNS, Tally, config_meaning, page_of, shard_pattern
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.folder.files import as_json
 from mircaps_core.published import PUBLISHED, Release
@@ -52,9 +44,11 @@ _DATA_TYPES = {
 }
 
 
-def croissant(release: Release) -> dict[str, Any]:
+def croissant(release: Release, total: Tally) -> dict[str, Any]:
     page, owner = page_of(release), {"@type": "sc:Organization", "name": release.repo.partition("/")[0]}
-    homepages = [CATALOGUE[name].homepage for name, source in release.sources.items() if source.kind == "paper"]
+    based_on = [CATALOGUE[name].homepage for name, source in release.sources.items() if source.kind == "paper"]
+    from_paper, limitations = bool(facts.paper_sources(release)), facts.limitations_of(release, total)
+    summary = f"{facts.summary_of(release, total)} Each row states its image's licence."
     repository = {
         "@type": "cr:FileObject",
         "@id": "repo",
@@ -64,28 +58,26 @@ def croissant(release: Release) -> dict[str, Any]:
         "encodingFormat": "git+https",
         "sha256": hashlib.sha256(as_json(release.files)).hexdigest(),
     }
-    return {
+    described = {
         "@context": _CONTEXT,
         "@type": "sc:Dataset",
         "conformsTo": "http://mlcommons.org/croissant/1.1",
-        "name": TITLE,
-        "description": f"{SUMMARY} Each image has its own licence. Restricted images are listed without pixels.",
+        "name": facts.title_of(release),
+        "description": f"{release.description} {summary}".strip(),
         "url": page,
         "version": release.version,
         "datePublished": release.date,
         "license": f"{page}#sources-and-licences",
-        # It is not the release of either paper's authors.
         "creator": owner,
         "publisher": owner,
-        "citeAs": MIRCAPS_CITATION,
-        "isBasedOn": [*PAPERS, *homepages],
-        "rai:dataLimitations": "Captions are model-labelled and may describe things that are not there. Each source "
-        "labels only some categories, so objects without a box are common.",
-        "rai:personalSensitiveInformation": "Surveillance and street images show people who may be identifiable, "
-        "and could be misused for privacy-invasive applications.",
+        "citeAs": facts.MIRCAPS_CITATION if from_paper else f"{facts.title_of(release)}, {release.version}. {page}",
+        "isBasedOn": [facts.MIRCAPS_PAPER] * from_paper + based_on,
+        "rai:dataLimitations": " ".join(f"{headline} {text}" for headline, text in limitations.items()),
+        "rai:personalSensitiveInformation": facts.privacy_of(release),
         "distribution": [repository, *map(_file_set, release.columns)],
         "recordSet": [_splits(), *map(_record_set, release.columns)],
     }
+    return {key: value for key, value in described.items() if value}
 
 
 def _file_set(config: str) -> dict[str, Any]:

@@ -4,13 +4,13 @@ Nothing here trusts the plan or the writer, and nothing turns it off.
 """
 
 import hashlib
-import html
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +19,14 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_64_intdigest
 
 from mircaps_card.card.facts import Tally
-from mircaps_card.publishing.clearance import Clearance, Exposure, lacks_credit, public_text, scrubbed
+from mircaps_card.publishing.clearance import Clearance, lacks_credit, quotes_withheld, without_withheld_text
+from mircaps_card.stripping import stripped
 from mircaps_core.columns import (
     Column,
     Indices,
     Mask,
     is_in,
+    map_distinct,
     numbers,
     owners_of,
     positions,
@@ -35,16 +37,21 @@ from mircaps_core.columns import (
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.crops import owners_of_crops
 from mircaps_core.folder.exclusions import is_excluded
-from mircaps_core.folder.files import files_under
+from mircaps_core.folder.files import PARTIAL, files_under, read_small
 from mircaps_core.folder.locks import OUTPUT_LOCK
 from mircaps_core.folder.restrictions import restricted_by_terms
 from mircaps_core.parallel import in_parallel
-from mircaps_core.published import EXCLUDED_FILE, PUBLISHED, RELEASE_FILE, PublishedFile, is_composed
+from mircaps_core.published import EXCLUDED_FILE, PUBLISHED, RELEASE_FILE, PublishedFile, box_keys_of, is_composed
 from mircaps_core.schemas import SPLITS
 
 CARD_FILE, CHART_FILE, CROISSANT_FILE = "README.md", "categories.svg", "croissant.json"
 DOCUMENTS = (RELEASE_FILE, EXCLUDED_FILE, CROISSANT_FILE, CHART_FILE, CARD_FILE)
 SHARD_PATH = re.compile(rf"data/({'|'.join(PUBLISHED)})/({'|'.join(SPLITS)})-[0-9a-f]{{6}}-([a-z0-9_-]+)\.parquet")
+
+# Models and caption files are named without their directory where their origin is made.
+_ORIGIN_WITH_PATH = r"^\w+:([/~\\]|\.\.?/|[A-Za-z]:)"
+
+T = TypeVar("T")
 
 
 class Unfit(MircapsError):
@@ -73,7 +80,7 @@ def check_shards(directory: Path, clearance: Clearance) -> CheckedShards:
     for path in staged_paths(directory):
         if (named := SHARD_PATH.fullmatch(path)) and named[3] in by_source:
             by_source[named[3]].append(path)
-        elif path not in DOCUMENTS:
+        elif path.removesuffix(PARTIAL) not in DOCUMENTS:
             raise Unfit(path, "is no shard of a published source")
     files: dict[str, PublishedFile] = {}
     tallies = {}
@@ -81,25 +88,28 @@ def check_shards(directory: Path, clearance: Clearance) -> CheckedShards:
         # Large ones first, so that no core is left alone with one at the end.
         paths.sort(key=lambda path: -(directory / path).stat().st_size)
         check = partial(_SourceCheck(clearance, source).shard, directory)
-        results = list(in_parallel(check, paths, f"{source}: checking shards"))
-        files |= {path: file for path, (file, _) in zip(paths, results, strict=True)}
-        tallies[source] = Tally.of(tally for _, tally in results)
+        results: dict[str, tuple[PublishedFile, Tally]] = {}
+        for what, own in images_first(paths, lambda path: path.split("/")[1]):
+            results |= zip(own, in_parallel(check, own, f"{source}: checking {what}"), strict=True)
+        files |= {path: file for path, (file, _) in results.items()}
+        tallies[source] = Tally.of(tally for _, tally in results.values())
     return CheckedShards(dict(sorted(files.items())), tallies)
 
 
-def check_documents(directory: Path) -> None:
-    for name in DOCUMENTS:
-        # As a visitor sees it: an escape could hide a path, or make other text look like one.
-        text = html.unescape((directory / name).read_text(encoding="utf-8"))
-        if public_text(text, Exposure.NO_PIXELS) != text:
-            raise Unfit(name, "holds a local path or an embedded image")
+def images_first(shards: list[T], config_of: Callable[[T], str]) -> list[tuple[str, list[T]]]:
+    """Two rounds of work, with their names. Other rows state the hash of their image's file in the `image` config."""
+    first, rest = ([each for each in shards if (config_of(each) == "image") == wanted] for wanted in (True, False))
+    return [("images", first), ("other shards", rest)]
 
 
 class _SourceCheck:
     def __init__(self, clearance: Clearance, source: str) -> None:
         folder, self._source = clearance.folder, source
-        self._images = images = folder.table(source, "images", ["image_id", "sha256", "license", "deep"])
-        hashes = images["sha256"]
+        self._images = images = folder.table(source, "images", ["image_id", "sha256", "license", "deep", "file_name"])
+        hashes, self._directory = images["sha256"], folder.images_dir(source)
+        # Each image's hash as published. The `image` config's shards show where that is not the stored one.
+        self._hashes = np.array(hashes.to_pylist(), object)
+        self._box_keys = np.sort(numbers(folder.table(source, "boxes", ["box"])["box"]))
         self._restricted = is_in(hashes, clearance.restricted) | restricted_by_terms(source, images["license"])
         self._boxless = is_in(hashes, clearance.boxless)
         self._excluded = is_excluded(folder, images)
@@ -131,22 +141,40 @@ class _SourceCheck:
         """Each thing that can be wrong, and the rows of which it is true. Each test relies on those before it."""
         at = positions(rows["image_id"], self._images["image_id"])
         yield "a row of another source", (at < 0) | _differs(rows["source"], self._source)
-        yield "a hash that is not its image's", _differs(rows["sha256"], self._images["sha256"].take(at))
         yield "an image on the takedown list", self._excluded[at]
+        if "caption_info" in rows.column_names:
+            origins = pc.struct_field(pc.list_flatten(rows["caption_info"]), "origin")
+            has_path = numbers(map_distinct(origins, _has_path, pa.bool_()))
+            yield "a local path", np.bincount(owners_of(rows["caption_info"])[has_path], minlength=len(rows)) > 0
         if "image" in rows.column_names:
             yield "a restricted image", self._restricted[at] | restricted_by_terms(self._source, rows["license"])
             yield "an image without the attribution that its licence asks for", lacks_credit(rows)
+            if config == "image":
+                yield "pixels that are not those of its image", self._changed_on_disk(rows, at)
+        yield "a hash that is not its image's", _differs(rows["sha256"], texts(self._hashes[at].tolist()))
+        if "image" in rows.column_names:
             yield "pixels that are not those of its image", self._foreign_pixels(config, rows, at)
+            if config == "image":
+                yield "an image with private metadata", _has_metadata(rows)
             names = pc.struct_field(rows["image"], "path")
             yield "a local path", numbers(pc.match_substring_regex(names, r"[/\\]").fill_null(False))
-            yield "a local path", _unscrubbed(rows.drop_columns("image"), np.ones(len(rows), bool), Exposure.EVERYTHING)
             return
         boxless = self._boxless[at]
-        yield "a withheld box", boxless & _has_box(rows)
+        yield "a withheld box", boxless & self._tells_a_box(rows)
         if "method" in rows.column_names:
             yield "a caption composed from withheld boxes", boxless & is_composed(rows["method"])
-        yield "a local path or an image in its text", _unscrubbed(rows, ~boxless, Exposure.NO_PIXELS)
-        yield "a local path, an image or a box in its text", _unscrubbed(rows, boxless, Exposure.NO_BOXES)
+            yield "an image or a box in its text", quotes_withheld(rows["caption"], boxless)
+        yield "an image or a box in its text", without_withheld_text(rows, boxless)[1]
+
+    def _changed_on_disk(self, rows: pa.Table, at: Indices) -> Mask:
+        """Where a row states another hash than the stored one, works out that of the file without its metadata."""
+        stored = self._images.select(["sha256", "file_name"]).take(at)
+        for row in np.flatnonzero(_differs(rows["sha256"], stored["sha256"])).tolist():
+            original = read_small(f"{self._directory}/{stored['file_name'][row]}")
+            is_intact = hashlib.sha256(original).hexdigest() == stored["sha256"][row].as_py()
+            self._hashes[at[row]] = hashlib.sha256(stripped(original)).hexdigest() if is_intact else ""
+        changed: Mask = self._hashes[at] == ""
+        return changed
 
     def _foreign_pixels(self, config: str, rows: pa.Table, at: Indices) -> Mask:
         pixels, hashes = whole(pc.struct_field(rows["image"], "bytes")), rows["sha256"]
@@ -157,9 +185,33 @@ class _SourceCheck:
             foreign[cut] = sorted_positions(checksums, self._crops) < 0
         foreign[~cut] = _differs(_hashes(pixels, ~cut), hashes.filter(~cut))
         if "original" in rows.column_names:
-            whole_files = deep | numbers(rows["original"].is_valid())
-            foreign[whole_files] |= _differs(_hashes(whole(rows["original"]), whole_files), hashes.filter(whole_files))
+            files = deep | numbers(rows["original"].is_valid())
+            foreign[files] |= _differs(_hashes(whole(rows["original"]), files), hashes.filter(files))
         return foreign
+
+    def _tells_a_box(self, rows: pa.Table) -> Mask:
+        """By its coordinates, or by an id that is their plain hash."""
+        if "bbox" in rows.column_names:
+            owners, boxes, ids = np.arange(len(rows)), rows["bbox"], rows["region_id"]
+        else:
+            per_row, id_lists = (whole(pc.struct_field(rows["objects"], name)) for name in ("bbox", "region_id"))
+            owners, boxes, ids = owners_of(per_row), per_row.flatten(), id_lists.flatten()
+        told = numbers(boxes.is_valid()) | (sorted_positions(box_keys_of(ids), self._box_keys) >= 0)
+        return np.bincount(owners[told], minlength=len(rows)) > 0
+
+
+def _has_path(origin: str | None) -> bool:
+    return bool(re.match(_ORIGIN_WITH_PATH, origin or ""))
+
+
+def _has_metadata(rows: pa.Table) -> Mask:
+    """Files that were published as they are stored. The others were just held against `stripped`."""
+    found, views = np.zeros(len(rows), bool), numbers(rows["original"].is_valid())
+    as_stored = numbers(rows["source_sha256"].is_null())
+    for column, own in ((rows["original"], views), (pc.struct_field(rows["image"], "bytes"), ~views)):
+        files = map(bytes, _views(whole(column), own & as_stored))
+        found[own & as_stored] = [stripped(file) is not file for file in files]
+    return found
 
 
 def _views(values: pa.Array, which: Mask) -> Iterator[memoryview]:
@@ -174,18 +226,3 @@ def _hashes(values: pa.Array, which: Mask) -> pa.Array:
 
 def _differs(column: Column, expected: Column | str) -> Mask:
     return numbers(pc.not_equal(column, expected).fill_null(True))
-
-
-def _has_box(rows: pa.Table) -> Mask:
-    if "bbox" in rows.column_names:
-        return numbers(rows["bbox"].is_valid())
-    boxes = whole(pc.struct_field(rows["objects"], "bbox"))
-    owners = owners_of(boxes)[numbers(boxes.flatten().is_valid())]
-    return np.bincount(owners, minlength=len(rows)) > 0
-
-
-def _unscrubbed(rows: pa.Table, which: Mask, exposure: Exposure) -> Mask:
-    chosen, found = np.flatnonzero(which), np.zeros(len(rows), bool)
-    if len(chosen):
-        found[chosen[list(scrubbed(rows if which.all() else rows.take(chosen), exposure)[1])]] = True
-    return found

@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,16 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.catalogue import CATALOGUE
-from mircaps_core.columns import Column, Mask, is_in, numbers, texts, whole, with_column
+from mircaps_core.chosen import EVERYTHING, Filters
+from mircaps_core.columns import Column, Mask, is_in, lists, numbers, offsets_of, owners_of, texts, whole, with_column
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.restrictions import boxless_hashes, restricted_by_terms, restricted_hashes
+from mircaps_core.folder.restrictions import boxless_hashes, restricted_by_terms, restricted_hashes, source_hashes
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import DUPLICATE, NO_CREDIT, TERMS
 
 # Both `re` and Arrow's RE2 read these patterns.
-_PATH_START = r"""file:/+|~/|\.\.?/|[A-Za-z]:[\\/]|\\\\+\w[^/\\"\n:]*\\|/[^/\s"':<>]{2,}/"""
-_DIRECTORY = rf"""(^|[\s"'=:(\[,;])(?:{_PATH_START})(?:[^/\\"\n:]*[/\\])*"""
-_EMBEDDED = r"data:image/\S*"
+_EMBEDDED = r"data:image/"
 _FOUR_NUMBERS = r"-?\d+(?:\.\d+)?(?:[\s,;]+-?\d+(?:\.\d+)?){3}"
 _COORDINATES = rf"[\[(]\s*{_FOUR_NUMBERS}\s*[\])]"
 
@@ -33,8 +30,6 @@ _BOX_KEY = re.compile(
 )
 _PIXEL_VALUE = re.compile(rf"{_EMBEDDED}|[A-Za-z0-9+/]{{200}}")
 _BOX_VALUE = re.compile(_FOUR_NUMBERS)
-# Made from file names, so they hold no directory, and must stay as they are.
-_IDENTIFIERS = {"image_id", "region_id", "region_ids", "file_name", "sha256"}
 
 
 @dataclass(frozen=True)
@@ -44,21 +39,24 @@ class Clearance:
     # Hashes of images whose pixels stay here, and of those whose boxes do too.
     restricted: pa.Array
     boxless: pa.Array
+    # Open, unless every row of the sources is published.
+    chosen: Filters | None = None
 
     def images(self, source: str) -> pa.Table:
-        """The source's `images` table, with `restriction` (null for an open image) and `boxless`."""
+        """The source's `images` table, with `restriction` (null for an open image), `boxless` and `source_sha256`."""
         images = self.folder.table(source, "images")
         restriction = np.full(len(images), None, object)
         restriction[lacks_credit(images)] = NO_CREDIT
         restriction[is_in(images["sha256"], self.restricted)] = DUPLICATE
         restriction[restricted_by_terms(source, images["license"])] = TERMS
         images = images.append_column("restriction", texts(restriction.tolist()))
+        images = images.append_column("source_sha256", source_hashes(self.folder, images["sha256"]))
         return images.append_column("boxless", pa.array(is_in(images["sha256"], self.boxless)))
 
 
-def choose_sources(folder: Folder, include: Iterable[str]) -> tuple[str, ...]:
+def choose_sources(folder: Folder, include: Iterable[str], filters: Filters) -> tuple[str, ...]:
     """The paper's sources in its order, then the included ones. Refuses at once what the user has to put right."""
-    existing, included = folder.manifest.sources, sorted(set(include))
+    existing, included = folder.manifest.sources, sorted({*include, *(filters.sources or ())})
     if any(entry.kind == "sample" for entry in existing.values()):
         raise MircapsError(
             f"{folder.root} holds the demo's model-labelled sample, which is never published. "
@@ -66,10 +64,12 @@ def choose_sources(folder: Folder, include: Iterable[str]) -> tuple[str, ...]:
         )
     own = [name for name in included if folder.source(name).kind == "user"]
     chosen = [name for name in CATALOGUE if name in existing and existing[name].kind == "paper"] + own
-    if not (chosen := [name for name in chosen if existing[name].tables["images"].rows]):
+    having_rows = filters.open_tables(folder).source_names if chosen and filters.keywords else existing
+    if not (chosen := [name for name in chosen if name in having_rows and existing[name].shards]):
         raise MircapsError(
-            f"{folder.root} has none of the paper's sources. Run `mircaps fetch`, or publish a source of your own "
-            f"with --include NAME. Its sources: {', '.join(sorted(existing)) or 'none'}."
+            f"{folder.root} has no {'chosen ' * bool(filters.keywords)}row of the paper's sources. "
+            "Run `mircaps fetch`, or publish a source of your own with --include NAME. "
+            f"Its sources: {', '.join(sorted(existing)) or 'none'}."
         )
     for name in own:
         images = folder.table(name, "images", ["image_id", "license", "attribution"])
@@ -82,9 +82,10 @@ def choose_sources(folder: Folder, include: Iterable[str]) -> tuple[str, ...]:
     return tuple(chosen)
 
 
-def clear(folder: Folder, include: Iterable[str]) -> Clearance:
-    sources = choose_sources(folder, include)
-    return Clearance(folder, sources, texts(list(restricted_hashes(folder))), boxless_hashes(folder))
+def clear(folder: Folder, include: Iterable[str], filters: Filters = EVERYTHING) -> Clearance:
+    sources, restricted = choose_sources(folder, include, filters), texts(list(restricted_hashes(folder)))
+    chosen = filters.open_tables(folder) if filters.keywords.keys() - {"sources", "domain"} else None
+    return Clearance(folder, sources, restricted, boxless_hashes(folder), chosen)
 
 
 def lacks_credit(rows: pa.Table) -> Mask:
@@ -92,90 +93,69 @@ def lacks_credit(rows: pa.Table) -> Mask:
     return numbers(pc.and_(asks, pc.equal(pc.utf8_trim_whitespace(rows["attribution"].fill_null("")), "")))
 
 
-class Exposure(Enum):
-    """How much of an image is published. The value matches what its text must not hold."""
-
-    EVERYTHING = _DIRECTORY
-    NO_PIXELS = f"{_DIRECTORY}|{_EMBEDDED}"
-    NO_BOXES = f"{_DIRECTORY}|{_EMBEDDED}|{_COORDINATES}"
-
-
-@lru_cache(maxsize=4096)
-def public_text(text: str, exposure: Exposure = Exposure.EVERYTHING) -> str:
-    """The text with each local path cut down to its last part, and without what the exposure forbids."""
-    while (cleaned := re.sub(exposure.value, lambda found: found[1] or "", text, flags=re.ASCII)) != text:
-        text = cleaned
-    return text
+def quotes_withheld(text: Column, boxless: Mask) -> Mask:
+    """Which texts of restricted images hold an image, or coordinates where the boxes are withheld."""
+    found = numbers(pc.match_substring(text, _EMBEDDED).fill_null(False))
+    if boxless.any():
+        found = found | (boxless & numbers(pc.match_substring_regex(text, _COORDINATES).fill_null(False)))
+    return found
 
 
-def needs_scrubbing(column: Column, exposure: Exposure) -> Mask:
-    """Which strings `public_text` would change."""
-    return numbers(pc.match_substring_regex(column, exposure.value).fill_null(False))
+def without_withheld_text(rows: pa.Table, boxless: Mask) -> tuple[pa.Table, Mask]:
+    """Restricted rows without the captions, descriptions and metadata fields that would give away what is withheld.
 
-
-def scrubbed(rows: pa.Table, exposure: Exposure) -> tuple[pa.Table, set[int]]:
-    """The rows with all their text made fit to publish, and the positions of those that changed."""
-    changed: set[int] = set()
-    for name in _unfit_columns(rows, exposure):
-        values = rows[name].to_pylist()
-        cleaned = [(_public_metadata if name == "metadata" else _public_value)(value, exposure) for value in values]
-        changed.update(row for row, (old, new) in enumerate(zip(values, cleaned, strict=True)) if old != new)
-        rows = with_column(rows, name, pa.array(cleaned, rows[name].type))
+    Text goes whole or not at all. Also returns which rows lost some.
+    """
+    changed = np.zeros(len(rows), bool)
+    if "captions" in rows.column_names:
+        owners = owners_of(rows["captions"])
+        if (unfit := quotes_withheld(pc.list_flatten(rows["captions"]), boxless[owners])).any():
+            changed[owners[unfit]], offsets = True, offsets_of(owners[~unfit], len(rows))
+            for name in ("captions", "caption_info"):
+                rows = with_column(rows, name, lists(offsets, pc.list_flatten(rows[name]).filter(~unfit)))
+    if "caption" in rows.column_names:
+        described = whole(pc.struct_field(rows["objects"], "description"))
+        owners = owners_of(described)
+        if (unfit := quotes_withheld(described.flatten(), boxless[owners])).any():
+            changed[owners[unfit]] = True
+            rows = with_field(rows, "objects", description=nulled(described, unfit))
+    if "metadata" in rows.column_names:
+        given = rows["metadata"].to_pylist()
+        public = texts(list(map(_public_metadata, given, boxless.tolist())))
+        changed |= numbers(pc.not_equal(public, rows["metadata"]))
+        rows = with_column(rows, "metadata", public)
     return rows, changed
 
 
-def _unfit_columns(rows: pa.Table, exposure: Exposure) -> list[str]:
-    leaves = {name: list(_strings(name, whole(rows[name]))) for name in rows.column_names if name != "metadata"}
-
-    def any_unfit(arrays: Iterable[pa.Array]) -> bool:
-        return bool(needs_scrubbing(pa.chunked_array(list(arrays), pa.string()), exposure).any())
-
-    # Each search compiles the pattern anew, and nearly all text is fit, so one search of everything comes first.
-    unfit = [name for name, own in leaves.items() if any_unfit(own)] if any_unfit(chain(*leaves.values())) else []
-    facts = pc.unique(rows["metadata"]).to_pylist() if "metadata" in rows.column_names else []
-    return unfit + ["metadata"] * any(_public_metadata(text, exposure) != text for text in facts)
+def with_field(rows: pa.Table, column: str, **fields: pa.Array) -> pa.Table:
+    """The rows with these fields in place of those of a column of structs."""
+    parts = dict(zip(rows[column].type.names, whole(rows[column]).flatten(), strict=True)) | fields
+    return with_column(rows, column, pa.StructArray.from_arrays(list(parts.values()), list(parts)))
 
 
-def _strings(name: str, array: pa.Array) -> Iterator[pa.Array]:
-    if name in _IDENTIFIERS:
-        return
-    if pa.types.is_struct(array.type):
-        for field, part in zip(array.type, array.flatten(), strict=True):
-            yield from _strings(field.name, part)
-    elif pa.types.is_list(array.type):
-        yield from _strings(name, array.flatten())
-    elif pa.types.is_string(array.type):
-        yield array
-
-
-def _public_value(value: Any, exposure: Exposure) -> Any:
-    if isinstance(value, dict):
-        return {key: part if key in _IDENTIFIERS else _public_value(part, exposure) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_public_value(part, exposure) for part in value]
-    return public_text(value, exposure) if isinstance(value, str) else value
+def nulled(per_row: pa.Array, which: Mask) -> pa.Array:
+    """A column of lists, with null for these items."""
+    items = per_row.flatten().take(pa.array(np.arange(len(which)), mask=which))
+    return lists(offsets_of(owners_of(per_row), len(per_row)), items)
 
 
 @lru_cache(maxsize=4096)
-def _public_metadata(text: str, exposure: Exposure) -> str:
+def _public_metadata(text: str, boxless: bool) -> str:
     facts = json.loads(text)
-    kept = _public_facts(facts, exposure)
+    kept = _public_facts(facts, boxless)
     return text if kept == facts else json.dumps(kept, ensure_ascii=False, sort_keys=True)
 
 
-def _public_facts(value: Any, exposure: Exposure) -> Any:
+def _public_facts(value: Any, boxless: bool) -> Any:
     if isinstance(value, dict):
-        parts = ((key, part, _public_facts(part, exposure)) for key, part in value.items())
-        return {public_text(key): kept for key, part, kept in parts if not _is_withheld(key, part, exposure)}
-    if isinstance(value, list):
-        return [_public_facts(part, exposure) for part in value]
-    return public_text(value) if isinstance(value, str) else value
+        return {
+            key: _public_facts(part, boxless) for key, part in value.items() if not _is_withheld(key, part, boxless)
+        }
+    return [_public_facts(part, boxless) for part in value] if isinstance(value, list) else value
 
 
-def _is_withheld(key: str, value: Any, exposure: Exposure) -> bool:
-    if exposure is Exposure.EVERYTHING:
-        return False
+def _is_withheld(key: str, value: Any, boxless: bool) -> bool:
     words, text = key.lower().replace("_", " "), "" if isinstance(value, dict) else json.dumps(value)
     if _PIXEL_KEY.search(words) or _PIXEL_VALUE.search(text):
         return True
-    return exposure is Exposure.NO_BOXES and bool(_BOX_KEY.search(words) or _BOX_VALUE.search(text))
+    return boxless and bool(_BOX_KEY.search(words) or _BOX_VALUE.search(text))

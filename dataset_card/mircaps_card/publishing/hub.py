@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +25,14 @@ from mircaps_core.published import (
 )
 
 _DATASET = "dataset"
+# What the Hub advises, since it gives a commit 60 seconds.
+MOST_FILES_PER_COMMIT = 100
 # What a repository that was made on the Hub's website may hold.
 _BLANK = {".gitattributes", CARD_FILE, "LICENSE", "LICENSE.md"}
 _TOKEN_HELP = "Make a token with write access in your Hub settings, then run `hf auth login` or set HF_TOKEN."
 _INTACT = "Every earlier version is intact. Run the same command again: it sends only what is missing."
+
+Operation = CommitOperationAdd | CommitOperationDelete
 
 
 @dataclass(frozen=True)
@@ -106,12 +110,12 @@ class Repository:
             self._api.update_repo_settings(self.name, repo_type=_DATASET, private=False)
 
     def push(self, directory: Path, release: Release, remote: Remote, batch_bytes: int) -> str:
-        """Upload what is missing, make one commit and tag it. Returns the commit."""
+        """Upload what is missing, move `main` to the new version in one step, and tag it. Returns the commit."""
         shards = [CommitOperationAdd(path, directory / path) for path in missing_shards(release, remote)]
         self._upload(shards, release, batch_bytes)
         stale = [path for path in remote.files if path.startswith("data/") and path not in release.files]
         notes = "\n".join(f"- {change}" for change in release.history[0].changes)
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [*shards, *map(CommitOperationDelete, stale)]
+        operations: list[Operation] = [*shards, *map(CommitOperationDelete, stale)]
         # The client drops a commit that changes nothing, and then names the head without checking it.
         if operations or release != remote.at_head:
             operations += [CommitOperationAdd(name, directory / name) for name in DOCUMENTS]
@@ -145,11 +149,11 @@ class Repository:
                     self._api.preupload_lfs_files(self.name, shards[start:end], repo_type=_DATASET)
                 start = end
 
-    def _commit(
-        self, operations: list[CommitOperationAdd | CommitOperationDelete], release: Release, notes: str, parent: str
-    ) -> str:
+    def _commit(self, operations: list[Operation], release: Release, notes: str, parent: str) -> str:
         with self._talking("committing", _INTACT):
             try:
+                if len(operations) > MOST_FILES_PER_COMMIT:
+                    return self._commit_in_parts(operations, release, notes, parent)
                 return self._api.create_commit(
                     self.name,
                     operations,
@@ -163,13 +167,38 @@ class Repository:
                 commits = [each.commit_id for each in self._api.list_repo_commits(self.name, repo_type=_DATASET)]
                 if commits[0] == parent:
                     raise
-                landed = commits[commits.index(parent) - 1] if parent in commits and _status(error) != 412 else None
-                if landed and self._describes(landed, release):
-                    return landed
+                if _status(error) != 412 and self._describes(commits[0], release):
+                    return commits[0]
                 raise MircapsError(
                     f"Someone else pushed to {self.name} meanwhile, so this version was not committed. "
                     f"Look at {self.url}/commits/main, then run the same command again. No shard is sent twice."
                 ) from None
+
+    def _commit_in_parts(self, operations: list[Operation], release: Release, notes: str, parent: str) -> str:
+        """On a draft pull request, which readers of `main` do not see until all of it is merged."""
+        api, title = self._api, f"Version {release.version}"
+        request = api.create_pull_request(self.name, title, description=notes, repo_type=_DATASET)
+        try:
+            for number, start in enumerate(range(0, len(operations), MOST_FILES_PER_COMMIT), 1):
+                api.create_commit(
+                    self.name,
+                    operations[start : start + MOST_FILES_PER_COMMIT],
+                    repo_type=_DATASET,
+                    revision=request.git_reference,
+                    commit_message=f"{title}, part {number}",
+                )
+            api.change_discussion_status(self.name, request.num, "open", repo_type=_DATASET)
+            # Unlike a commit, a merge cannot name the parent that it expects.
+            if api.dataset_info(self.name).sha != parent:
+                raise RuntimeError("main has moved")
+            api.merge_pull_request(self.name, request.num, repo_type=_DATASET)
+        except BaseException:
+            with suppress(Exception):
+                api.change_discussion_status(self.name, request.num, "closed", repo_type=_DATASET)
+            raise
+        if not self._describes(head := str(api.dataset_info(self.name).sha), release):
+            raise RuntimeError("main is not at the merged version")
+        return head
 
     def _require_newest(self, version: str, tags: list[str], at_head: Release | None) -> None:
         # The history also lists withdrawn versions, whose tags are gone.

@@ -1,208 +1,80 @@
-"""Which rows go into which shard and row group, and writing each shard from the local ones."""
+"""Writing one published shard from the local ones."""
 
-import os
+import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from xxhash import xxh3_64_intdigest
 
-from mircaps_card.publishing.clearance import Exposure, needs_scrubbing, scrubbed
+from mircaps_card.publishing.clearance import nulled, with_field, without_withheld_text
+from mircaps_card.publishing.plan import ShardPlan
+from mircaps_card.stripping import stripped
 from mircaps_core.columns import (
     Indices,
-    Mask,
     lists,
     numbers,
     offsets_of,
     owners_of,
     positions,
-    python_values,
     table_of,
+    texts,
     whole,
     with_column,
 )
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL, read_small
-from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
-from mircaps_core.published import PUBLISHED, is_composed, local_config, restricted_name
-from mircaps_core.report import Report
-from mircaps_core.schemas import CONFIGS, IMAGE_CELL, ROWS, SPLITS
+from mircaps_core.images.reading import BadImage
+from mircaps_core.published import PUBLISHED, blinded_id, blinding_key, local_config
+from mircaps_core.schemas import IMAGE_CELL, ROWS
 
-SHARD_BYTES = 128_000_000
-GROUPS_PER_SHARD = 4
-# A row's text counts as a constant, so that new captions never move an image to another shard or row group.
-_TEXT_BYTES = {"image": 4000, "region": 1000, "grounded": 16_000}
-_PLACES = 1 << 24
 PIXEL_COLUMNS = ("image.bytes", "original")
 
 
-@dataclass(frozen=True)
-class ShardPlan:
-    path: str
-    config: str
-    # The local shards of one source, config and split, and the chosen rows, counted through all of them.
-    files: tuple[StoredFile, ...]
-    rows: Indices
-    # For each chosen row: its row in the source's `images` table, and the bytes of its image or crop.
-    images: Indices
-    sizes: Indices
-    # Where each row group starts among the chosen rows, and the last one ends.
-    groups: list[int]
-    weight: int
-
-
-def plan_source(folder: Folder, source: str, images: pa.Table, shard_bytes: int, report: Report) -> list[ShardPlan]:
-    """`images` is `Clearance.images(source)`."""
-    plans: list[ShardPlan] = []
-    for config in CONFIGS:
-        shards = [shard for name, shard in folder.manifest.shards(config) if name == source]
-        for split in SPLITS:
-            if files := tuple(shard.file for shard in shards if shard.split == split):
-                rows = _LocalRows(folder, source, config, files, images, report)
-                plans += rows.plans(config, split, rows.is_open & rows.is_wanted, shard_bytes)
-                plans += rows.plans(restricted_name(config), split, ~rows.is_open & rows.is_wanted, shard_bytes)
-    return plans
-
-
-def stable_cuts(weights: Indices, priorities: Indices, most: int) -> list[int]:
-    """Bounds of runs that weigh at most `most`, unless they are one item, and mostly over a quarter of it.
-
-    A heavy run is cut in its middle half, before the item of the lowest priority. So when items come, go or change
-    their weight, cuts elsewhere nearly always stay.
-    """
-    before = np.concatenate([[0], np.cumsum(weights)])
-
-    def cuts(start: int, end: int) -> Iterator[int]:
-        weight = before[end] - before[start]
-        if weight > most and end - start > 1:
-            window = np.searchsorted(before, before[start] + np.array([0.25, 0.75]) * weight)
-            low, high = window.clip(start + 1, end - 1).tolist()
-            cut = low + int(priorities[low : high + 1].argmin())
-            yield from (*cuts(start, cut), cut, *cuts(cut, end))
-
-    return [0, *cuts(0, len(weights)), len(weights)]
-
-
-def file_size(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except FileNotFoundError:
-        raise MircapsError(f"{path} is missing, so nothing was published. Run: mircaps verify") from None
-
-
-class _LocalRows:
-    """A few numbers for each local row of one source, config and split."""
-
-    def __init__(
-        self,
-        folder: Folder,
-        source: str,
-        config: str,
-        files: tuple[StoredFile, ...],
-        images: pa.Table,
-        report: Report,
-    ) -> None:
-        self._source, self._files, self._images = source, files, images
-        is_open, boxless = numbers(images["restriction"].is_null()), numbers(images["boxless"])
-        owners, sizes, wanted = [], [], []
-        for file in files:
-            rows = folder.read(file, ["image_id", "image.path", *(["caption", "method"] * (config == "grounded"))])
-            own = positions(rows["image_id"], images["image_id"])
-            paths = pc.struct_field(rows["image"], "path").filter(is_open[own])
-            size = np.zeros(len(rows), np.int64)
-            size[is_open[own]] = np.fromiter(map(file_size, python_values(paths)), np.int64, len(paths))
-            owners.append(own)
-            sizes.append(size)
-            wanted.append(_publishable(rows, is_open[own], boxless[own], report) if config == "grounded" else own >= 0)
-        self._owners, self._sizes = np.concatenate(owners), np.concatenate(sizes)
-        self.is_open: Mask = is_open[self._owners]
-        self.is_wanted: Mask = np.concatenate(wanted)
-        self._weights = self._sizes + _TEXT_BYTES[config]
-        if config == "image":
-            for row in np.flatnonzero(self.is_open & numbers(images["deep"])[self._owners]).tolist():
-                self._weights[row] += file_size(f"{folder.images_dir(source)}/{images['file_name'][self._owners[row]]}")
-
-    def plans(self, config: str, split: str, chosen: Mask, shard_bytes: int) -> list[ShardPlan]:
-        rows = np.flatnonzero(chosen)
-        if not len(rows):
-            return []
-        owners = self._owners[rows]
-        # The regions of one image stay together.
-        starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        weights, offsets = np.add.reduceat(self._weights[rows], starts), np.append(starts, len(rows))
-        ids = self._images["image_id"].take(owners[starts]).to_pylist()
-        priorities = np.array([_hash(f"cut {image_id}") for image_id in ids], np.int64)
-        runs = sorted(pairwise(stable_cuts(weights, priorities, shard_bytes)), key=lambda run: _hash(ids[run[0]]))
-        plans = []
-        for rank, (start, end) in enumerate(runs):
-            # Names sort each source's shards evenly through the split, and those of one source out of id order.
-            place = (rank * _PLACES + _hash(self._source) % _PLACES) // len(runs)
-            groups = stable_cuts(weights[start:end], priorities[start:end], shard_bytes // GROUPS_PER_SHARD)
-            own = rows[offsets[start] : offsets[end]]
-            plans.append(
-                ShardPlan(
-                    path=f"data/{config}/{split}-{place:06x}-{self._source}.parquet",
-                    config=config,
-                    files=self._files,
-                    rows=own,
-                    images=self._owners[own],
-                    sizes=self._sizes[own],
-                    groups=(offsets[start:][groups] - offsets[start]).tolist(),
-                    weight=int(weights[start:end].sum()),
-                )
-            )
-        return plans
-
-
-def _publishable(rows: pa.Table, is_open: Mask, boxless: Mask, report: Report) -> Mask:
-    """Which grounded captions can go out. Scrubbing one would shift its spans, so it goes whole or not at all."""
-    composed = boxless & is_composed(rows["method"])
-    report.add_all("grounded caption left out: it is composed from withheld boxes", rows["image_id"].filter(composed))
-    unfit = np.zeros(len(rows), bool)
-    for exposure, own in zip(Exposure, (is_open, ~is_open, boxless), strict=True):
-        if (own := own & ~composed).any():
-            unfit[own] |= needs_scrubbing(rows["caption"].filter(own), exposure)
-    report.add_all("grounded caption left out: it quotes a local path or withheld data", rows["image_id"].filter(unfit))
-    fit: Mask = ~composed & ~unfit
-    return fit
-
-
-def _hash(text: str) -> int:
-    return xxh3_64_intdigest(text.encode()) >> 1
+class WrittenShard(msgspec.Struct):
+    # The `image_id` of each row that lost some text.
+    shortened: list[str] = []
+    # By `image_id`, the hash of each image's file once its metadata is out, if that differs.
+    stripped: dict[str, str] = {}
 
 
 def write_shard(
     folder: Folder, source: str, images: pa.Table, plan: ShardPlan, target: Path, group_bytes: int
-) -> list[str]:
-    """Write the file, holding one row group at a time. Returns the `image_id` of each row whose text was scrubbed."""
-    schema, partial, changed = PUBLISHED[plan.config], target.with_name(target.name + PARTIAL), []
+) -> WrittenShard:
+    """Write the file, holding one row group at a time.
+
+    The `image` config finds which files change. For the others, `images` has their hashes as `public_sha256`.
+    """
+    schema, partial, written = PUBLISHED[plan.config], target.with_name(target.name + PARTIAL), WrittenShard()
     target.parent.mkdir(parents=True, exist_ok=True)
+    directory = folder.images_dir(source)
     with pq.ParquetWriter(partial, schema, **_writer_options(schema.remove_metadata())) as writer:
-        for (start, end), local in zip(pairwise(plan.groups), _local_groups(folder, plan), strict=True):
+        for (start, end), rows in zip(pairwise(plan.groups), _local_groups(plan), strict=True):
             own = images.take(plan.images[start:end])
-            if "image" in schema.names:
-                rows, cleaned = scrubbed(local.drop_columns("image"), Exposure.EVERYTHING)
-                added = {"image": _embedded(whole(local["image"]), plan.sizes[start:end])}
-                added["original"] = _originals(folder, source, own) if "original" in schema.names else None
+            added = {"sha256": own["public_sha256"]}
+            if "image" not in schema.names:
+                rows, shortened = without_withheld_text(
+                    _restricted(rows, schema, own, directory), numbers(own["boxless"])
+                )
+                written.shortened += rows["image_id"].filter(shortened).to_pylist()
+                added["restriction"] = own["restriction"]
+            elif plan.config == "region":
+                added["image"] = _embedded(whole(rows["image"]), plan.sizes[start:end])
             else:
-                rows, cleaned = _restricted(local, schema, numbers(own["boxless"]))
-                added = {"restriction": own["restriction"]}
-            changed += [local["image_id"][row].as_py() for row in sorted(cleaned)]
-            columns = {name: rows[name] for name in rows.column_names}
-            table = table_of(schema, **columns, **added, sha256=own["sha256"])
+                added |= _whole_images(rows, own, directory, plan.config, written)
+            table = table_of(schema, **{name: rows[name] for name in rows.column_names} | added)
             # The plan guessed the size of the text; a crowd with masks can be far larger.
             pieces = max(1, table.nbytes // (2 * group_bytes) * 2)
             writer.write_table(table, row_group_size=-(-len(table) // pieces))
     partial.replace(target)
-    return changed
+    return written
 
 
 @cache
@@ -221,9 +93,9 @@ def _writer_options(schema: pa.Schema) -> dict[str, Any]:
     }
 
 
-def _local_groups(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:
+def _local_groups(plan: ShardPlan) -> Iterator[pa.Table]:
     """The local rows of each planned row group."""
-    pieces, pending = _local_pieces(folder, plan), list[pa.Table]()
+    pieces, pending = _local_pieces(plan), list[pa.Table]()
     for start, end in pairwise(plan.groups):
         while sum(map(len, pending)) < end - start:
             pending.append(next(pieces))
@@ -232,7 +104,7 @@ def _local_groups(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:
         pending = [rows[end - start :]]
 
 
-def _local_pieces(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:
+def _local_pieces(plan: ShardPlan) -> Iterator[pa.Table]:
     columns = [name for name in ROWS[local_config(plan.config)].names if name in PUBLISHED[plan.config].names]
     first = 0
 
@@ -244,7 +116,7 @@ def _local_pieces(folder: Folder, plan: ShardPlan) -> Iterator[pa.Table]:
         if not len(chosen(stored.rows)):
             first += stored.rows
             continue
-        with folder.parquet(stored) as file:
+        with stored.open() as file:
             for group in range(file.num_row_groups):
                 count = file.metadata.row_group(group).num_rows
                 if len(rows := chosen(count)):
@@ -264,35 +136,66 @@ def _embedded(cells: pa.Array, sizes: Indices) -> pa.Array:
                     raise MircapsError(f"{path} changed while it was being read. Run: mircaps verify")
                 start += count
     data = pa.Array.from_buffers(pa.large_binary(), len(sizes), [None, pa.py_buffer(offsets), buffer])
+    return _cells(data.cast(pa.binary()), paths)
+
+
+def _whole_images(
+    rows: pa.Table, images: pa.Table, directory: Path, config: str, written: WrittenShard
+) -> dict[str, Any]:
+    """`image`, and for the `image` config the file behind each view and the hashes, all without private metadata."""
+    paths, shown, originals, hashes = whole(pc.struct_field(rows["image"], "path")), [], [], []
+    columns = ["image_id", "file_name", "deep", "sha256", "public_sha256"]
+    for path, image in zip(paths.to_pylist(), images.select(columns).to_pylist(), strict=True):
+        public = given = read_small(f"{directory}/{image['file_name']}" if image["deep"] else path)
+        if config == "image" or image["public_sha256"] != image["sha256"]:
+            try:
+                public = stripped(given)
+            except BadImage as error:
+                raise MircapsError(f"{image['image_id']} is damaged ({error}). Run: mircaps verify") from None
+        if public is not given and config == "image":
+            written.stripped[image["image_id"]] = hashlib.sha256(public).hexdigest()
+        hashes.append(written.stripped.get(image["image_id"], image["public_sha256"]))
+        shown.append(read_small(path) if image["deep"] else public)
+        originals.append(public if image["deep"] else None)
+    former = pc.if_else(pc.equal(images["sha256"], texts(hashes)), None, images["sha256"])
+    return {
+        "image": _cells(pa.array(shown, pa.binary()), paths),
+        "original": originals,
+        "sha256": hashes,
+        "source_sha256": pc.coalesce(images["source_sha256"], former),
+    }
+
+
+def _cells(content: pa.Array, paths: pa.Array) -> pa.Array:
     names = pc.replace_substring_regex(paths, r"^.*[/\\]", "")
-    return pa.StructArray.from_arrays([data.cast(pa.binary()), names], fields=list(IMAGE_CELL))
+    return pa.StructArray.from_arrays([content, names], fields=list(IMAGE_CELL))
 
 
-def _originals(folder: Folder, source: str, images: pa.Table) -> pa.Array:
-    """The file of each image whose `image` is only an 8-bit view of it."""
-    directory, files = folder.images_dir(source), zip(numbers(images["deep"]), images["file_name"], strict=True)
-    return pa.array([read_small(f"{directory}/{name}") if deep else None for deep, name in files], pa.binary())
-
-
-def _restricted(rows: pa.Table, schema: pa.Schema, boxless: Mask) -> tuple[pa.Table, set[int]]:
-    if "objects" in rows.column_names:
-        parts = {
-            field.name: pc.struct_field(whole(rows["objects"]), field.name) for field in schema.field("objects").type
-        }
-        owners = owners_of(parts["bbox"])
-        parts["bbox"] = lists(offsets_of(owners, len(rows)), _nulled(parts["bbox"].flatten(), boxless[owners]))
-        name, column = "objects", pa.StructArray.from_arrays(list(parts.values()), list(parts))
+def _restricted(rows: pa.Table, schema: pa.Schema, images: pa.Table, directory: Path) -> pa.Table:
+    """Without masks; and for withheld boxes, without coordinates and with blinded ids."""
+    boxless, is_nested = numbers(images["boxless"]), "objects" in rows.column_names
+    if is_nested:
+        parts = {name: whole(pc.struct_field(rows["objects"], name)) for name in schema.field("objects").type.names}
+        rows = with_column(rows, "objects", pa.StructArray.from_arrays(list(parts.values()), list(parts)))
+    if not boxless.any():
+        return rows
+    if is_nested:
+        owners, ids, boxes = owners_of(parts["bbox"]), parts["region_id"].flatten(), parts["bbox"].flatten()
     else:
-        name, column = "bbox", _nulled(whole(rows["bbox"]), boxless)
-    rows = with_column(rows, name, column)
-    if boxless.all() or not boxless.any():
-        return scrubbed(rows, Exposure.NO_BOXES if boxless[0] else Exposure.NO_PIXELS)
-    halves = [(np.flatnonzero(boxless), Exposure.NO_BOXES), (np.flatnonzero(~boxless), Exposure.NO_PIXELS)]
-    results = [(own, *scrubbed(rows.take(own), exposure)) for own, exposure in halves]
-    order = np.argsort(np.concatenate([own for own, _, _ in results]))
-    changed = {int(own[row]) for own, _, cleaned in results for row in cleaned}
-    return pa.concat_tables(half for _, half, _ in results).take(order), changed
-
-
-def _nulled(values: pa.Array, which: Mask) -> pa.Array:
-    return values.take(pa.array(np.arange(len(values)), mask=which))
+        owners, ids, boxes = np.arange(len(rows)), whole(rows["region_id"]), whole(rows["bbox"])
+    withheld, names = boxless[owners], images["file_name"].take(owners[boxless[owners]]).to_pylist()
+    keys = {name: blinding_key(read_small(f"{directory}/{name}")) for name in set(names)}
+    own = zip(ids.filter(withheld).to_pylist(), boxes.filter(withheld).to_pylist(), names, strict=True)
+    blinded = pc.replace_with_mask(
+        ids, withheld, texts([blinded_id(each, bbox, keys[name]) for each, bbox, name in own])
+    )
+    if not is_nested:
+        return with_column(with_column(rows, "region_id", blinded), "bbox", pc.if_else(withheld, None, boxes))
+    region_ids = lists(offsets_of(owners, len(rows)), blinded)
+    rows = with_field(rows, "objects", region_id=region_ids, bbox=nulled(parts["bbox"], withheld))
+    if "spans" not in rows.column_names:
+        return rows
+    per_row = whole(pc.struct_field(rows["spans"], "region_ids"))
+    per_span = per_row.flatten()
+    named = lists(offsets_of(owners_of(per_span), len(per_span)), blinded.take(positions(per_span.flatten(), ids)))
+    return with_field(rows, "spans", region_ids=lists(offsets_of(owners_of(per_row), len(rows)), named))

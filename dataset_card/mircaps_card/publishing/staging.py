@@ -6,24 +6,29 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_card.card.croissant import croissant
 from mircaps_card.card.facts import Tally
-from mircaps_card.card.readme import category_chart, readme
+from mircaps_card.card.markup import category_chart
+from mircaps_card.card.readme import readme
 from mircaps_card.publishing import check
 from mircaps_card.publishing.check import CheckedShards
 from mircaps_card.publishing.clearance import Clearance
-from mircaps_card.publishing.shards import GROUPS_PER_SHARD, ShardPlan, plan_source, write_shard
+from mircaps_card.publishing.plan import GROUPS_PER_SHARD, ShardPlan, plan_source
+from mircaps_card.publishing.shards import WrittenShard, write_shard
 from mircaps_core.assessment import read_assessment
 from mircaps_core.catalogue import CATALOGUE
-from mircaps_core.columns import is_in, texts
+from mircaps_core.columns import is_in, texts, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.exclusions import excluded
 from mircaps_core.folder.files import PARTIAL, as_json, replace_file
+from mircaps_core.folder.restrictions import under_both_hashes
 from mircaps_core.folder.store import digest
 from mircaps_core.parallel import in_parallel
 from mircaps_core.progress import format_bytes
@@ -44,7 +49,20 @@ from mircaps_core.published import (
 )
 from mircaps_core.report import Report
 
-_SCRUBBED = "row scrubbed: a local path or withheld data was cut from its text"
+_SHORTENED = "text left out of a restricted row: it holds an image, a mask or a withheld box"
+_STRIPPED = "image published without its metadata, such as EXIF"
+# Until `release.json` is written, this shows the directory to be ours.
+_UNFINISHED = RELEASE_FILE + PARTIAL
+
+
+class Heading(NamedTuple):
+    """What the publisher says of a version."""
+
+    repo: str
+    version: str
+    gated: Gate | None
+    title: str
+    description: str
 
 
 @dataclass(frozen=True)
@@ -56,28 +74,29 @@ class StagedVersion:
     # Where finished shards are noted, so that a rerun keeps them.
     marks: Path | None = None
 
-    def stage(self, repo: str, version: str, gated: Gate | None, last: Release | None) -> Release:
+    def stage(self, heading: Heading, last: Release | None) -> Release:
         """Write and check the shards, then describe what was checked. If the check fails, no file is left."""
         self._make_way()
         wanted = {path for source in self.clearance.sources for path in self._write_source(source)}
-        for path in set(check.staged_paths(self.directory)) - wanted:
+        for path in set(check.staged_paths(self.directory)) - wanted - {_UNFINISHED}:
             (self.directory / path).unlink()
         try:
             checked = check.check_shards(self.directory, self.clearance)
             if lost := wanted - checked.files.keys():
                 raise check.Unfit(min(lost), "was deleted meanwhile")
-            release = describe(repo, version, gated, self.clearance, checked, last)
+            release = describe(heading, self.clearance, checked, last)
             total = Tally.of(checked.tallies.values())
+            # Its figures are of whole sources.
+            assessment = None if self.clearance.chosen else read_assessment(self.clearance.folder)
             documents = {
                 RELEASE_FILE: as_json(release),
                 EXCLUDED_FILE: as_json(published_exclusions(self.clearance)),
-                check.CROISSANT_FILE: as_json(croissant(release)),
+                check.CROISSANT_FILE: as_json(croissant(release, total)),
                 check.CHART_FILE: category_chart(total["categories"]).encode(),
-                check.CARD_FILE: readme(release, total, read_assessment(self.clearance.folder)).encode(),
+                check.CARD_FILE: readme(release, total, assessment).encode(),
             }
             for name, content in documents.items():
                 replace_file(self.directory / name, [content])
-            check.check_documents(self.directory)
         except check.Unfit:
             for path in check.staged_paths(self.directory):
                 (self.directory / path).unlink()
@@ -95,41 +114,47 @@ class StagedVersion:
                     "Give --out a new or empty folder."
                 )
         self.directory.mkdir(parents=True, exist_ok=True)
-        # The release file last: it is what shows the others to be ours.
-        for name in reversed(check.DOCUMENTS):
-            for ending in (PARTIAL, ""):
-                (self.directory / (name + ending)).unlink(missing_ok=True)
+        (self.directory / _UNFINISHED).write_bytes(as_json({"mircaps_release_format": RELEASE_FORMAT}))
+        for name in {name + ending for name in check.DOCUMENTS for ending in (PARTIAL, "")} - {_UNFINISHED}:
+            (self.directory / name).unlink(missing_ok=True)
 
     def _write_source(self, source: str) -> list[str]:
         images = self.clearance.images(source)
+        plans = plan_source(self.clearance, source, images, self.shard_bytes, self.report)
+        planned = images.take(np.unique(np.concatenate([np.empty(0, int), *(plan.images for plan in plans)])))
         for restriction, meaning in RESTRICTIONS.items():
-            ids = images["image_id"].filter(pc.equal(images["restriction"], restriction))
+            ids = planned["image_id"].filter(pc.equal(planned["restriction"], restriction))
             self.report.add_all(f"image published without pixels: {meaning}", ids)
-        plans = plan_source(self.clearance.folder, source, images, self.shard_bytes, self.report)
         self._require_space(source, plans)
         # Large ones first, so that no core is left alone with one at the end.
         plans.sort(key=lambda plan: -plan.weight)
-        write = partial(self._write_shard, source, images)
-        for image_ids in in_parallel(write, plans, f"{source}: writing shards"):
-            self.report.add_all(_SCRUBBED, texts(image_ids))
+        images, stripped = images.append_column("public_sha256", images["sha256"]), dict[str, str]()
+        for what, own in check.images_first(plans, lambda plan: plan.config):
+            for written in in_parallel(partial(self._write_shard, source, images), own, f"{source}: writing {what}"):
+                self.report.add_all(_SHORTENED, texts(written.shortened))
+                stripped |= written.stripped
+            changed = texts([stripped.get(image_id) for image_id in images["image_id"].to_pylist()])
+            images = with_column(images, "public_sha256", pc.coalesce(changed, images["sha256"]))
+        self.report.add_all(_STRIPPED, texts(sorted(stripped)))
         return [plan.path for plan in plans]
 
-    def _write_shard(self, source: str, images: pa.Table, plan: ShardPlan) -> list[str]:
+    def _write_shard(self, source: str, images: pa.Table, plan: ShardPlan) -> WrittenShard:
         target, folder = self.directory / plan.path, self.clearance.folder
         write = partial(write_shard, folder, source, images, plan, target, self.shard_bytes // GROUPS_PER_SHARD)
         if self.marks is None:
             return write()
-        terms = [images[name].take(plan.images).to_pylist() for name in ("restriction", "boxless")]
-        recipe = digest(plan.path, plan.files, plan.rows.tolist(), plan.groups, terms, str(PUBLISHED[plan.config]))
+        terms = [images[name].take(plan.images).to_pylist() for name in ("restriction", "boxless", "public_sha256")]
+        files = [shard.digest for shard in plan.files]
+        recipe = digest(plan.path, files, plan.rows.tolist(), plan.groups, terms, str(PUBLISHED[plan.config]))
 
         def mark() -> Path:
             status = target.stat()
             return Path(self.marks or "", digest(recipe, status.st_size, status.st_mtime_ns))
 
         if not (target.is_file() and mark().is_file()):
-            scrubbed = write()
-            replace_file(mark(), [msgspec.json.encode(scrubbed)])
-        return msgspec.json.decode(mark().read_bytes(), type=list[str])
+            written = write()
+            replace_file(mark(), [msgspec.json.encode(written)])
+        return msgspec.json.decode(mark().read_bytes(), type=WrittenShard)
 
     def _require_space(self, source: str, plans: list[ShardPlan]) -> None:
         needed = sum(int(plan.sizes.sum()) for plan in plans if not (self.directory / plan.path).exists())
@@ -153,14 +178,11 @@ def published_exclusions(clearance: Clearance) -> list[Exclusion]:
         Exclusion(row["image_id"] if (row["image_id"] or "").partition("/")[0] in public else None, row["sha256"])
         for row in excluded(clearance.folder).select(["image_id", "sha256"]).to_pylist()
     ]
-    return sorted(
-        {each for each in entries if each.image_id or each.sha256}, key=lambda e: (e.image_id or "", e.sha256 or "")
-    )
+    entries = under_both_hashes(clearance.folder, [each for each in entries if each.image_id or each.sha256])
+    return sorted(set(entries), key=lambda entry: (entry.image_id or "", entry.sha256 or ""))
 
 
-def describe(
-    repo: str, version: str, gated: Gate | None, clearance: Clearance, checked: CheckedShards, last: Release | None
-) -> Release:
+def describe(heading: Heading, clearance: Clearance, checked: CheckedShards, last: Release | None) -> Release:
     folder, sources = clearance.folder, {}
     grounded = [pc.unique(folder.read(part, ["sha256"])[0]) for part in folder.manifest.grounding.files]
     for name, tally in checked.tallies.items():
@@ -177,10 +199,8 @@ def describe(
     configs = {file.config for file in checked.files.values()}
     release = Release(
         mircaps_release_format=RELEASE_FORMAT,
-        repo=repo,
-        version=version,
+        **heading._asdict(),
         date=datetime.now(UTC).date().isoformat(),
-        gated=gated,
         sources=sources,
         columns={config: schema.names for config, schema in PUBLISHED.items() if config in configs},
         excluded=len(published_exclusions(clearance)),
@@ -189,7 +209,7 @@ def describe(
         twins=sorted({sha256 for tally in checked.tallies.values() for sha256 in tally["twins"]}),
     )
     changes = list(_changes(last, release)) or ["No row changed."]
-    release.history = [Notes(version, release.date, changes), *(last.history if last else ())]
+    release.history = [Notes(release.version, release.date, changes), *(last.history if last else ())]
     return release
 
 

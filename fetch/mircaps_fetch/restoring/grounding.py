@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mircaps_core.boxes import Keys
 from mircaps_core.columns import (
     Indices,
     is_in,
@@ -22,10 +23,9 @@ from mircaps_core.columns import (
 from mircaps_core.folder.generated import Subjects
 from mircaps_core.folder.grounding import SCHEMAS, Kind, Results, directory_of, scene_subjects
 from mircaps_core.folder.store import Folder
-from mircaps_core.published import restricted_name
+from mircaps_core.published import box_keys_of, restricted_name
 from mircaps_core.report import Report
 from mircaps_core.text.compose import opening_of
-from mircaps_fetch.restoring.rows import box_keys_of
 from mircaps_fetch.restoring.version import Version
 
 OWN_RESULT_STAYS = "published mask, description or grounded caption unused: this folder has made its own"
@@ -33,9 +33,10 @@ SCENE_LOST = "grounded caption not restored: one of its boxes was not"
 
 
 class GroundingRestorer:
-    """For a source whose `images`, `boxes` and `captions` tables are set."""
+    """For a source whose `images`, `boxes` and `captions` tables are set. `published_keys` name its boxes."""
 
-    def __init__(self, folder: Folder, version: Version, source: str, report: Report) -> None:
+    def __init__(self, folder: Folder, version: Version, source: str, published_keys: Keys, report: Report) -> None:
+        self._published_keys = published_keys
         self._folder, self._version, self._source, self._report = folder, version, source, report
         self._images, self._boxes = folder.table(source, "images"), folder.table(source, "boxes")
         self._owners = positions(self._boxes["image_id"], self._images["image_id"])
@@ -52,7 +53,7 @@ class GroundingRestorer:
         entry.runs.append({"published": origin})
         same = {"run": len(entry.runs) - 1, "origin": origin}
         found: dict[Kind, list[pa.Table]] = {"masks": [], "descriptions": [], "scenes": []}
-        held = {kind: Results(self._folder, kind) for kind in found}
+        existing = {kind: Results(self._folder, kind) for kind in found}
         made_here = [number for number, run in enumerate(entry.runs) if "published" not in run]
         for config in ("grounded", restricted_name("grounded")):
             for rows in self._version.groups(
@@ -62,7 +63,7 @@ class GroundingRestorer:
                     rows.filter(is_in(rows["image_id"], self._images["image_id"]))
                 ).items():
                     # The latest run counts, so a published result would hide the user's own for good.
-                    own = np.isin(held[kind].runs(columns["subject"], settled_only=True), made_here)
+                    own = np.isin(existing[kind].runs(columns["subject"], settled_only=True), made_here)
                     results = table_of(SCHEMAS[kind], **columns, **same)
                     self._report.add_all(OWN_RESULT_STAYS, results["sha256"].filter(own), kind)
                     found[kind].append(results.filter(~own))
@@ -142,4 +143,4 @@ class GroundingRestorer:
         return np.array(lengths, np.int64)
 
     def _box_rows(self, region_ids: pa.Array) -> Indices:
-        return positions(box_keys_of(region_ids), self._boxes["box"])
+        return positions(box_keys_of(region_ids), self._published_keys)

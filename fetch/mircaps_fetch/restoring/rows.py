@@ -1,17 +1,32 @@
 """A source's published rows, turned back into the stored tables."""
 
+import hashlib
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import Keys
-from mircaps_core.columns import Column, owners_of, positions, table_of, whole
+from mircaps_core.boxes import Keys, bbox_of, region_ids
+from mircaps_core.columns import (
+    Column,
+    first_of_each,
+    is_in,
+    numbers,
+    owners_of,
+    positions,
+    table_of,
+    texts,
+    whole,
+    with_column,
+)
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.files import read_small
 from mircaps_core.folder.store import digest
-from mircaps_core.published import PUBLISHED, restricted_name
+from mircaps_core.published import PUBLISHED, blinded_id, blinding_key, box_keys_of, restricted_name
 from mircaps_core.schemas import BBOX, SPLITS, TABLES
 from mircaps_fetch.restoring.version import Version
 
@@ -29,16 +44,26 @@ class PublishedImages:
     # For each of `images`: why its pixels are withheld, or null; and whether it leaks.
     restrictions: Column
     leaks: Column
+    # The hash that the row states, and that of the publisher's own file, from which metadata may have been taken.
+    stated_hashes: Column
+    source_hashes: Column
 
 
-def read_images(version: Version, source: str) -> PublishedImages:
+def read_images(version: Version, source: str, in_place: set[str]) -> PublishedImages:
+    """`in_place` are the hashes of the files that the source has already."""
     columns = [*_IMAGE_COLUMNS, "objects", "labelled_categories", "leaks"]
     groups = [
-        *version.groups(source, "image", columns),
+        *version.groups(source, "image", [*columns, "source_sha256"]),
         *version.groups(source, restricted_name("image"), [*columns, "restriction"]),
     ]
     rows = pa.concat_tables(groups, promote_options="default").sort_by("image_id")
-    _refuse_unsafe(rows, source, version.location)
+    stated = rows["sha256"]
+    originals = pc.coalesce(rows["source_sha256"], stated) if "source_sha256" in rows.column_names else stated
+    _refuse_unsafe(with_column(rows, "sha256", originals), source, version.location)
+    _refuse_unsafe(rows.select(["sha256"]).group_by("sha256").aggregate([]), source, version.location)
+    # An image that is here with its metadata stays as it is, with all that was made for it.
+    rows = with_column(rows, "sha256", pc.if_else(is_in(originals, texts(list(in_place))), originals, stated))
+    rows = with_column(rows, "sha256", _told_apart(rows, version, source))
     label_sets = rows["labelled_categories"].to_pylist()
     keys = [digest(names) for names in label_sets]
     boxes = _boxes(rows)
@@ -52,7 +77,43 @@ def read_images(version: Version, source: str) -> PublishedImages:
         labelled=[bool(names) for names in label_sets],
     )
     restrictions = rows["restriction"] if "restriction" in rows.column_names else pa.nulls(len(rows), pa.string())
-    return PublishedImages(images, boxes, dict(zip(keys, label_sets, strict=True)), restrictions, rows["leaks"])
+    inputs = dict(zip(keys, label_sets, strict=True))
+    return PublishedImages(images, boxes, inputs, restrictions, rows["leaks"], stated, originals)
+
+
+def open_files(version: Version, source: str, image_ids: Column) -> Iterator[tuple[str, bytes]]:
+    """The id and file of each of these images, checked against the hash that its row states."""
+    columns = ["image.bytes", "original", "sha256", "image_id"]
+    for rows in version.groups(source, "image", columns) if len(image_ids) else ():
+        files = pc.coalesce(rows["original"], pc.struct_field(rows["image"], "bytes"))
+        for at in np.flatnonzero(is_in(rows["image_id"], image_ids)).tolist():
+            if hashlib.sha256(data := files[at].as_py() or b"").hexdigest() != (sha256 := rows["sha256"][at].as_py()):
+                raise MircapsError(
+                    f"An image in {version.location} does not have the hash {sha256} that its row states, so it was "
+                    "changed after publishing. Ask the repository's owner about it."
+                )
+            yield rows["image_id"][at].as_py(), data
+
+
+def marked(data: bytes, image_id: str) -> bytes:
+    """The file with bytes after its end, which decoders pass over. They are a `free` box, as AVIF needs."""
+    return data + b"\0\0\0\x28free" + hashlib.sha256(image_id.encode()).digest()
+
+
+def _told_apart(rows: pa.Table, version: Version, source: str) -> Column:
+    """Files that differed only in their metadata are now the same, and a source's files must all differ."""
+    repeats = rows["image_id"].filter(~first_of_each(positions(rows["sha256"], rows["sha256"])))
+    own = {name: hashlib.sha256(marked(data, name)).hexdigest() for name, data in open_files(version, source, repeats)}
+    return pc.coalesce(texts([own.get(image_id) for image_id in rows["image_id"].to_pylist()]), rows["sha256"])
+
+
+def published_keys(version: Version, boxes: pa.Table, path_of: Mapping[str, str]) -> Keys:
+    """The key under which each box would be published, if it is withheld. `path_of` gives its image's file."""
+    if version.release.mircaps_release_format == 1:
+        return numbers(boxes["box"])
+    key_of = cache(lambda image_id: blinding_key(read_small(path_of[image_id])))
+    rows = zip(boxes["image_id"].to_pylist(), region_ids(boxes).to_pylist(), bbox_of(boxes).tolist(), strict=True)
+    return box_keys_of(texts([blinded_id(region_id, bbox, key_of(image_id)) for image_id, region_id, bbox in rows]))
 
 
 def read_captions(version: Version, source: str) -> pa.Table:
@@ -70,11 +131,6 @@ def read_captions(version: Version, source: str) -> pa.Table:
     return captions.take(
         np.argsort(positions(captions["image_id"], pc.unique(captions["image_id"]).sort()), kind="stable")
     )
-
-
-def box_keys_of(region_ids: Column) -> Keys:
-    digits = "".join(pc.utf8_slice_codeunits(region_ids, -16).to_pylist())
-    return np.frombuffer(bytes.fromhex(digits), ">u8").astype(np.uint64)
 
 
 def _boxes(rows: pa.Table) -> pa.Table:
@@ -102,8 +158,8 @@ def _refuse_unsafe(rows: pa.Table, source: str, location: str) -> None:
         "sha256": "[0-9a-f]{64}",
         "split": "|".join(SPLITS),
     }
-    for name, pattern in patterns.items():
-        values, matches = rows[name].to_pylist(), re.compile(pattern).fullmatch
+    for name in filter(rows.column_names.__contains__, patterns):
+        values, matches = rows[name].to_pylist(), re.compile(patterns[name]).fullmatch
         wrong = [value for value in values if not matches(value or "")]
         if wrong or (name != "split" and len(set(values)) < len(values)):
             problem = f"the {name} {wrong[0]!r}" if wrong else f"one {name} twice"

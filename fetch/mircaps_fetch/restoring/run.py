@@ -7,11 +7,12 @@ import msgspec
 import pyarrow.compute as pc
 
 from mircaps_core.catalogue import CATALOGUE
-from mircaps_core.columns import is_in, numbers
+from mircaps_core.columns import is_in, numbers, texts, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import commit
 from mircaps_core.folder.exclusions import adopt, is_excluded, unknown_entries
 from mircaps_core.folder.files import names_in
+from mircaps_core.folder.restrictions import under_both_hashes
 from mircaps_core.folder.store import digest
 from mircaps_core.report import Report
 from mircaps_fetch.download_cache import DownloadCache
@@ -24,7 +25,7 @@ from mircaps_fetch.intake.staging import Staging
 from mircaps_fetch.intake.summary import Summary
 from mircaps_fetch.release import PaperRelease
 from mircaps_fetch.restoring.hosted import Hosted
-from mircaps_fetch.restoring.rows import read_images
+from mircaps_fetch.restoring.rows import published_keys, read_images
 from mircaps_fetch.restoring.tables import Restorer
 from mircaps_fetch.restoring.version import Version
 from mircaps_fetch.space import NoRoom
@@ -61,8 +62,8 @@ class Restoration(Driver):
         self._authors = PaperRelease(None, self.downloads)
         names = self._chosen(asked)
         notes = []
-        if unknown_entries(self.folder, version.exclusions):
-            notes = adopt(self.folder, version.exclusions)
+        if unknown_entries(self.folder, exclusions := under_both_hashes(self.folder, version.exclusions)):
+            notes = adopt(self.folder, exclusions)
             commit(self.folder)
         papers = [name for name in names if version.release.sources[name].kind == "paper"]
         files = {names[0]: tuple(archives)} if len(names) == 1 else archives_by_source(archives, papers)
@@ -80,11 +81,13 @@ class Restoration(Driver):
         return result
 
     def _chosen(self, asked: Sequence[str]) -> list[str]:
-        held = self._version.release.sources
-        chosen = {name if name in held else source_names([name])[0] for name in asked}
-        if lacking := sorted(chosen - held.keys()):
-            raise MircapsError(f"{self._version.location} lacks {', '.join(lacking)}. Its sources: {', '.join(held)}.")
-        return [name for name in held if name in chosen or not asked]
+        existing = self._version.release.sources
+        chosen = {name if name in existing else source_names([name])[0] for name in asked}
+        if lacking := sorted(chosen - existing.keys()):
+            raise MircapsError(
+                f"{self._version.location} lacks {', '.join(lacking)}. Its sources: {', '.join(existing)}."
+            )
+        return [name for name in existing if name in chosen or not asked]
 
     def _plan(self, name: str, request: FetchRequest, accept: Accept, again: bool) -> _Job | None:
         folder, published = self.folder, self._version.release.sources[name]
@@ -112,15 +115,25 @@ class Restoration(Driver):
         """All that needs the network. Images and boxes that the folder has already are not looked for."""
         folder, name = self.folder, job.spec.name
         self._version.bring(name, job.cache)
-        published = read_images(self._version, name)
-        images, boxes, held = published.images, published.boxes, folder.table(name, "images", ["sha256", "file_name"])
-        on_disk = names_in(folder.images_dir(name))
-        in_place = {row["sha256"] for row in held.to_pylist() if row["file_name"] in on_disk}
+        on_disk, directory = names_in(folder.images_dir(name)), folder.images_dir(name)
+        existing = folder.table(name, "images", ["image_id", "sha256", "file_name"]).to_pylist()
+        existing = [row for row in existing if row["file_name"] in on_disk]
+        in_place = {row["sha256"] for row in existing}
+        published = read_images(self._version, name, in_place)
+        images, boxes = published.images, published.boxes
         taken_down = is_excluded(folder, images)
+        for hashes in (published.stated_hashes, published.source_hashes):
+            taken_down |= is_excluded(folder, with_column(images, "sha256", hashes))
         withheld = boxes.filter(pc.and_(boxes["x"].is_null(), pc.equal(boxes["origin"], "source")))
-        unboxed = set(
-            withheld["image_id"].filter(~is_in(withheld["box"], folder.table(name, "boxes")["box"])).to_pylist()
+        paths, known = (
+            {row["image_id"]: f"{directory}/{row['file_name']}" for row in existing},
+            folder.table(name, "boxes"),
         )
+        known = known.filter(
+            is_in(known["image_id"], withheld["image_id"]) & is_in(known["image_id"], texts(list(paths)))
+        )
+        lacking = ~is_in(withheld["box"], published_keys(self._version, known, paths))
+        unboxed = set(withheld["image_id"].filter(lacking).to_pylist())
         restricted = images.filter(numbers(published.restrictions.is_valid()) & ~taken_down)
         wanted = {
             row["sha256"]: (row["image_id"], row["file_name"])

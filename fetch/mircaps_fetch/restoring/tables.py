@@ -1,6 +1,5 @@
 """Storing a published source: its open images and crops, the restricted images that were found, and their rows."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from mircaps_core.boxes import bbox_of, region_ids
+from mircaps_core.boxes import Keys, bbox_of, region_ids
 from mircaps_core.columns import (
     Indices,
     Mask,
@@ -28,7 +27,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.crops import decode_and_crop, plan_crops, plan_deep_views
 from mircaps_core.folder.exclusions import EXCLUDED_REASON
 from mircaps_core.folder.files import names_in, read_small, sha256_of, write_small
-from mircaps_core.folder.restrictions import remember_duplicates
+from mircaps_core.folder.restrictions import remember_duplicates, remember_stripped
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.reading import read_header
 from mircaps_core.progress import progress
@@ -38,13 +37,13 @@ from mircaps_fetch.intake.caption_tables import set_aside
 from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
 from mircaps_fetch.restoring.grounding import GroundingRestorer
 from mircaps_fetch.restoring.hosted import Hosted, name_key
-from mircaps_fetch.restoring.rows import PublishedImages, read_captions
+from mircaps_fetch.restoring.rows import PublishedImages, marked, open_files, published_keys, read_captions
 from mircaps_fetch.restoring.version import Version
 
 NOT_FOUND = "image not restored: it was not found"
 CHANGED = "image not restored: the copy that was found has another hash"
 DISPLACED = "image taken out: it was here, but the version lacks it"
-BOX_LOST = "box not restored: it is not among its source's labels"
+BOX_LOST = "box not restored: it is withheld, and its source's labels do not have it there"
 _NO_IMAGE, _NO_BOX = "its image was not restored", "its box was not restored"
 
 
@@ -67,24 +66,27 @@ class Restorer:
     def store(self) -> int:
         """Make the source exactly what can be restored of it. Returns how many images are new."""
         folder, source, published = self.folder, self._source, self.published
-        held = folder.table(source, "images")
-        self.report.add_all(DISPLACED, held["image_id"].filter(~is_in(held["sha256"], published.images["sha256"])))
+        existing = folder.table(source, "images")
+        self.report.add_all(
+            DISPLACED, existing["image_id"].filter(~is_in(existing["sha256"], published.images["sha256"]))
+        )
         self._stage_open_images()
-        images, paths = self._placed(published.images.filter(self._arrived()), held)
-        boxes = self._boxes(images)
+        images, paths = self._placed(published.images.filter(self._arrived()), existing)
+        boxes, keys = self._boxes(images, paths)
         release_memory()
-        self._store_captions(images, boxes)
+        self._store_captions(images, boxes, keys)
         self._store_crops(images)
         release_memory()
-        new = np.flatnonzero(~is_in(images["sha256"], held["sha256"]))
+        new = np.flatnonzero(~is_in(images["sha256"], existing["sha256"]))
         self._find_duplicates(images, paths, boxes, new)
         folder.set_table(source, "images", images)
         folder.set_table(source, "boxes", boxes)
         if self.version.release.sources[source].grounded:
-            GroundingRestorer(folder, self.version, source, self.report).store()
+            GroundingRestorer(folder, self.version, source, keys, self.report).store()
         hashes = published.images["sha256"]
         folder.set_table(source, "leaks", table_of(TABLES["leaks"], sha256=hashes.filter(published.leaks)))
         remember_duplicates(folder, self.version.release.twins)
+        remember_stripped(folder, pa.table({"sha256": hashes, "source_sha256": published.source_hashes}))
         folder.source(source).inputs = {key: published.inputs[key] for key in sorted(set(images["input"].to_pylist()))}
         # In the same commit as the rows, so that after a kill they do not pass for the user's own.
         folder.source(source).facts["restored"] = {"state": "", "lacking": len(self.hosted.wanted)}
@@ -92,23 +94,15 @@ class Restorer:
         return len(new)
 
     def _stage_open_images(self) -> None:
-        hashes, staging = self.published.images["sha256"], self.hosted.staging
-        wanted = set(hashes.filter(numbers(self.published.restrictions.is_null()) & ~self.excluded).to_pylist())
-        wanted -= self.hosted.in_place
+        published, staging = self.published, self.hosted.staging
+        images = published.images.select(["image_id", "sha256"]).append_column("stated", published.stated_hashes)
+        images = images.filter(numbers(published.restrictions.is_null()) & ~self.excluded)
+        wanted = {row["image_id"]: row for row in images.to_pylist() if row["sha256"] not in self.hosted.in_place}
         with progress(f"{self._source}: unpacking images", len(wanted)) as advance:
-            for rows in (
-                self.version.groups(self._source, "image", ["image.bytes", "original", "sha256"]) if wanted else ()
-            ):
-                files = pc.coalesce(rows["original"], pc.struct_field(rows["image"], "bytes"))
-                for sha256, file in zip(rows["sha256"].to_pylist(), files, strict=True):
-                    if sha256 in wanted:
-                        if hashlib.sha256(data := file.as_py() or b"").hexdigest() != sha256:
-                            raise MircapsError(
-                                f"An image in {self.version.location} does not have the hash {sha256} that its row "
-                                "states, so it was changed after publishing. Ask the repository's owner about it."
-                            )
-                        write_small(staging.path(sha256), data)
-                        advance(1)
+            for image_id, data in open_files(self.version, self._source, texts(list(wanted))):
+                sha256, stated = wanted[image_id]["sha256"], wanted[image_id]["stated"]
+                write_small(staging.path(sha256), data if sha256 == stated else marked(data, image_id))
+                advance(1)
 
     def _arrived(self) -> Mask:
         images, hosted = self.published.images, self.hosted
@@ -120,9 +114,9 @@ class Restorer:
         arrived: Mask = ~lost & ~self.excluded
         return arrived
 
-    def _placed(self, images: pa.Table, held: pa.Table) -> tuple[pa.Table, list[str]]:
+    def _placed(self, images: pa.Table, existing: pa.Table) -> tuple[pa.Table, list[str]]:
         """The table with `deep` read from the files and with names that overwrite nothing, and where the files are."""
-        before = {row["sha256"]: row for row in held.select(["sha256", "file_name", "deep"]).to_pylist()}
+        before = {row["sha256"]: row for row in existing.select(["sha256", "file_name", "deep"]).to_pylist()}
         on_disk = {name.lower() for name in names_in(self._directory)}
         names, paths, deep = [], [], []
         for name, sha256 in zip(images["file_name"].to_pylist(), images["sha256"].to_pylist(), strict=True):
@@ -144,30 +138,40 @@ class Restorer:
     def _holds(self, name: str, sha256: str) -> bool:
         return (self._directory / name).is_file() and sha256_of(self._directory / name) == sha256
 
-    def _boxes(self, images: pa.Table) -> pa.Table:
-        """The published boxes. A withheld one gets the coordinates of the source's box that has its key."""
+    def _boxes(self, images: pa.Table, paths: list[str]) -> tuple[pa.Table, Keys]:
+        """The boxes, and their keys as published. A withheld one is the source's box that gives its blinded key."""
         boxes = self.published.boxes.filter(is_in(self.published.boxes["image_id"], images["image_id"]))
         known = pa.concat_tables([*self.hosted.boxes, self.folder.table(self._source, "boxes")])
-        same = take_or_null(known, positions(boxes["box"], known["box"]))
-        for name in (*BBOX, "row", "source_class"):
+        withheld, at = numbers(boxes["x"].is_null()), positions(boxes["box"], known["box"])
+        candidates = np.flatnonzero(is_in(known["image_id"], boxes["image_id"].filter(withheld)))
+        path_of = dict(zip(images["image_id"].to_pylist(), paths, strict=True))
+        keys = published_keys(self.version, known.take(candidates), path_of)
+        at[withheld] = np.append(candidates, -1)[positions(boxes["box"].filter(withheld), keys)]
+        same, published = take_or_null(known, at), numbers(boxes["box"])
+        for name in ("box", "row", "source_class"):
             boxes = with_column(boxes, name, pc.coalesce(same[name], boxes[name]))
-        self.report.add_all(BOX_LOST, region_ids(boxes.filter(boxes["x"].is_null())))
-        return boxes.filter(boxes["x"].is_valid())
+        for name in BBOX:
+            boxes = with_column(boxes, name, pc.coalesce(boxes[name], same[name]))
+        found = numbers(boxes["x"].is_valid())
+        self.report.add_all(BOX_LOST, region_ids(boxes.filter(~found)))
+        return boxes.filter(found), published[found]
 
-    def _store_captions(self, images: pa.Table, boxes: pa.Table) -> None:
+    def _store_captions(self, images: pa.Table, boxes: pa.Table, keys: Keys) -> None:
         captions, earlier = read_captions(self.version, self._source), self.folder.table(self._source, "unmatched")
-        aside = [earlier.filter(~is_in(earlier["reason"], texts([_NO_IMAGE, _NO_BOX])))]
-        if not self.was_restored and len(held := self.folder.table(self._source, "captions")):
-            ours, theirs = (joined(region_ids(table), table["text"]) for table in (held, captions))
-            aside.append(self._set_aside(held.filter(~is_in(ours, theirs)), "the version lacks it"))
+        own_keys = take_or_null(boxes["box"], positions(captions["box"], keys))
+        captions = with_column(captions, "box", pc.coalesce(own_keys, captions["box"]))
+        unmatched = [earlier.filter(~is_in(earlier["reason"], texts([_NO_IMAGE, _NO_BOX])))]
+        if not self.was_restored and len(existing := self.folder.table(self._source, "captions")):
+            ours, theirs = (joined(region_ids(table), table["text"]) for table in (existing, captions))
+            unmatched.append(self._set_aside(existing.filter(~is_in(ours, theirs)), "the version lacks it"))
         captions = captions.filter(
             ~is_in(captions["image_id"], self.published.images["image_id"].filter(self.excluded))
         )
         has_image = is_in(captions["image_id"], images["image_id"])
         has_box = (numbers(captions["box"]) == 0) | is_in(captions["box"], boxes["box"])
-        aside.append(self._set_aside(captions.filter(~has_image), _NO_IMAGE))
-        aside.append(self._set_aside(captions.filter(has_image & ~has_box), _NO_BOX))
-        self.folder.set_table(self._source, "unmatched", pa.concat_tables(aside))
+        unmatched.append(self._set_aside(captions.filter(~has_image), _NO_IMAGE))
+        unmatched.append(self._set_aside(captions.filter(has_image & ~has_box), _NO_BOX))
+        self.folder.set_table(self._source, "unmatched", pa.concat_tables(unmatched))
         self.folder.set_table(self._source, "captions", captions.filter(has_image & has_box))
 
     def _set_aside(self, captions: pa.Table, reason: str) -> pa.Table:
@@ -177,12 +181,12 @@ class Restorer:
     def _store_crops(self, images: pa.Table) -> None:
         """The publisher's own crops: another JPEG library might not give the same bytes."""
         directory, tables = self.folder.crops_dir(self._source), [self.folder.table(self._source, "crops")]
-        held = set(tables[0]["name"].to_pylist())
+        existing = set(tables[0]["name"].to_pylist())
 
         def write(names: list[str], cells: pa.Array) -> None:
             checksums = {}
             for name, cell in zip(names, pc.struct_field(cells, "bytes"), strict=True):
-                if name not in held and name not in checksums:
+                if name not in existing and name not in checksums:
                     write_small(f"{directory}/{name}", crop := cell.as_py())
                     checksums[name] = xxh3_64_intdigest(crop)
             tables.append(table_of(TABLES["crops"], name=list(checksums), checksum=list(checksums.values())))
@@ -194,8 +198,8 @@ class Restorer:
             write(plan["name"].to_pylist(), whole(rows["image"]))
         if len(views := plan_deep_views(images)):
             deep_ids = images["image_id"].take(views["image"])
-            for rows in self.version.groups(self._source, "image", ["image.bytes", "image_id"]):
-                rows = rows.filter(is_in(rows["image_id"], deep_ids))
+            for rows in self.version.groups(self._source, "image", ["image.bytes", "image_id", "original"]):
+                rows = rows.filter(is_in(rows["image_id"], deep_ids) & numbers(rows["original"].is_valid()))
                 write(views["name"].take(positions(rows["image_id"], deep_ids)).to_pylist(), whole(rows["image"]))
         crops = pa.concat_tables(tables)
         self.folder.set_table(

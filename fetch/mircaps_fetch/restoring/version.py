@@ -10,7 +10,15 @@ import pyarrow.parquet as pq
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import digest
-from mircaps_core.published import EXCLUDED_FILE, RELEASE_FILE, Exclusion, local_config, parse_exclusions, parse_release
+from mircaps_core.published import (
+    EXCLUDED_FILE,
+    PUBLISHED,
+    RELEASE_FILE,
+    Exclusion,
+    local_config,
+    parse_exclusions,
+    parse_release,
+)
 from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.hosts import Hub, RemoteFile, discard, download, verify_file
 
@@ -51,7 +59,7 @@ class Version:
         return digest(sorted(self.release.files[path].sha256 for path in self.shards(source)))
 
     def bring(self, source: str, cache: DownloadCache) -> None:
-        """Make the source's shards readable, and hold each against the hash that the release lists."""
+        """Make the source's shards readable, and check each against the hash that the release lists."""
         listed = {path: self.release.files[path] for path in self.shards(source)}
         if self._on_hub:
             members = cache.on_host(
@@ -72,7 +80,11 @@ class Version:
             if (listed := self.release.files[path]).config == config:
                 with pq.ParquetFile(self._paths[path]) as file:
                     for group in range(file.num_row_groups):
-                        rows = file.read_row_group(group, columns)
+                        rows = file.read_row_group(group, columns)  # skips those that an older version lacks
+                        for name in columns:
+                            if name.partition(".")[0] not in rows.column_names:
+                                kind = PUBLISHED[config].field(name).type
+                                rows = rows.append_column(name, pa.nulls(len(rows), kind))
                         yield rows.append_column("split", pa.repeat(listed.split, len(rows)))
 
     def _listing(self, repo: str, revision: str) -> dict[str, RemoteFile]:

@@ -1,5 +1,6 @@
 """Fetch, publish, and fetch that version into another folder, with the real clients against loopback stand-ins."""
 
+import hashlib
 import io
 import json
 
@@ -20,8 +21,9 @@ from mircaps_core.schemas import CONFIGS
 from mircaps_fetch import FetchIncomplete, add, fetch
 from mircaps_fetch.restoring.grounding import OWN_RESULT_STAYS
 from mircaps_fetch.restoring.tables import BOX_LOST, CHANGED, DISPLACED
-from tests.builders import encoded, jpeg, mircaps, voc_xml, write
-from tests.dataset_card.folders import REPO, add_source, copy_of, ground, ids_in
+from tests.builders import encoded, jpeg, mircaps, rows, voc_xml, write, yolo_row
+from tests.dataset_card.folders import REPO, add_source, copy_of, ground, ids_in, published_rows
+from tests.dataset_card.private_images import SECRET, private_image
 from tests.standins.hosts_http import Reply
 from tests.standins.sources import SIZE, miniature, offer_release, release_files, rightly_joined, stored
 
@@ -209,7 +211,7 @@ def test_a_version_that_was_tampered_with_is_refused(root, theirs, tmp_path, cha
 def test_a_wrong_address_or_a_newer_format_is_explained(hub, root, theirs):
     add_source(theirs, "ppe", 0, 1)
     publish(REPO, "1.0.0", root=theirs)
-    hub.push(REPO, {"release.json": json.dumps({"mircaps_release_format": 2}).encode()})
+    hub.push(REPO, {"release.json": json.dumps({"mircaps_release_format": 3}).encode()})
 
     for location, sources, message in (
         ("hf://lab/mircaps", (), "Write it as hf://datasets"),
@@ -275,3 +277,56 @@ def test_what_was_grounded_here_outlives_a_versions_results(root, theirs):
 
     assert everything(root, "grounded") == before and "my-own" in repr(before)
     assert result.outcomes["ppe"].summary.counts[OWN_RESULT_STAYS] == 11
+
+
+def add_private_images(root):
+    """`p1` differs from `p0` only in its metadata."""
+    first = private_image("JPEG", 0, orientation=3)
+    files = {"images/p0.jpg": first, "images/p1.jpg": first.replace(b"Secret place", b"Secret house")}
+    files |= {
+        f"images/x{n}.{kind.lower()}": private_image(kind, 10 + n) for n, kind in enumerate(["PNG", "AVIF", "TIFF"])
+    }
+    add_source(root, "mine", 0, 3, files=files | {f"labels/x{n}.txt": yolo_row(0, (8, 8, 24, 16)) for n in range(3)})
+
+
+def test_images_go_out_without_private_metadata_and_come_back_with_the_same_pixels(root, theirs):
+    add_private_images(theirs)
+
+    staged = stage(theirs, "1.0.0", include="mine")
+    fetch(release=staged)
+
+    assert not any(SECRET in path.read_bytes() for path in staged.rglob("*.parquet"))
+    for row in published_rows(staged, "image"):
+        assert hashlib.sha256(row["image"]["bytes"]).hexdigest() == row["sha256"]
+    for config in CONFIGS:
+        for ours, original in zip(rows(root, config), rows(theirs, config), strict=True):
+            assert np.array_equal(ours["image"], original["image"])
+            assert ours | {"image": 0, "context": 0} == original | {"image": 0, "context": 0}
+    assert not verify(root).problems
+    again = publish(REPO, "1.0.0", include="mine", dry_run=True, out=root.parent / "again", root=root).directory
+    assert published_rows(again, "image") == published_rows(staged, "image")
+
+
+def test_a_takedown_reaches_the_copy_without_metadata_and_the_other_way_round(hub, root, theirs, tmp_path):
+    add_private_images(theirs)
+    publish(REPO, "1.0.0", include="mine", root=theirs)
+    fetch(release=VERSION)
+    exclude(["mine/x0"], theirs)
+    publish(REPO, "1.1.0", include="mine", root=theirs)
+    exclude(["mine/x1"], root)
+
+    publish(REPO, "1.2.0", include="mine", root=root)
+    publish(REPO, "1.3.0", include="mine", root=theirs)
+    fetch(release=VERSION, root=tmp_path / "third")
+
+    for folder in (root, theirs, tmp_path / "third"):
+        assert {row["image_id"] for row in everything(folder, "image")} == {"mine/p0", "mine/p1", "mine/p2", "mine/x2"}
+
+
+def test_an_image_that_is_here_with_its_metadata_stays(root, theirs):
+    for folder in (root, theirs):
+        add_source(folder, "ppe", 0, 1, files={"images/p0.jpg": private_image("JPEG", orientation=1)})
+
+    fetch(release=stage(theirs, "1.0.0"))
+
+    assert_same(root, theirs)
