@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from mircaps_core import masks, spans
     from mircaps_core.chosen import Filters
     from mircaps_core.folder.clean import clean, remove
+    from mircaps_core.folder.editing import edit
+    from mircaps_core.folder.history import log, undo
     from mircaps_core.folder.takedown import exclude
     from mircaps_core.folder.verify import verify
     from mircaps_core.images.drawing import show
@@ -44,6 +46,7 @@ __all__ = [
     "caption",
     "clean",
     "demo",
+    "edit",
     "evaluate",
     "exclude",
     "export",
@@ -51,6 +54,7 @@ __all__ = [
     "find_duplicates",
     "ground",
     "load_dataset",
+    "log",
     "masks",
     "publish",
     "remove",
@@ -59,5 +63,6 @@ __all__ = [
     "sources",
     "spans",
     "train",
+    "undo",
     "verify",
 ]

@@ -28,13 +28,13 @@ from benchmarks.generated_sources import write_sources
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.commit import writing
 from mircaps_core.folder.files import write_small
-from mircaps_core.folder.layout import class_list, label_files
+from mircaps_core.folder.layout import label_files
 from mircaps_core.report import Report
 from mircaps_fetch import add
-from mircaps_fetch.intake.incoming import read_incoming
-from mircaps_fetch.intake.label_rows import boxes_table
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Staging
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.boxes import boxes_table
+from mircaps_fetch.ingest.images import read_incoming
+from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.formats import read_labels
 from mircaps_fetch.tree import open_tree
 
@@ -102,7 +102,7 @@ def labels(bench):
             rows = incoming.targets.rows
             boxes = boxes_table(rows, np.flatnonzero(rows.kept), incoming.image_ids, "source")
             content = Chunk(incoming.images, boxes, TABLES["captions"].empty_table())
-            for name, text in label_files(content, class_list(boxes)):
+            for name, text in label_files(content, sorted(set(boxes["category"].to_pylist()))):
                 write_small(f"{directory}/unified/{name}", text)
 
     for format in ("coco", "voc", "yolo"):

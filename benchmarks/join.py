@@ -22,15 +22,13 @@ import pyarrow.csv
 from mircaps_core.columns import joined, texts
 from mircaps_core.images.reading import Header
 from mircaps_core.report import Report
-from mircaps_core.schemas import TABLES
 from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.captions.targets import Targets
 from mircaps_fetch.fetching.choosing import choose_images
-from mircaps_fetch.intake.caption_tables import merged_captions, resolve, unmatched_table
-from mircaps_fetch.intake.frames import Placement
-from mircaps_fetch.intake.label_rows import frames_of, unify_rows
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Probe
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.boxes import Placement, frames_of, unify_rows
+from mircaps_fetch.ingest.captions import merged_captions, resolve, unmatched_table
+from mircaps_fetch.ingest.staging import Probe
 from mircaps_fetch.labels.model import Box, Labelled, LabelledImage
 from mircaps_fetch.release import JoinSettings
 from mircaps_fetch.release.finding import ReleaseFiles
@@ -121,9 +119,8 @@ def main():
                 resolved = [resolve(file.join(targets, report), targets) for file in files]
                 rows["aside"] += sum(len(unmatched_table(each, report)) for each in resolved)
             with timed("cleanse"):
-                held = TABLES["captions"].empty_table()
                 rows["joined"] += sum(
-                    map(len, merged_captions(held, resolved, np.arange(len(ids)), texts(ids), report))
+                    map(len, merged_captions((), 0, resolved, np.arange(len(ids)), texts(ids), report))
                 )
 
     base, ours = seconds["pandas"], seconds["read"] + seconds["join"]

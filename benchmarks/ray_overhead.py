@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 
 from mircaps_build import caption
-from mircaps_core.folder.generated import set_rows
+from mircaps_core.folder.generated import caption_results
 from mircaps_core.folder.store import read_folder
 from mircaps_core.parallel import core_count
 from mircaps_fetch import add
@@ -41,7 +41,7 @@ def timed_rows(images: Path, root: Path, ray: str | None = None) -> tuple[float,
     add(images, "photos", root=root)
     summary = caption(model=MODEL, device="cpu", dtype="float32", yes=True, ray=ray, root=root)
     print(f"{'Ray' if ray else 'One process'}: {summary.seconds:.1f} s for {summary.new_captions} captions", flush=True)
-    rows = pa.concat_tables(set_rows(read_folder(root), summary.set_name, COLUMNS))
+    rows = pa.concat_tables(caption_results(read_folder(root), summary.set_name).rows(COLUMNS))
     return summary.seconds, rows.sort_by([("subject", "ascending"), ("rank", "ascending")]).to_pylist()
 
 

@@ -9,6 +9,7 @@ from mircaps_core.columns import table_of
 from mircaps_core.folder import grounding
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.in_use import chunks_in_use
+from mircaps_core.schemas import GROUNDING
 from mircaps_fetch import add
 from tests.builders import add_street, jpeg, write, yolo_row
 
@@ -36,8 +37,8 @@ def grounded_streets(directory):
         entry = folder.manifest.grounding
 
         def store(kind, **columns):
-            rows = table_of(grounding.SCHEMAS[kind], run=0, origin="model", settled=True, **columns)
-            entry.parts[kind] = [folder.store(f"{grounding.directory_of(kind)}/part", rows.schema, [rows])]
+            rows = table_of(GROUNDING[kind], run=0, origin="model", settled=True, **columns)
+            entry.parts[kind] = [folder.store(f"generated/grounding/{kind}/part", rows.schema, [rows])]
 
         def read():
             results = grounding.GroundedChunk(grounding.Grounding(folder), next(chunks_in_use(folder, "street")))

@@ -29,7 +29,7 @@ from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.files import PARTIAL, drafted
-from mircaps_core.folder.in_use import chunks_in_use
+from mircaps_core.folder.in_use import chunks_in_use, shown_images
 from mircaps_core.folder.locks import locked, locked_output
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.progress import progress
@@ -145,7 +145,7 @@ def _images(folder: Folder, selection: Filters | None) -> tuple[pa.Table, dict[s
     """The chosen images, and the rows that each source has among them."""
     tables, spans, start = [], {}, 0
     for source in sorted(selection.source_names if selection else folder.manifest.sources):
-        images = folder.table(source, "images", ["image_id", "split", "sha256", "width", "height", "file_name"])
+        images = shown_images(folder, source, ["image_id", "split", "sha256", "width", "height", "file_name"])
         if selection:
             images = images.filter(is_in(images["image_id"], selection.ids_in(source)[0]))
         paths = joined(f"{folder.images_dir(source)}/", images["file_name"])

@@ -17,11 +17,10 @@ from mircaps_core.boxes import bbox_of
 from mircaps_core.chosen import EVERYTHING
 from mircaps_core.columns import joined, table_of, take_or_null
 from mircaps_core.folder.commit import writing
-from mircaps_core.folder.generated import Subjects, append_generated
-from mircaps_core.folder.grounding import SCHEMAS, directory_of
+from mircaps_core.folder.generated import Subjects, caption_results
 from mircaps_core.folder.manifest import CaptionSet
 from mircaps_core.folder.store import read_folder
-from mircaps_core.schemas import ASPECTS, BBOX, GENERATED_CAPTIONS
+from mircaps_core.schemas import ASPECTS, BBOX, GENERATED_CAPTIONS, GROUNDING
 from tests.builders import write, yolo_row
 
 _RESULTS_PER_PART = 10_000
@@ -84,7 +83,7 @@ def _pool():
     return pa.array([text[:-1] for _ in range(20_000) for text in sentences.about("person")])
 
 
-def caption_results():
+def captions_of_everything():
     """Seven captions of every image and box, as a whole run of `caption` would store them."""
     chance = np.random.default_rng(0)
     with writing(None) as folder:
@@ -103,7 +102,7 @@ def caption_results():
                 attempts=1,
                 sampling="temperature=0.3 top_p=0.9 seed=51",
             )
-            append_generated(folder, "all", rows)
+            caption_results(folder, "all").append(rows)
         folder.save_manifest()
 
 
@@ -123,8 +122,8 @@ def grounding_results():
                 "descriptions": {"brief": brief, "text": joined(brief, " ", details[0], " ", details[1])},
             }
             for kind, values in columns.items():
-                rows = table_of(SCHEMAS[kind], origin="model:stand-in", **shared, **values)
-                part = folder.store(f"{directory_of(kind)}/part", rows.schema, [rows])
+                rows = table_of(GROUNDING[kind], origin="model:stand-in", **shared, **values)
+                part = folder.store(f"generated/grounding/{kind}/part", rows.schema, [rows])
                 entry.parts.setdefault(kind, []).append(part)
         folder.save_manifest()
 

@@ -113,7 +113,7 @@ STEPS = [
     training("detector", "rt_detr"),
     training("drc", "idefics3"),
     training("scm", "idefics3", "--composed"),
-    untimed("caption_results"),
+    untimed("captions_of_everything"),
     Step("`sets --use replace`, captions of every box", "sets all --use replace"),
     *loading("Stock `region` with those", "datasets.load_dataset('mircaps', 'region')", "['train'][0]"),
     Step("`clean`", "clean"),

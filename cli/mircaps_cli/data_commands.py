@@ -3,20 +3,21 @@
 import os
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
+import mircaps
 from mircaps_cli.options import (
     BboxFormatOption,
     ColumnsOption,
+    DryRunOption,
     IndexFromOption,
     IndexPerCategoryOption,
     RootOption,
+    keywords,
     pairs,
 )
-from mircaps_cli.printing import print_summary
-from mircaps_core.errors import MircapsError
 
 app = typer.Typer()
 
@@ -28,10 +29,9 @@ def _files(help: str) -> typer.models.OptionInfo:
 @app.command()
 def demo(root: RootOption = None) -> None:
     """Build the dataset folder from a bundled sample, offline, and load all three configs."""
-    from mircaps_cli.demo import SAMPLE, demo
+    from mircaps_cli.demo import SAMPLE
 
-    summary = demo(root)
-    print_summary(summary)
+    print(summary := mircaps.demo(root))
     # Stock `datasets` would otherwise report each load to a download counter.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     import datasets
@@ -79,31 +79,9 @@ def add(
     box_frame: Annotated[
         Literal["upright", "stored"] | None, typer.Option(help="How EXIF-rotated images were shown when labelled.")
     ] = None,
+    dry_run: DryRunOption = False,
     root: RootOption = None,
 ) -> None:
     """Add your own images, with their labels and captions."""
-    from mircaps_fetch import add, add_captions
-
-    of_captions: dict[str, Any] = {
-        "captions": captions,
-        "region_captions": region_captions,
-        "columns": pairs("--columns", columns, split_at_commas=True),
-        "index_from": index_from,
-        "index_per_category": index_per_category,
-        "bbox_format": bbox_format,
-        "root": root,
-    }
-    of_images: dict[str, Any] = {
-        "metadata": metadata,
-        "labels": labels,
-        "class_map": pairs("--map", class_map),
-        "license": license,
-        "attribution": attribution,
-        "domain": domain,
-        "format": format,
-        "box_frame": box_frame,
-        "replace": replace,
-    }
-    if path is None and any(of_images.values()):
-        raise MircapsError("Without PATH, only captions can be added. For the other options, give the images again.")
-    print_summary(add(path, name, **of_captions, **of_images) if path else add_captions(name, **of_captions))
+    maps = {"class_map": pairs("--map", class_map), "columns": pairs("--columns", columns, split_at_commas=True)}
+    print(mircaps.add(**keywords(locals() | maps, "maps")))

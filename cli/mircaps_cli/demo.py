@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mircaps_core.folder.store import Root
 from mircaps_fetch.adding import add
-from mircaps_fetch.intake.summary import Summary
+from mircaps_fetch.ingest.pipeline import Summary
 
 SAMPLE = Path(__file__).parent / "sample"
 

@@ -16,7 +16,6 @@ from mircaps_cli.options import (
     keywords,
     pairs,
 )
-from mircaps_cli.printing import print_summary
 from mircaps_core.errors import MircapsError
 
 if TYPE_CHECKING:
@@ -102,8 +101,7 @@ def _ask(facts: "SourceFacts") -> bool:
 
 def _print_outcome(outcome: "Outcome") -> None:
     if outcome.summary:
-        print_summary(outcome.summary)
-        print(flush=True)
+        print(f"{outcome.summary}\n", flush=True)
     elif outcome.problem:
         # Steps in full, so that the user can take them while the other sources download.
         problem = outcome.problem if outcome.state == "needs you" else outcome.problem.splitlines()[0]

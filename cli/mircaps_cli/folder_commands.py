@@ -1,16 +1,66 @@
-"""`verify`, `remove` and `clean`."""
+"""`edit`, `exclude`, `remove`, `log`, `undo`, `verify` and `clean`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mircaps_cli.options import RootOption
+import mircaps
+from mircaps_cli.options import DryRunOption, RootOption, keywords
 from mircaps_core.errors import MircapsError
-from mircaps_core.progress import format_bytes
 
 app = typer.Typer()
 
-_PROBLEMS_SHOWN = 10
+
+@app.command()
+def edit(
+    records: Annotated[Path, typer.Argument(metavar="FILE", help="CSV or JSON Lines, with id, field, old and new.")],
+    dry_run: DryRunOption = False,
+    root: RootOption = None,
+) -> None:
+    """Correct captions, boxes and tags, or drop regions and images."""
+    print(mircaps.edit(**keywords(locals())))
+
+
+@app.command()
+def exclude(
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="None: show the list.")] = None,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Take these ids and their near-duplicates off the list.")
+    ] = False,
+    root: RootOption = None,
+) -> None:
+    """Take images and their near-duplicates down, from this folder and from every later build and version."""
+    print(mircaps.exclude(**keywords(locals())))
+
+
+@app.command()
+def remove(
+    source: Annotated[str, typer.Argument(help="The source's name.")],
+    purge: Annotated[bool, typer.Option("--purge", help="Also delete its edits, ratings and generated rows.")] = False,
+    root: RootOption = None,
+) -> None:
+    """Take a source out of the dataset."""
+    print(mircaps.remove(**keywords(locals())))
+
+
+@app.command()
+def log(
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the last N.")] = None, root: RootOption = None
+) -> None:
+    """List the changes to the dataset, the newest first."""
+    print(mircaps.log(**keywords(locals())))
+
+
+@app.command()
+def undo(
+    commit: Annotated[
+        int | None, typer.Option(metavar="N", help="Refuse unless this is the change to take back.")
+    ] = None,
+    root: RootOption = None,
+) -> None:
+    """Take the last change back."""
+    print(mircaps.undo(**keywords(locals())))
 
 
 @app.command()
@@ -19,48 +69,12 @@ def verify(
     root: RootOption = None,
 ) -> None:
     """Check every file against the manifest."""
-    from mircaps_core.folder.verify import REMEDIES, verify
-
-    result = verify(root, repair=repair)
-    if result.repaired:
-        print(f"Repaired {len(result.repaired):,} files.")
-    for kind, remedy in REMEDIES.items():
-        if own := [problem for problem in result.problems if problem.kind == kind]:
-            for problem in own[:_PROBLEMS_SHOWN]:
-                print(f"{kind} {'missing' if problem.missing else 'changed'}: {problem.path}")
-            more = len(own) - _PROBLEMS_SHOWN
-            print(f"  and {more:,} more. {remedy}" if more > 0 else f"  {remedy}")
+    print(result := mircaps.verify(**keywords(locals())))
     if result.problems:
         raise MircapsError(f"{len(result.problems):,} of {result.files_checked:,} files do not match the manifest.")
-    print(f"All {result.files_checked:,} files match the manifest.")
 
 
 @app.command()
-def remove(
-    source: Annotated[str, typer.Argument(help="The source's name.")],
-    purge: Annotated[bool, typer.Option("--purge", help="Also delete its generated rows and its ratings.")] = False,
-    root: RootOption = None,
-) -> None:
-    """Take a source out of the dataset."""
-    from mircaps_core.folder.clean import remove
-
-    result = remove(source, root, purge=purge)
-    ratings = f", {result.purged_ratings:,} ratings" if result.purged_ratings else ""
-    purged = f"{result.purged:,} generated rows{ratings}"
-    if result.images is None:
-        print(f"{source} was already out. Purged {purged}.")
-    else:
-        print(f"Took out {source}: {result.images:,} images" + (f", {purged}." if purge else "."))
-    print("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
-
-
-@app.command()
-def clean(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much would be freed.")] = False,
-    root: RootOption = None,
-) -> None:
+def clean(dry_run: DryRunOption = False, root: RootOption = None) -> None:
     """Delete superseded files and caches. Not while a job that started before the last change still runs."""
-    from mircaps_core.folder.clean import clean
-
-    result = clean(root, dry_run=dry_run)
-    print(f"{'Would free' if dry_run else 'Freed'} {format_bytes(result.bytes_freed)} in {result.files:,} files.")
+    print(mircaps.clean(**keywords(locals())))

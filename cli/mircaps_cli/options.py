@@ -68,6 +68,7 @@ def pairs(option: str, values: list[str] | None, *, split_at_commas: bool = Fals
 
 of_rows, of_models = in_panel("Choosing rows"), in_panel("Models")
 
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 PortOption = Annotated[
     int, typer.Option(metavar="N", help="The port on 127.0.0.1. Default: any free one.", show_default=False)

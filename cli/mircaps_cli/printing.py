@@ -1,25 +1,6 @@
 """Closing summaries. Plain `print`, so that users' text is never read as markup."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from mircaps_fetch.intake.summary import Summary
-
-
-def print_summary(summary: "Summary") -> None:
-    print(
-        f"{summary.source} ({summary.format}): {summary.images:,} images ({summary.new_images:,} new), "
-        f"{summary.boxes:,} boxes, {summary.captions:,} captions, {summary.region_captions:,} region captions"
-    )
-    print_rows(summary.rows)
-    if summary.leaks:
-        print(f"{summary.leaks:,} validation or test images have a near-duplicate in training (the leaks column).")
-    if summary.counts:
-        print_counts(summary.counts)
-        print(f"Each is listed in {summary.report}")
-    for note in summary.notes:
-        print(note)
 
 
 def print_rows(rows: Mapping[str, Mapping[str, int]]) -> None:

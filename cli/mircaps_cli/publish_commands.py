@@ -8,12 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import mircaps
-from mircaps_cli.options import RootOption, filter_options, keywords, with_options
-from mircaps_core.errors import MircapsError
+from mircaps_cli.options import filter_options, keywords, with_options
 
 app = typer.Typer()
-
-_DUPLICATES_SHOWN = 10
 
 
 @app.command()
@@ -37,36 +34,3 @@ def publish(
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     print(mircaps.publish(**keywords(locals())))
-
-
-@app.command()
-def exclude(
-    image_ids: Annotated[list[str] | None, typer.Argument(metavar="[IMAGE_ID]...", help="None: show the list.")] = None,
-    undo: Annotated[
-        bool, typer.Option("--undo", help="Take these ids and their near-duplicates off the list.")
-    ] = False,
-    root: RootOption = None,
-) -> None:
-    """Take images and their near-duplicates down, from this folder and from every later build and version."""
-    from mircaps_core.folder import takedown
-
-    if undo and not image_ids:
-        raise MircapsError("--undo needs the ids to take off the list. See them with: mircaps exclude")
-    if not image_ids:
-        entries = takedown.takedown_list(root)
-        for entry in entries:
-            name = entry["image_id"] or entry["sha256"]
-            print(name if entry["request"] == name else f"{name}  (near-duplicate of {entry['request']})")
-        print(f"{len(entries):,} images are on the takedown list.")
-    elif undo:
-        count = takedown.readmit(image_ids, root)
-        print(f"Took {count:,} images off the list. They return when you add or fetch their sources again.")
-    else:
-        result = takedown.exclude(image_ids, root)
-        print(f"Took out {len(result.asked):,} images and {len(result.duplicates):,} near-duplicates.")
-        for duplicate in result.duplicates[:_DUPLICATES_SHOWN]:
-            print(f"  near-duplicate: {duplicate}")
-        if result.waiting:
-            print(f"{len(result.waiting):,} are of sources that are not here, and will be left out of their fetch.")
-        print("To delete the files, run: mircaps clean. To take them off the Hub, publish a new version, then withdraw")
-        print("the older ones as docs/publishing.md describes.")

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from mircaps_core.columns import Column, Mask, joined, numbers
+from mircaps_core.columns import Column, Mask, joined, lists, numbers
 from mircaps_core.schemas import BBOX
 
 Floats = NDArray[np.float64]
@@ -16,6 +17,8 @@ Keys = NDArray[np.uint64]
 # Normalised labels are rounded, so a box on the edge often pokes out by a sliver.
 _ROUNDING_NOISE = 0.05
 _BATCH = 65_536
+# A box is still where it was if it overlaps its anchor this much, or if no side has moved by over a pixel.
+NUDGE_IOU, NUDGE_PIXELS = 0.6, 1.0
 
 
 class Fitted(NamedTuple):
@@ -56,6 +59,40 @@ def corners_of(bbox: Floats) -> Floats:
 def bbox_of(table: pa.Table) -> Floats:
     """The coordinate columns of a table as one array."""
     return np.column_stack([numbers(table[name]) for name in BBOX])
+
+
+def bbox_lists(bbox: Floats, present: Mask | None = None) -> pa.Array:
+    """A column with a list for each box, null where it is not `present`."""
+    if present is None:
+        return lists(np.arange(len(bbox) + 1) * 4, pa.array(bbox.ravel(), pa.float64()))
+    return bbox_lists(bbox[present]).take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def bbox_or(column: Column, otherwise: Floats) -> Floats:
+    """The boxes in a column of lists, and those of `otherwise` for its nulls."""
+    bbox = otherwise.copy()
+    bbox[numbers(column.is_valid())] = numbers(pc.list_flatten(column)).reshape(-1, 4)
+    return bbox
+
+
+def anchors_of(boxes: pa.Table) -> Floats:
+    """Where each box was first seen. What models and raters made of a box is kept by this, so a nudge loses nothing."""
+    return bbox_or(boxes["anchor"], bbox_of(boxes))
+
+
+def box_iou(one: Floats, other: Floats) -> Floats:
+    """Of rows of corners, pair by pair."""
+    shared = (np.minimum(one[:, 2:], other[:, 2:]) - np.maximum(one[:, :2], other[:, :2])).clip(0).prod(axis=1)
+    areas = (one[:, 2:] - one[:, :2]).prod(axis=1) + (other[:, 2:] - other[:, :2]).prod(axis=1)
+    overlap: Floats = shared / np.maximum(areas - shared, 1e-9)
+    return overlap
+
+
+def only_nudged(anchors: Floats, bbox: Floats) -> Mask:
+    """Pair by pair: whether a box still shows what was seen at its anchor."""
+    one, other = corners_of(anchors), corners_of(bbox)
+    close: Mask = (box_iou(one, other) >= NUDGE_IOU) | (np.abs(one - other).max(axis=1) <= NUDGE_PIXELS)
+    return close
 
 
 def frames_of(images: pa.Table) -> Floats:

@@ -114,6 +114,14 @@ def python_values(column: Column) -> Iterator[Any]:
         yield from column.slice(start, 65_536).to_pylist()
 
 
+def conformed(table: pa.Table, schema: pa.Schema, columns: Sequence[str] | None = None) -> pa.Table:
+    """These columns, or all, as the schema has them. Those that an earlier format version lacked are null."""
+    fields = [schema.field(name) for name in columns or schema.names]
+    present = set(table.column_names)
+    values = [table[field.name] if field.name in present else pa.nulls(len(table), field.type) for field in fields]
+    return pa.table(values, schema=pa.schema(fields, schema.metadata))
+
+
 def release_memory() -> None:
     """Arrow's allocator and C's each keep what a finished step freed, and the next step may need the other."""
     pa.default_memory_pool().release_unused()

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from mircaps_core.arguments import FilterKeywords, RowKeywords, among, with_keywords
 from mircaps_core.chosen import Filters
+from mircaps_core.columns import conformed
 from mircaps_core.conversations import EXAMPLES, trl_examples
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.readme import cache_label
@@ -70,7 +71,8 @@ class MIRCaps(datasets.ArrowBasedBuilder):  # type: ignore[misc]
 
     def _generate_tables(self, stripes: list[Stripe]) -> Iterator[tuple[str, pa.Table]]:
         for stripe in stripes:
-            rows = self._chosen.choose(read_stripe(self._chosen.folder.root, stripe))
+            rows = conformed(read_stripe(self._chosen.folder.root, stripe), ROWS[self._chosen.config])
+            rows = self._chosen.choose(rows)
             if self._trl:
                 rows = trl_examples(rows, self._chosen.config, context=self._context, prompt=self._prompt)
             if len(rows):

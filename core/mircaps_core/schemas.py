@@ -17,6 +17,10 @@ BBOX = ("x", "y", "width", "height")
 _TEXT = pa.string()
 _CAPTION_INFO = {"aspect": _TEXT, "origin": _TEXT, "score": pa.float32(), "note": _TEXT}
 _BBOX_COLUMNS = dict.fromkeys(BBOX, pa.float64())
+_BBOX, _TAGS = pa.list_(pa.float64()), pa.list_(_TEXT)
+
+# The `origin` of what a person wrote or moved.
+HUMAN = "human"
 
 # One of each per source. Those with an `image_id` are sorted by it.
 TABLES = {
@@ -36,30 +40,75 @@ TABLES = {
             "license": _TEXT,
             "attribution": _TEXT,
             "metadata": _TEXT,
+            # Whether the image brought these itself, so that no option replaces them. Null where that is not known.
+            "own_license": pa.bool_(),
+            "own_attribution": pa.bool_(),
+            "tags": _TAGS,
         }
     ),
     "boxes": pa.schema(
         {
             "image_id": _TEXT,
-            "box": pa.uint64(),  # see boxes.box_keys
+            "box": pa.uint64(),  # the region's id: its `boxes.box_keys` when it was first seen
             "row": pa.int32(),  # in the label file as given
             **_BBOX_COLUMNS,
             "category": _TEXT,
             "source_class": _TEXT,
             "origin": _TEXT,
+            "anchor": _BBOX,  # where it was first seen, if it has moved since
+            "mask": _TEXT,  # the `counts` of the source's own outline
+            "tags": _TAGS,
         }
     ),
-    # `box` is 0 for a caption of the whole image.
-    "captions": pa.schema({"image_id": _TEXT, "box": pa.uint64(), "text": _TEXT, **_CAPTION_INFO}),
+    # `box` is 0 for a caption of the whole image. A caption whose box has left stays, for when the box returns.
+    # `key` is a hash of how its file named the box.
+    "captions": pa.schema({"image_id": _TEXT, "box": pa.uint64(), "text": _TEXT, **_CAPTION_INFO, "key": pa.uint64()}),
+    # The images (`box` 0) and regions that have left, so that they get their ids back. A box lies at its anchor.
+    "departed": pa.schema(
+        {
+            "image_id": _TEXT,
+            "content": pa.uint64(),  # a hash of the image's `sha256`
+            "box": pa.uint64(),
+            **_BBOX_COLUMNS,
+            "category": _TEXT,
+            "source_class": _TEXT,
+        }
+    ),
+    # One row for each image (`box` 0) or region that a person has changed: see `folder.edits.Edit`.
+    "edits": pa.schema(
+        {
+            "image_id": _TEXT,
+            "sha256": _TEXT,
+            "box": pa.uint64(),
+            "dropped": pa.bool_(),
+            "drawn": pa.bool_(),
+            "first_bbox": _BBOX,
+            "first_category": _TEXT,
+            "bbox": _BBOX,
+            "anchor": _BBOX,
+            "category": _TEXT,
+            "tags": _TAGS,
+            "captions": pa.list_(pa.struct({"old": _TEXT, "new": _TEXT, "aspect": _TEXT})),
+            "runs_before": pa.int32(),
+            "digest": pa.uint64(),  # of the other columns
+        }
+    ),
     "unmatched": pa.schema({"origin": _TEXT, "picture": _TEXT, "key": _TEXT, "text": _TEXT, "reason": _TEXT}),
     "fingerprints": pa.schema({"sha256": _TEXT, "fingerprint": pa.binary()}),
     "twins": pa.schema({"sha256": _TEXT, "twin": _TEXT}),
     # Images that leak by a published version's word, which holds even if their near-duplicates are not here.
     "leaks": pa.schema({"sha256": _TEXT}),
+    # The held-out images that have a near-duplicate in any source's training split.
+    "leaking": pa.schema({"sha256": _TEXT}),
     # These two list derived files, so that damage and edits can be told.
     "crops": pa.schema({"name": _TEXT, "checksum": pa.uint64()}),
     "layout": pa.schema({"name": _TEXT, "checksum": pa.uint64()}),
 }
+# What a takedown takes rows from, with the column that names the image. They wait in `excluded_*` until `clean`.
+TAKEN_DOWN = dict.fromkeys(("images", "boxes", "captions"), "image_id") | {"fingerprints": "sha256", "twins": "sha256"}
+TABLES |= {f"excluded_{name}": TABLES[name] for name in TAKEN_DOWN}
+# These outlive their source.
+LASTING_TABLES = ("departed", "edits")
 
 # One row for each aspect that a model was asked about. The box and its category are null for a whole image.
 GENERATED_CAPTIONS = pa.schema(
@@ -80,9 +129,31 @@ GENERATED_CAPTIONS = pa.schema(
     }
 )
 
+_EVERY_KIND = {
+    "subject": pa.uint64(),
+    "sha256": _TEXT,
+    "run": pa.int32(),  # a place in the manifest's `grounding.runs`
+    "origin": _TEXT,  # the models that made it
+    "settled": pa.bool_(),  # false if the next run should ask again
+    "reason": _TEXT,  # why the result is missing or partial, with its `detail`
+    "detail": _TEXT,
+}
+_FOUND = pa.struct({**_BBOX_COLUMNS, "category": _TEXT, "score": pa.float32()})
+_SPAN = pa.struct({"start": pa.int32(), "end": pa.int32(), "subjects": pa.list_(pa.uint64())})
+# What `ground` makes, by kind. See `folder.grounding`.
+GROUNDING = {
+    # `score` is the detector's, and null for an object that only the segmenter found.
+    "discoveries": pa.schema({**_EVERY_KIND, "objects": pa.list_(_FOUND)}),
+    "masks": pa.schema({**_EVERY_KIND, "counts": _TEXT, "score": pa.float32()}),
+    "descriptions": pa.schema({**_EVERY_KIND, "brief": _TEXT, "text": _TEXT, "score": pa.float32()}),
+    "scenes": pa.schema(
+        {**_EVERY_KIND, "caption": _TEXT, "spans": pa.list_(_SPAN), "method": _TEXT, "mentioned": pa.int32()}
+    ),
+}
+
 IMAGE_CELL = pa.struct({"bytes": pa.binary(), "path": _TEXT})
 MASK = pa.struct({"size": pa.list_(pa.int32()), "counts": _TEXT})
-_OBJECT = {"region_id": _TEXT, "bbox": pa.list_(pa.float64()), "category": _TEXT, "category_id": pa.int64()}
+_OBJECT = {"region_id": _TEXT, "bbox": _BBOX, "category": _TEXT, "category_id": pa.int64()}
 _CAPTIONS = {"captions": pa.list_(_TEXT), "caption_info": pa.list_(pa.struct(_CAPTION_INFO))}
 _PROVENANCE = {"source": _TEXT, "domain": _TEXT, "license": _TEXT, "attribution": _TEXT, "leaks": pa.bool_()}
 
@@ -117,7 +188,7 @@ def with_features(fields: Any) -> pa.Schema:
 
 
 def _config_schema(**columns: pa.DataType) -> pa.Schema:
-    return with_features({"image": IMAGE_CELL, "image_id": _TEXT, **columns, **_PROVENANCE})
+    return with_features({"image": IMAGE_CELL, "image_id": _TEXT, **columns, **_PROVENANCE, "tags": _TAGS})
 
 
 ROWS = {
@@ -126,7 +197,7 @@ ROWS = {
         width=pa.int32(),
         height=pa.int32(),
         **_CAPTIONS,
-        objects=_parallel_lists(**_OBJECT, origin=_TEXT),
+        objects=_parallel_lists(**_OBJECT, origin=_TEXT, tags=_TAGS),
         labelled_categories=pa.list_(_TEXT),
         metadata=_TEXT,
     ),
@@ -134,7 +205,7 @@ ROWS = {
     "grounded": _config_schema(
         caption=_TEXT,
         spans=_parallel_lists(start=pa.int32(), end=pa.int32(), region_ids=pa.list_(_TEXT)),
-        objects=_parallel_lists(**_OBJECT, origin=_TEXT, description=_TEXT, mask=MASK),
+        objects=_parallel_lists(**_OBJECT, origin=_TEXT, description=_TEXT, mask=MASK, mask_origin=_TEXT),
         method=_TEXT,
     ),
 }

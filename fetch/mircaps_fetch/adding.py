@@ -1,25 +1,28 @@
 """`mircaps add`: the user's own folder or archive as a source."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from mircaps_core.arguments import File, one_or_many
 from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.commit import writing
-from mircaps_core.folder.store import Root, digest
+from mircaps_core.folder.manifest import SourceEntry
+from mircaps_core.folder.store import Folder, Root, digest, find_root
 from mircaps_core.licences import UNKNOWN, stated_licence
 from mircaps_core.report import Report
 from mircaps_core.schemas import DOMAINS, SOURCE_NAME
 from mircaps_fetch.captions.boxes import BBOX_FORMATS, Counting
 from mircaps_fetch.captions.join import FileCaptions, JoinOptions
 from mircaps_fetch.captions.reading import CaptionFile
-from mircaps_fetch.intake.more_captions import store_more_captions
-from mircaps_fetch.intake.pipeline import take_in, take_in_with
-from mircaps_fetch.intake.spec import BoxFrame, SourceSpec
-from mircaps_fetch.intake.summary import Summary
+from mircaps_fetch.ingest import BoxFrame, SourceSpec
+from mircaps_fetch.ingest.boxes import named_map
+from mircaps_fetch.ingest.more_captions import store_more_captions
+from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
 from mircaps_fetch.labels.model import ReadOptions
 from mircaps_fetch.labels.paper import source_directories
@@ -29,8 +32,8 @@ Files = File | Iterable[File] | None
 
 
 def add(
-    path: File,
-    name: str,
+    path: File | None = None,
+    name: str = "",
     *,
     captions: Files = None,
     region_captions: Files = None,
@@ -47,12 +50,17 @@ def add(
     bbox_format: str | None = None,
     box_frame: BoxFrame | None = None,
     replace: bool = False,
+    dry_run: bool = False,
     sample: bool = False,
     root: Root = None,
 ) -> Summary:
     """Add a folder, zip or tar of images, with any labels in it, to the source `name`.
 
+    A source remembers how its inputs and caption files are read. An option that is given again overrides.
+
     Args:
+        path: Leave it out to add only captions, to the images that the source holds.
+        name: The source to create, or to add to.
         captions: Files of image captions: CSV, TSV, JSON Lines or COCO JSON.
         region_captions: Files of box captions, keyed by index, coordinates or crop file name.
         metadata: Files with a row of facts for each image; `license` and `attribution` columns set those.
@@ -68,6 +76,7 @@ def add(
         bbox_format: `xywh`, `xyxy` or `cxcywh`, where the data does not show how coordinates are written.
         box_frame: `upright` or `stored`: how EXIF-rotated images were shown when they were labelled.
         replace: Make the source exactly this input. Otherwise it keeps the images and captions it has.
+        dry_run: Only say what would change.
         sample: The data is a model-labelled sample, which the first real source takes out.
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
 
@@ -78,21 +87,45 @@ def add(
     check_choice("--domain", domain, DOMAINS)
     check_choice("--format", format, FORMATS)
     check_choice("--box-frame", box_frame, ("upright", "stored"))
-    licence = stated_licence(license) if license else UNKNOWN
-    path, elsewhere = _existing(path), [("labels", _existing(labels))] if labels else []
-    files = _caption_files(captions, region_captions)
+    given = {"columns": dict(columns or {}), "index_per_category": index_per_category, "bbox_format": bbox_format}
+    joining, report = {key: value for key, value in given.items() if value}, Report()
+    joining |= {} if index_from is None else {"index_from": index_from}
+    options, files = _join_options(joining), _caption_files(captions, region_captions)
+    if path is None:
+        if any((metadata, labels, class_map, license, attribution, domain, format, box_frame, replace)):
+            raise MircapsError(
+                "Without PATH, only captions can be added. For the other options, give the images again."
+            )
+        return _add_captions(name, files, joining, dry_run, root)
+    licence, path = stated_licence(license) if license else UNKNOWN, _existing(path)
     facts = [(member, "") for member in _members(metadata)]
-    class_map, report = {str(old): new for old, new in (class_map or {}).items()}, Report()
-    options = _join_options(columns, index_from, index_per_category, bbox_format)
+    class_map = {str(old): new for old, new in (class_map or {}).items()}
+    input = digest(os.fsencode(path.resolve()))
 
-    with (
-        writing(root, create=True) as folder,
-        open_tree([("", path)], folder.root, report, skip=folder.root) as tree,
-        open_tree(elsewhere, folder.root, report, skip=folder.root) as given,
-    ):
-        members = with_labels(tree, given) if labels else tree
-        numbered = {old: new or old for old, new in class_map.items() if old.isdecimal()}
-        labelled = read_labels(members, report, format, ReadOptions(numbered, options.columns, bbox_format))
+    with writing(root, create=True, dry_run=dry_run) as folder, ExitStack() as trees:
+        memory = _Memory(folder, name, report)
+        reading = memory.recall(
+            f"input {input}",
+            format=format,
+            labels=labels and str(_existing(labels).resolve()),
+            box_frame=box_frame,
+            columns=columns and dict(columns),
+            bbox_format=bbox_format,
+        )
+        ids = memory.update(f"class ids {input}", {old: new for old, new in class_map.items() if old.isdecimal()})
+        scratch, skip = folder.root, find_root(root)
+        members = trees.enter_context(open_tree([("", path)], scratch, report, skip=skip))
+        if (labels := reading.get("labels")) and labels != str(path.resolve()):
+            if not os.path.exists(labels):
+                raise MircapsError(f"This input's labels were in {labels}, which is gone. Give --labels again.")
+            members = with_labels(
+                members, trees.enter_context(open_tree([("labels", Path(labels))], scratch, report, skip=skip))
+            )
+        numbered = {old: new or old for old, new in ids.items()}
+        format = reading.get("format")
+        labelled = read_labels(
+            members, report, format, ReadOptions(numbered, reading.get("columns", {}), reading.get("bbox_format"))
+        )
         if labels and labelled.format == "images" and not format:
             raise MircapsError(
                 f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-1])}."
@@ -104,21 +137,28 @@ def add(
             facts += [(member, within) for member in own.metadata if not metadata]
         if sample:
             files = [dataclasses.replace(file, origin="model:sample") for file in files]
+        earlier_map = ids | memory.update("classes", {})
+        by_name = named_map(labelled, (), class_map)
+        memory.update("classes", {old: new for old, new in by_name.items() if not old.isdecimal()})
+        joins = [memory.captions(file, joining) for file in files]
         spec = SourceSpec(
             name,
-            input=digest(str(path.resolve()).encode(errors="surrogateescape")),
+            input=input,
             kind="sample" if sample else "user",
             domain=domain,
             license=licence,
             attribution=attribution,
             class_map=class_map,
-            box_frame=box_frame,
+            earlier_map=earlier_map,
+            reading=memory.reading,
+            box_frame=reading.get("box_frame"),
             box_origin="model" if sample else "source",
+            command="add",
             replace=replace,
             metadata=facts,
             metadata_columns=options.columns,
         )
-        return take_in(folder, spec, labelled, [FileCaptions(file, options) for file in files], report)
+        return ingest(folder, spec, labelled, joins, report)
 
 
 def add_captions(
@@ -133,25 +173,64 @@ def add_captions(
     root: Root = None,
 ) -> Summary:
     """Add captions to the images and boxes that your source `name` holds. The arguments are those of `add`."""
-    options, report = _join_options(columns, index_from, index_per_category, bbox_format), Report()
-    if not (files := [FileCaptions(file, options) for file in _caption_files(captions, region_captions)]):
+    return add(None, **locals())
+
+
+def _add_captions(name: str, files: list[CaptionFile], joining: dict[str, Any], dry_run: bool, root: Root) -> Summary:
+    if not files:
         raise MircapsError("Give a folder or archive of images, or --captions for those that the source holds.")
-    with writing(root) as folder:
+    with writing(root, dry_run=dry_run) as folder:
         if (kind := folder.source(name).kind) != "user":
             raise MircapsError(
                 f"{name} is {'the demo' if kind == 'sample' else 'the paper'}'s source, which your captions must not "
-                "pass for. Add its images with your captions under a name of your own."
+                "pass for. Correct its captions with `mircaps edit`, or add its images under a name of your own."
             )
-        spec = SourceSpec(name, input="")
-        return take_in_with(folder, spec, "captions", lambda: store_more_captions(folder, spec, files, report), report)
+        memory = _Memory(folder, name, report := Report())
+        joins = [memory.captions(file, joining) for file in files]
+        spec = SourceSpec(name, input="", reading=memory.reading, command="add captions to")
+        return ingest_with(folder, spec, "captions", lambda: store_more_captions(folder, spec, joins, report), report)
 
 
-def _join_options(
-    columns: Mapping[str, str] | None, index_from: int | None, per_category: bool, bbox_format: str | None
-) -> JoinOptions:
-    check_choice("--index-from", index_from, (0, 1))
-    check_choice("--bbox-format", bbox_format, BBOX_FORMATS)
-    return JoinOptions(columns or {}, Counting(index_from, per_category), bbox_format)
+class _Memory:
+    """The options that a source was read with. `reading` has what this command adds to them."""
+
+    def __init__(self, folder: Folder, source: str, report: Report) -> None:
+        self._earlier, self._report = folder.manifest.sources.get(source, SourceEntry()).reading, report
+        self.reading: dict[str, dict[str, Any]] = {}
+
+    def update(self, key: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        if options := {**self._earlier.get(key, {}), **given}:
+            self.reading[key] = options
+        return options
+
+    def recall(self, key: str, **options: Any) -> dict[str, Any]:
+        """The options that are given, and for the others those of the last time. The summary names these."""
+        given = {name: value for name, value in options.items() if value}
+        self._mention({name: value for name, value in self._earlier.get(key, {}).items() if name not in given})
+        return self.update(key, given)
+
+    def captions(self, file: CaptionFile, given: dict[str, Any]) -> FileCaptions:
+        """A file's options depend on one another, so any that is given replaces them all."""
+        place = file.member.place
+        key = f"captions {digest(os.fsencode(os.path.realpath(place)) if isinstance(place, str) else file.member.path)}"
+        if given:
+            self.reading[key] = given
+        else:
+            self._mention(self._earlier.get(key, {}), f"{file.member.name} was read")
+        return FileCaptions(file, _join_options(given or self._earlier.get(key, {})))
+
+    def _mention(self, options: Mapping[str, Any], what: str = "Read") -> None:
+        if options:
+            self._report.notes.append(
+                f"{what} with the {', '.join('--' + name.replace('_', '-') for name in options)} of last time."
+            )
+
+
+def _join_options(given: Mapping[str, Any]) -> JoinOptions:
+    check_choice("--index-from", given.get("index_from"), (0, 1))
+    check_choice("--bbox-format", given.get("bbox_format"), BBOX_FORMATS)
+    counting = Counting(given.get("index_from"), given.get("index_per_category", False))
+    return JoinOptions(given.get("columns", {}), counting, given.get("bbox_format"))
 
 
 def _caption_files(captions: Files, region_captions: Files) -> list[CaptionFile]:

@@ -12,6 +12,7 @@ from mircaps_core.columns import table_of
 from mircaps_core.folder import grounding
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.in_use import chunks_in_use
+from mircaps_core.schemas import GROUNDING
 from mircaps_fetch import add
 from tests.builders import encoded, jpeg, street, write, yolo_row
 
@@ -42,10 +43,8 @@ def ground(root, source, masks="mask"):
     """Stored results, as from models: a discovered dog, masks, descriptions, and a scene for every other image."""
 
     def store(kind, **columns):
-        rows = table_of(grounding.SCHEMAS[kind], run=len(entry.runs), origin="model", settled=True, **columns)
-        entry.parts.setdefault(kind, []).append(
-            folder.store(f"{grounding.directory_of(kind)}/part", rows.schema, [rows])
-        )
+        rows = table_of(GROUNDING[kind], run=len(entry.runs), origin="model", settled=True, **columns)
+        entry.parts.setdefault(kind, []).append(folder.store(f"generated/grounding/{kind}/part", rows.schema, [rows]))
 
     def read():
         results = grounding.GroundedChunk(grounding.Grounding(folder), next(chunks_in_use(folder, source)))

@@ -7,9 +7,9 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
 from mircaps_core.folder.commit import open_folder, writing
 from mircaps_core.folder.exclusions import EXCLUDED_REASON, list_ids
-from mircaps_core.folder.takedown import exclude, readmit, takedown_list
+from mircaps_core.folder.takedown import exclude
 from mircaps_core.folder.verify import verify
-from tests.builders import jpeg, mircaps
+from tests.builders import jpeg
 from tests.dataset_card.folders import REPO, add_source, copy_of, ids_in
 
 
@@ -47,14 +47,14 @@ def test_it_stays_out_when_added_again_renamed_or_as_a_new_duplicate(root):
     add_source(root, "mine", 10, 3, files={"images/p1.jpg": copy_of(0), "images/p2.jpg": jpeg(0, red=(8, 8, 24, 16))})
 
     assert held(root) == ["mine/p0"]
-    assert {entry["request"] for entry in takedown_list(root)} == {"ppe/p0"}
+    assert {entry["request"] for entry in exclude(root=root).entries} == {"ppe/p0"}
 
 
 def test_an_id_of_a_source_not_yet_fetched_waits_and_a_typo_changes_nothing(root):
     add_source(root, "ppe", 0, 2)
     with pytest.raises(MircapsError, match="No image has the id 'ppe/p7'"):
         exclude(["ppe/p0", "ppe/p7"], root)
-    assert takedown_list(root) == []
+    assert exclude(root=root).entries == []
 
     assert exclude(["cub/p0"], root).waiting == ["cub/p0"]
     add_source(root, "cub", 10, 1)
@@ -84,15 +84,7 @@ def test_the_list_travels_to_another_publisher_without_private_names_and_can_be_
 
     assert held(other) == ["ppe/p1"] and second.changes == ["No row changed."]
     assert [entry["image_id"] for entry in json.loads(hub.files(REPO)["excluded.json"])] == [None, "ppe/p0"]
-    assert readmit(["ppe/p0"], root) == 2
+    assert exclude(["ppe/p0"], root, undo=True).lifted == 2
     add_source(root, "ppe", 0, 2)
     assert publish(REPO, "1.2.0", root=root).release.sources["ppe"].counts["pictures"] == 2
     assert json.loads(hub.files(REPO)["excluded.json"]) == []
-
-
-def test_the_command_takes_a_region_id_for_its_image(root):
-    add_source(root, "ppe", 0, 2)
-
-    done = mircaps("exclude", "ppe/p1#00ff")
-
-    assert "Took out 1 images and 0 near-duplicates" in done.stdout and held(root) == ["ppe/p0"]

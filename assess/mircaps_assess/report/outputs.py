@@ -15,7 +15,7 @@ from mircaps_core.assessment import SIZE_MEASURES, Assessment, assessment_dir
 from mircaps_core.boxes import Floats
 from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL
 from mircaps_core.columns import texts
-from mircaps_core.folder.files import PARTIAL, as_json, replace_file, settle
+from mircaps_core.folder.files import PARTIAL, as_json, move_into_place, replace_file
 from mircaps_core.folder.store import Folder
 from mircaps_core.outputs import refuse_foreign, start_of
 from mircaps_core.spreadsheet import csv_parts
@@ -64,7 +64,7 @@ def write_outputs(
     else:
         _remove_ours(home / _AGAINST, _FILES[_AGAINST])
     if assessment.clip_model:
-        settle(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
+        move_into_place(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
     else:
         (home / CLIP_SCORES).unlink(missing_ok=True)
     thumbnails = Thumbnails(folder, images, own_dir)

@@ -14,11 +14,11 @@ from PIL import Image
 from mircaps_assess.pixels.memory import opened
 from mircaps_assess.review.answers import LEVELS
 from mircaps_assess.view.pixels import image_file
-from mircaps_core.boxes import Floats, Keys, bbox_of, crop_windows, hashes_of, region_ids
+from mircaps_core.boxes import Floats, Keys, anchors_of, bbox_of, crop_windows, hashes_of, region_ids
 from mircaps_core.chosen import Filters
 from mircaps_core.columns import Indices, is_in, numbers, positions, table_of, texts
 from mircaps_core.folder.chunks import Chunk
-from mircaps_core.folder.in_use import chunks_in_use
+from mircaps_core.folder.in_use import chunk_of, shown_images
 from mircaps_core.folder.ratings import Bbox, Rated
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.images.files import ImageFile
@@ -69,7 +69,7 @@ def items_in(
     folder: Folder, source: str, wanted: Collection[Place], sets: Sequence[str | None], filters: Filters
 ) -> list[StudyItem]:
     """The source's images and regions at these places that have captions in each set, and other ones in each."""
-    images = folder.table(source, "images", ["image_id", "sha256"])
+    images = shown_images(folder, source, ["image_id", "sha256"])
     ids = images["image_id"].filter(is_in(images["sha256"], texts([sha256 for sha256, _ in wanted]))).to_pylist()
     if not ids:
         return []
@@ -140,15 +140,6 @@ def _captions_by_subject(chunk: Chunk, filters: Filters) -> dict[tuple[str, int]
     for image_id, box, text in zip(*(passing[name].to_pylist() for name in ("image_id", "box", "text")), strict=True):
         found.setdefault((image_id, box), []).append(text)
     return found
-
-
-anchors_of = bbox_of
-
-
-def chunk_of(folder: Folder, source: str, ids: list[str], caption_set: str | None) -> Chunk:
-    tables = [(chunk.images, chunk.boxes, chunk.captions) for chunk in chunks_in_use(folder, source)]
-    kept = [[table.filter(is_in(table["image_id"], texts(ids))) for table in own] for own in zip(*tables, strict=True)]
-    return Chunk(*(pa.concat_tables(own).combine_chunks() for own in kept))
 
 
 def _tuples(boxes: Floats) -> list[Bbox]:

@@ -27,8 +27,8 @@ from mircaps_core.columns import (
     texts,
 )
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.duplicates import leaking_images
 from mircaps_core.folder.files import sha256_of
-from mircaps_core.folder.packing import leaking_images
 from mircaps_core.folder.store import Folder
 from mircaps_core.groups import connected
 from mircaps_core.images.duplicates import pairs_among

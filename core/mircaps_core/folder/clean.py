@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -14,61 +13,83 @@ import pyarrow as pa
 
 from mircaps_core.columns import Column, is_in, texts
 from mircaps_core.errors import MircapsError, full_disk_behind
+from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.commit import commit, repaired, writing
 from mircaps_core.folder.files import PARTIAL, files_under, names_in, prune_empty_directories, sha256_of
-from mircaps_core.folder.generated import purge_generated
-from mircaps_core.folder.grounding import fold_grounding, purge_grounding
+from mircaps_core.folder.generated import all_generated
 from mircaps_core.folder.layout import checksum_of
 from mircaps_core.folder.locks import locked
 from mircaps_core.folder.ratings import purge_ratings
 from mircaps_core.folder.readme import cache_label, readme_is_current
-from mircaps_core.folder.store import Folder, Root, locked_folder
-from mircaps_core.schemas import CONFIGS
+from mircaps_core.folder.regions import remember_source
+from mircaps_core.folder.store import HISTORY, STORED_NAME, Folder, Root, locked_folder
+from mircaps_core.printable import Printable
+from mircaps_core.progress import format_bytes
+from mircaps_core.schemas import CONFIGS, TAKEN_DOWN
 
 _WORTH_MENTIONING = 1_000_000_000
-# As `Folder.store` names its files. Any other Parquet file is the user's.
-_STORED = re.compile(r"-[0-9a-f]{16}\.parquet$")
 
 
 @dataclass(frozen=True)
-class Removal:
-    """`pictures` is None for a source that was already out."""
+class Removal(Printable):
+    """`images` is None for a source that was already out."""
 
+    source: str
     images: int | None
-    purged: int
+    changes: Changes
+    purged: int | None = None
     purged_ratings: int = 0
 
+    def lines(self) -> list[str]:
+        lines = [f"{self.source} was already out." if self.images is None else f"Removed {self.source}."]
+        if self.purged is not None:
+            ratings = f" and {self.purged_ratings:,} ratings" if self.purged_ratings else ""
+            lines.append(f"Purged its edits, {self.purged:,} generated rows{ratings}.")
+        lines.append("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
+        return [*lines, str(self.changes)]
+
 
 @dataclass(frozen=True)
-class Cleaning:
+class Cleaning(Printable):
     files: int
     bytes_freed: int
+    dry_run: bool = field(default=False, compare=False)
+
+    def lines(self) -> list[str]:
+        freed = f"{format_bytes(self.bytes_freed)} in {self.files:,} file{'s' * (self.files != 1)}"
+        return [f"Would free {freed}." if self.dry_run else f"Freed {freed}. No row changed."]
 
 
 def remove(source: str, root: Root = None, *, purge: bool = False) -> Removal:
     """Take a source out of every config. Its files stay until `clean`.
 
-    What models generated for its images, and their ratings, are kept for when they come back, unless `purge`; even
-    then, what another source's copy of an image uses stays. A source that is already out can be purged until `clean`.
+    Args:
+        source: The source's name.
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
+        purge: Also delete its edits, its ratings and what models generated for it, which otherwise return with its
+            images. What another source's copy of an image uses stays. This cannot be undone. A source that is already
+            out can be purged until `clean`.
     """
-    with writing(root) as folder:
-        already_out = purge and source in folder.manifest.folders and source not in folder.manifest.sources
-        images, purged = None if already_out else folder.source(source).tables["images"].rows, 0
+    with writing(root) as folder, folder.committing():
+        manifest, purged, ratings = folder.manifest, None, 0
+        already_out = purge and source in manifest.folders and source not in manifest.sources
+        images = None if already_out else folder.source(source).tables["images"].rows
         if purge:
-            hashes = (
-                _former_hashes(folder, source) if already_out else folder.table(source, "images", ["sha256"])["sha256"]
-            )
-            for other in folder.manifest.sources.keys() - {source}:
+            hashes = _former_hashes(folder, source) if already_out else folder.table(source, "images", ["sha256"])[0]
+            for other in manifest.sources.keys() - {source}:
                 hashes = hashes.filter(~is_in(hashes, folder.table(other, "images", ["sha256"])["sha256"]))
-            fold_grounding(folder)  # saves the manifest, so it comes before anything is dropped
-            purged = purge_generated(folder, hashes) + purge_grounding(folder, hashes)
-            for caption_set in folder.manifest.caption_sets.values():
+            purged = sum(store.purge(hashes) for store in all_generated(folder))
+            for caption_set in manifest.caption_sets.values():
                 caption_set.use.pop(source, None)
-        # Before the commit, after which `clean` may delete the list of the images.
-        ratings = purge_ratings(folder, set(hashes.to_pylist())) if purge else 0
-        folder.manifest.sources.pop(source, None)
-        commit(folder)
-    return Removal(images, purged, ratings)
+            manifest.lasting.pop(source, None)
+            # Before the commit, after which `clean` may delete the list of the images.
+            ratings = purge_ratings(folder, set(hashes.to_pylist()))
+        else:
+            with suppress(MircapsError):  # removing a source is the remedy for a damaged table
+                remember_source(folder, source)
+        manifest.sources.pop(source, None)
+        changes = commit(folder, f"remove {source}" + " --purge" * purge, final=purge)
+    return Removal(source, images, changes, purged, ratings)
 
 
 def _former_hashes(folder: Folder, source: str) -> Column:
@@ -83,36 +104,53 @@ def _former_hashes(folder: Folder, source: str) -> Column:
 def clean(root: Root = None, *, dry_run: bool = False) -> Cleaning:
     """Delete what the current state does not use, and the folder's superseded caches in `datasets`.
 
-    An image, label or CSV goes only if we wrote it and nobody has changed it.
+    Earlier changes can then no longer be undone. An image, label or CSV goes only if we wrote it and nobody changed it.
+
+    Args:
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
+        dry_run: Only say how much would be freed.
     """
-    with locked_folder(root) as folder, ExitStack() as locks:
+    with locked_folder(root) as folder, folder.committing(), ExitStack() as locks:
         # An upload holds no lock on the folder, and needs its staged files and the shards that it began with.
         for lock_file in (folder.root / "published").glob("[!.]*.lock"):
             locks.enter_context(locked(lock_file, f"publishing {folder.root}"))
         if dry_run:
-            return _sweep(_unused(repaired(folder)), delete=False)
+            _forget_the_past(repaired(folder))
+            return replace(_sweep(_unused(folder), delete=False), dry_run=True)
         early = Cleaning(0, 0)
         try:
             with folder.undone_on_failure():
+                _forget_the_past(folder)
                 commit(folder)
         except OSError as error:
             if not full_disk_behind(error):
                 raise
             # This is the command that makes room. Behind an outdated README, old shards may still be in use.
             early = _sweep(_unused(folder) if readme_is_current(folder) else files_under(folder.root / "work"))
+            _forget_the_past(folder)
             commit(folder)
         caches = list(_old_caches(folder))
         swept = _sweep(_unused(folder))
         for cache in caches:
             shutil.rmtree(cache)
-        for name in ("work", "datasets", "crops", "data", "tables"):
+        for name in ("work", "datasets", "crops", "data", "shards", "tables"):
             prune_empty_directories(folder.root / name)
     return Cleaning(early.files + swept.files, early.bytes_freed + swept.bytes_freed)
 
 
+def _forget_the_past(folder: Folder) -> None:
+    """Let go of what `undo` and `exclude --undo` would need."""
+    manifest = folder.manifest
+    for entry in manifest.sources.values():
+        for name in TAKEN_DOWN:
+            entry.tables.pop(f"excluded_{name}", None)
+    manifest.undoable = None
+
+
 def _unused(folder: Folder) -> Iterator[str]:
-    """Journals come before the crops that they vouch for, and old tables after the files that they list."""
-    groups = [files_under(folder.root / "work"), _old_layout_files(folder), _old_crops(folder)]
+    """What vouches for files comes before them, and old tables after the files that they list."""
+    states = map(str, (folder.root / HISTORY).glob("before-*"))
+    groups = [states, files_under(folder.root / "work"), _old_layout_files(folder), _old_crops(folder)]
     return chain(*groups, _old_parquet_files(folder), *map(files_under, _old_caches(folder)))
 
 
@@ -136,12 +174,11 @@ def _old_parquet_files(folder: Folder) -> Iterator[str]:
     manifest = folder.manifest
     used = [shard.file for config in CONFIGS for _, shard in manifest.shards(config)]
     used += [table for entry in manifest.sources.values() for table in entry.tables.values()]
-    used += [part for caption_set in manifest.caption_sets.values() for part in caption_set.parts]
-    used += manifest.grounding.files
-    paths = {str(folder.root / file.path) for file in used}
-    for name in ("data", "tables", "generated"):
+    used += [entry.packed_edits for entry in manifest.sources.values() if entry.packed_edits]
+    paths = {str(folder.root / file.path) for file in (*used, *manifest.lasting_files)}
+    for name in ("shards", "tables", "generated"):
         for path in files_under(folder.root / name):
-            if (_STORED.search(path) or path.endswith(PARTIAL)) and path not in paths:
+            if (STORED_NAME.search(path) or path.endswith(PARTIAL)) and path not in paths:
                 yield path
 
 
@@ -158,7 +195,7 @@ def _old_layout_files(folder: Folder) -> Iterator[str]:
         directory = folder.root / "datasets" / name
         kinds = (("images", "file_name", "sha256", sha256_of), ("layout", "name", "checksum", checksum_of))
         for table, key, hashes, hash_of in kinds:
-            current = folder.table(source, table)
+            current = folder.table(source, table, [key])
             ours: dict[str, set[object]] = {}
             for version in folder.every_version(source, table):
                 old = version.filter(~is_in(version[key], current[key]))

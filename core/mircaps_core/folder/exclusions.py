@@ -8,13 +8,12 @@ import pyarrow.compute as pc
 
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.columns import Mask, is_in, numbers, table_of, texts, with_column
-from mircaps_core.folder.crops import owners_of_crops
+from mircaps_core.folder.duplicates import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.files import sha256_of
-from mircaps_core.folder.kin import duplicate_pairs, duplicates_of_absent, spread
-from mircaps_core.folder.lists import list_path, read_list, write_list
 from mircaps_core.folder.restrictions import fingerprints_of
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.published import Exclusion
+from mircaps_core.schemas import TAKEN_DOWN
 
 EXCLUDED = pa.schema(
     {
@@ -31,12 +30,11 @@ EXCLUDED = pa.schema(
 EXCLUDED_REASON = "image dropped: it or a near-duplicate is on the takedown list"
 
 _SCREENED = pa.schema({"state": pa.string()})
-_TABLE_KEYS = dict.fromkeys(("images", "boxes", "captions"), "image_id") | {"fingerprints": "sha256", "twins": "sha256"}
 
 
 def excluded(folder: Folder) -> pa.Table:
     """The entries in force."""
-    entries = read_list(folder, "excluded", EXCLUDED)
+    entries = folder.read_list("excluded", EXCLUDED)
     return entries.filter(pc.invert(entries["lifted"]))
 
 
@@ -65,7 +63,7 @@ def unknown_entries(folder: Folder, published: Iterable[Exclusion]) -> list[Excl
 
     Outside the paper's sources only the hash counts: the same id may name another image in a user's own source.
     """
-    entries = read_list(folder, "excluded", EXCLUDED)
+    entries = folder.read_list("excluded", EXCLUDED)
     ids, hashes = ({None, *entries[name].to_pylist()} for name in ("image_id", "sha256"))
     portable = (
         entry if (entry.image_id or "").partition("/")[0] in CATALOGUE else Exclusion(None, entry.sha256)
@@ -89,9 +87,9 @@ def adopt(folder: Folder, published: Iterable[Exclusion]) -> list[str]:
 
 def unscreened_sources(folder: Folder) -> list[str]:
     """The sources whose images have not been held against the list as it is now."""
-    if not list_path(folder, "excluded").exists():
+    if not folder.list_path("excluded").exists():
         return []
-    screened = set(read_list(folder, "screened", _SCREENED)["state"].to_pylist())
+    screened = set(folder.read_list("screened", _SCREENED)["state"].to_pylist())
     return [source for source, state in _states(folder).items() if state not in screened]
 
 
@@ -103,12 +101,15 @@ def apply_exclusions(folder: Folder) -> list[str]:
     pairs = pa.concat_tables([duplicate_pairs(folder), duplicates_of_absent(folder, entries, unscreened)])
     requests = spread(_seeds(folder, entries), pairs)
     dropped = [image_id for source in folder.manifest.sources for image_id in _take_out(folder, source, requests)]
-    write_list(folder, "screened", table_of(_SCREENED, state=list(_states(folder).values())))
+    folder.write_list("screened", table_of(_SCREENED, state=list(_states(folder).values())))
+    # The report holds thumbnails.
+    for name in ("report.html", "restricted-images.css") if dropped and not folder.scratch else ():
+        (folder.root / "assessment" / name).unlink(missing_ok=True)
     return dropped
 
 
 def _states(folder: Folder) -> dict[str, str]:
-    listed = sha256_of(list_path(folder, "excluded"))
+    listed = sha256_of(folder.list_path("excluded"))
     return {source: digest(listed, entry.tables.get("images")) for source, entry in folder.manifest.sources.items()}
 
 
@@ -138,29 +139,55 @@ def _take_out(folder: Folder, source: str, requests: dict[str, str]) -> list[str
         request=[requests[sha256] for sha256 in hashes.to_pylist()],
         lifted=False,
     )
-    entries = read_list(folder, "excluded", EXCLUDED)
+    entries = folder.read_list("excluded", EXCLUDED)
     same_hash = is_in(entries["sha256"], hashes) | numbers(entries["sha256"].is_null())
     superseded = same_hash & (is_in(entries["image_id"], ids) | numbers(entries["image_id"].is_null()))
-    write_list(folder, "excluded", _sorted(pa.concat_tables([entries.filter(~superseded), found])))
-    for name, key in _TABLE_KEYS.items():
-        table = folder.table(source, name)
-        folder.set_table(source, name, table.filter(~is_in(table[key], images[key])))
-    crops = folder.table(source, "crops")
-    folder.set_table(source, "crops", crops.filter(owners_of_crops(crops["name"], hashes) < 0))
+    folder.write_list("excluded", _sorted(pa.concat_tables([entries.filter(~superseded), found])))
+    for name in TAKEN_DOWN:
+        _move_rows(folder, source, name, f"excluded_{name}", images)
     return list(ids.to_pylist())
 
 
+def bring_back(folder: Folder) -> list[str]:
+    """Put back the images that are no longer listed, if `clean` has not deleted them. Returns their ids."""
+    returned = []
+    for source in folder.manifest.sources:
+        images, present = (
+            folder.table(source, "excluded_images"),
+            folder.table(source, "images", ["image_id", "sha256"]),
+        )
+        on_disk = [(folder.images_dir(source) / name).is_file() for name in images["file_name"].to_pylist()]
+        taken = is_in(images["image_id"], present["image_id"]) | is_in(images["sha256"], present["sha256"])
+        images = images.filter(np.array(on_disk, bool) & ~taken & ~is_excluded(folder, images))
+        for name in TAKEN_DOWN if len(images) else ():
+            _move_rows(folder, source, f"excluded_{name}", name, images)
+        for key in pc.unique(images["input"]).to_pylist():
+            folder.source(source).inputs.setdefault(key, [])
+        returned += images["image_id"].to_pylist()
+    return returned
+
+
+def _move_rows(folder: Folder, source: str, origin: str, target: str, images: pa.Table) -> None:
+    """These images' rows take the place of any that the target table has of them."""
+    key = TAKEN_DOWN[origin.removeprefix("excluded_")]
+    rows, others = folder.table(source, origin), folder.table(source, target)
+    moving = is_in(rows[key], images[key])
+    folder.set_table(source, origin, rows.filter(~moving))
+    joined = pa.concat_tables([others.filter(~is_in(others[key], images[key])), rows.filter(moving)])
+    folder.set_table(source, target, joined.sort_by(key) if key == "image_id" else joined)
+
+
 def _set_lifted(folder: Folder, image_ids: list[str], lifted: bool) -> None:
-    entries = read_list(folder, "excluded", EXCLUDED)
+    entries = folder.read_list("excluded", EXCLUDED)
     covered = is_in(entries["request"], entries["request"].filter(is_in(entries["image_id"], texts(image_ids))))
     if covered.any():
         column = pa.array(np.where(covered, lifted, numbers(entries["lifted"])))
-        write_list(folder, "excluded", with_column(entries, "lifted", column))
+        folder.write_list("excluded", with_column(entries, "lifted", column))
 
 
 def _append(folder: Folder, new: pa.Table) -> None:
     if len(new):
-        write_list(folder, "excluded", _sorted(pa.concat_tables([read_list(folder, "excluded", EXCLUDED), new])))
+        folder.write_list("excluded", _sorted(pa.concat_tables([folder.read_list("excluded", EXCLUDED), new])))
 
 
 def _sorted(entries: pa.Table) -> pa.Table:

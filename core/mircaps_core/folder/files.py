@@ -23,7 +23,7 @@ def replace_file(path: Path, parts: Iterable[bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.writelines(parts)
-        settle(partial, path)
+        move_into_place(partial, path)
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def drafted(partial: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def settle(partial: Path, path: Path) -> None:
+def move_into_place(partial: Path, path: Path) -> None:
     """Move a finished file into place, unless the same bytes are there."""
     if path.is_file() and path.stat().st_size == partial.stat().st_size and sha256_of(path) == sha256_of(partial):
         partial.unlink()

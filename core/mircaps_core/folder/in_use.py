@@ -1,108 +1,111 @@
-"""A source as its rows show it: a chunk at a time, its own captions merged with those of the sets in use."""
+"""A source as its rows show it: what was imported, the generated captions in use, and people's edits on top."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from mircaps_core.boxes import Keys
-from mircaps_core.columns import Mask, first_of_each, is_in, joined, numbers, positions, sorted_positions, table_of
-from mircaps_core.folder.chunks import Chunk, chunks_of
-from mircaps_core.folder.generated import sets_in_use, subjects_of
-from mircaps_core.folder.manifest import CaptionSet, StoredFile
+from mircaps_core.columns import Column, conformed, first_of_each, is_in, joined, numbers, table_of, texts
+from mircaps_core.errors import MircapsError
+from mircaps_core.folder.chunks import Chunk, by_chunk, chunk_places, in_order_of, read_chunk
+from mircaps_core.folder.edits import dropped_images, edits_of, with_edited_boxes, with_edited_captions
+from mircaps_core.folder.generated import Subjects, caption_results
+from mircaps_core.folder.manifest import CaptionUse, ChunkPlace, StoredFile
 from mircaps_core.folder.store import Folder, digest
-from mircaps_core.schemas import TABLES
+from mircaps_core.schemas import BBOX, HUMAN, TABLES
 
 # Raise this when the same tables would give other rows: every folder then repacks when it next changes.
-ROWS_VERSION = 1
+ROWS_VERSION = 2
+# In place of a set's name: the captions that came with the source. No set can have this name.
+IMPORTED = "(imported)"
 
 
-def content_digest(folder: Folder, source: str) -> str:
+def content_digest(folder: Folder, source: str, *, with_edits: bool = True) -> str:
     """Changes whenever anything that is derived from the source's own tables would."""
-    entry = folder.source(source)
+    entry, sets = folder.source(source), folder.manifest.caption_sets
     tables = [entry.tables.get(name) for name in ("images", "boxes", "captions", "unmatched")]
-    sets = [(used.origin, used.parts, used.use[source]) for used in sets_in_use(folder, source)]
-    return digest(ROWS_VERSION, tables, sets, entry.inputs, entry.domain)
+    used = [(sets[name].origin, sets[name].parts, use) for name, use in sets_in_use(folder, source).items()]
+    return digest(ROWS_VERSION, tables, used, entry.inputs, entry.domain, with_edits and folder.manifest.edits(source))
 
 
-class _SetIndex:
-    """Which parts of a set hold captions of which subjects."""
-
-    def __init__(self, folder: Folder, parts: list[StoredFile]) -> None:
-        tables = (folder.read(part, ["subject", "reason"]) for part in parts)
-        held = [numbers(rows["subject"].filter(rows["reason"].is_null()).unique()) for rows in tables]
-        subjects = np.concatenate([np.zeros(0, np.uint64), *held])
-        order = np.argsort(subjects)
-        self._subjects, self._parts = subjects[order], np.repeat(np.arange(len(parts)), list(map(len, held)))[order]
-
-    def has(self, subjects: Keys) -> Mask:
-        return sorted_positions(subjects, self._subjects) >= 0
-
-    def parts_with(self, subjects: Keys) -> list[int]:
-        subjects = np.sort(subjects)
-        first, end = (np.searchsorted(self._subjects, subjects, side) for side in ("left", "right"))
-        counts = end - first
-        rows = np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())
-        return list(np.unique(self._parts[rows]).tolist())
+def sets_in_use(folder: Folder, source: str) -> dict[str, CaptionUse]:
+    """The sets that the source's rows draw on, in the order in which they are applied."""
+    sets = sorted(folder.manifest.caption_sets.items(), key=lambda item: item[1].order.get(source, 0))
+    uses = {name: each.use.get(source, "off") for name, each in sets}
+    return {name: "fill" if use == "default" else use for name, use in uses.items() if use != "off"}
 
 
-class Stretch:
-    """One chunk of a source. Generated captions are read only when `chunk` is asked for."""
+def choose_use(folder: Folder, name: str, source: str, use: CaptionUse | Literal["default"]) -> None:
+    """Of two sets that replace, the later choice wins; of two that fill, the earlier. Counts from the next commit."""
+    sets = folder.manifest.caption_sets
+    if sets[name].use.get(source) != use or (use == "replace" and list(sets_in_use(folder, source))[-1] != name):
+        sets[name].order[source] = max(other.order.get(source, 0) for other in sets.values()) + 1
+        sets[name].use[source] = use
 
-    def __init__(self, folder: Folder, source: str, own: Chunk, sets: list[CaptionSet]) -> None:
-        self._folder, self._source, self.own = folder, source, own
-        self._sets: list[tuple[CaptionSet, _SetIndex, list[StoredFile]]] = []
-        for each in sets:
-            index = folder.remembered(_SetIndex, each.parts)
-            if parts := [each.parts[number] for number in index.parts_with(own.subjects.keys)]:
-                self._sets.append((each, index, parts))
 
-    def digest(self) -> str:
-        """Changes whenever `chunk` would."""
-        sets = [(each.origin, each.use[self._source] == "replace", parts) for each, _, parts in self._sets]
-        return digest(ROWS_VERSION, self.own.digest(), sets)
+class Layers:
+    """Reads a source's chunks with their layers put together.
 
-    def captioned_images(self) -> Mask:
-        own = self.own
-        described = own.captions["image_id"].filter(numbers(own.captions["box"]) == 0)
-        return self._or_generated(is_in(own.images["image_id"], described), slice(len(own.images)))
+    `caption_set` gives that set's captions alone, or with `IMPORTED` the source's. `without` names a set to leave out.
+    """
 
-    def captioned_boxes(self) -> Mask:
-        own = self.own
-        return self._or_generated(is_in(own.boxes["box"], own.captions["box"]), slice(len(own.images), None))
+    def __init__(self, folder: Folder, source: str, caption_set: str | None = None, without: str = "") -> None:
+        if caption_set not in (None, IMPORTED, *folder.manifest.caption_sets):
+            existing = ", ".join(folder.manifest.caption_sets) or "none; `mircaps caption` writes one"
+            raise MircapsError(f"{folder.root} has no caption set named {caption_set!r}. Its sets: {existing}.")
+        self._folder, self._source, self._alone = folder, source, caption_set
+        self._sets = {caption_set: "fill"} if caption_set else dict(sets_in_use(folder, source))
+        self._sets.pop(without, None)
+        self.places, self.edits = chunk_places(folder, source), folder.table(source, "edits").combine_chunks()
 
-    def _or_generated(self, found: Mask, subjects: slice) -> Mask:
-        for _, index, _ in self._sets:
-            found |= index.has(self.own.subjects.keys[subjects])
-        return found
+    def parts(self, place: ChunkPlace) -> list[tuple[str, str, list[StoredFile]]]:
+        """Each set that speaks of the chunk: its name, its use, and the parts that do."""
+        stores = {name: caption_results(self._folder, name) for name in self._sets}
+        return [
+            (name, self._sets[name], [store.parts[number] for number in place.parts[store.name]])
+            for name, store in stores.items()
+            if store.name in place.parts
+        ]
 
-    @cached_property
-    def chunk(self) -> Chunk:
-        if not self._sets:
-            return self.own
-        captions = self.own.captions
-        for caption_set, _, parts in self._sets:
-            generated = self._generated(caption_set, parts)
-            if caption_set.use[self._source] == "replace":
-                captions = captions.filter(~is_in(self._described(captions), self._described(generated)))
+    def read(self, place: ChunkPlace, image_ids: Column | None = None) -> Chunk:
+        return self.over(read_chunk(self._folder, self._source, place, image_ids), place)
+
+    def over(self, imported: Chunk, place: ChunkPlace) -> Chunk:
+        chunk = with_edited_boxes(imported, self.edits)
+        captions = chunk.captions if self._alone in (None, IMPORTED) else chunk.captions[:0]
+        for name, use, parts in self.parts(place):
+            generated = self._generated(chunk, name, parts)
+            if use == "replace":
+                # A published version brings people's edits as imported captions.
+                by_people = numbers(pc.equal(captions["origin"], HUMAN).fill_null(False))
+                captions = captions.filter(by_people | ~is_in(chunk.owners(captions), chunk.owners(generated)))
             else:
-                generated = generated.filter(~is_in(self._described(generated), self._described(captions)))
-            captions = pa.concat_tables([captions, generated])
-        order = np.argsort(positions(captions["image_id"], self.own.images["image_id"]), kind="stable")
-        return replace(self.own, captions=captions.take(order))
+                generated = generated.filter(~is_in(chunk.owners(generated), chunk.owners(captions)))
+            captions = in_order_of(chunk.images, captions, generated)
+        if captions is not chunk.captions:
+            chunk = replace(chunk, captions=captions)
+        return chunk if self._alone else with_edited_captions(chunk)
 
-    def _generated(self, caption_set: CaptionSet, parts: list[StoredFile]) -> pa.Table:
+    def of_images(self, image_ids: Iterable[str]) -> Iterator[tuple[ChunkPlace, Chunk]]:
+        """Those of these images that the source shows, a chunk's at a time."""
+        for number, own in by_chunk(self.places, image_ids).items():
+            yield self.places[number], self.read(self.places[number], texts(own))
+
+    def _generated(self, chunk: Chunk, name: str, parts: list[StoredFile]) -> pa.Table:
         """The set's captions as rows of a `captions` table, whatever order they were written in."""
-        subjects, found, places = self.own.subjects, [], []
+        caption_set, subjects = self._folder.manifest.caption_sets[name], chunk.subjects
+        found, places = [TABLES["captions"].empty_table()], [np.zeros(0, np.int64)]
         for part in parts:
-            rows = self._folder.read(part, ["subject", "aspect", "rank", "text", "score", "sampling"])
-            at = subjects.find(rows["subject"])
+            if not ((at := subjects.find(self._folder.read(part, ["subject"])[0])) >= 0).any():
+                continue
+            rows = self._folder.read(part, ["aspect", "rank", "text", "score", "sampling"])
             wanted = (at >= 0) & numbers(rows["text"].is_valid())
             rows, at = rows.filter(wanted), at[wanted]
             own = {column: rows[column] for column in ("text", "aspect", "score")}
-            own["image_id"] = self.own.images["image_id"].take(subjects.images[at])
+            own["image_id"] = chunk.images["image_id"].take(subjects.images[at])
             own["note"] = joined(f"recipe={caption_set.settings['recipe']} ", rows["sampling"])
             found.append(table_of(TABLES["captions"], box=subjects.boxes[at], origin=caption_set.origin, **own))
             places.append(at * 256 + numbers(rows["rank"]))
@@ -111,20 +114,47 @@ class Stretch:
         first = np.flatnonzero(first_of_each(place))
         return pa.concat_tables(found).take(first[np.argsort(place[first])])
 
-    def _described(self, captions: pa.Table) -> Keys:
-        """One number for each image or box that is described."""
-        boxes, images = numbers(captions["box"]), positions(captions["image_id"], self.own.images["image_id"])
-        return np.where(boxes == 0, images.astype(np.uint64), boxes)
+
+def chunks_in_use(folder: Folder, source: str, caption_set: str | None = None, without: str = "") -> Iterator[Chunk]:
+    """The source, a chunk at a time. The arguments are those of `Layers`."""
+    layers = Layers(folder, source, caption_set, without)
+    return map(layers.read, layers.places)
 
 
-def stretches_of(folder: Folder, source: str, without: str = "") -> Iterator[Stretch]:
-    """`without` names a set to leave out."""
-    sets = [each for each in sets_in_use(folder, source) if each is not folder.manifest.caption_sets.get(without)]
-    images, boxes = folder.table(source, "images"), folder.table(source, "boxes")
-    keys = subjects_of(folder, source).keys if sets or folder.manifest.grounding.files else None
-    for own in chunks_of(images, boxes, folder.row_groups(source, "captions"), keys):
-        yield Stretch(folder, source, own, sets)
+def chunk_of(folder: Folder, source: str, image_ids: Iterable[str], caption_set: str | None = None) -> Chunk:
+    """Only these images."""
+    chunks = [chunk for _, chunk in Layers(folder, source, caption_set).of_images(image_ids)]
+    names = ("images", "boxes", "captions", "edits")
+    return Chunk(
+        *(pa.concat_tables([TABLES[name].empty_table(), *(getattr(each, name) for each in chunks)]) for name in names)
+    )
 
 
-def chunks_in_use(folder: Folder, source: str) -> Iterator[Chunk]:
-    return (stretch.chunk for stretch in stretches_of(folder, source))
+def shown_images(folder: Folder, source: str, columns: list[str] | None = None) -> pa.Table:
+    """The source's `images` table without those that a person has dropped."""
+    if not folder.manifest.edits(source):
+        return folder.table(source, "images", columns)
+    images = folder.table(source, "images", columns and list(dict.fromkeys([*columns, "image_id", "sha256"])))
+    dropped = dropped_images(edits_of(folder.table(source, "edits", ["image_id", "sha256", "box", "dropped"]), images))
+    return images.filter(~is_in(images["image_id"], dropped["image_id"])).select(columns or images.column_names)
+
+
+def shown_tables(folder: Folder, source: str) -> tuple[pa.Table, pa.Table]:
+    """A whole source's images and boxes, with people's edits. The boxes lack their masks, which can be large."""
+    boxes = folder.table(source, "boxes", ["image_id", "box", *BBOX, "category", "source_class", "origin", "anchor"])
+    imported = Chunk(
+        folder.table(source, "images"), conformed(boxes, TABLES["boxes"]), TABLES["captions"].empty_table()
+    )
+    chunk = with_edited_boxes(imported, folder.table(source, "edits"))
+    return chunk.images, chunk.boxes
+
+
+def subjects_of(folder: Folder, source: str) -> Subjects:
+    """Those of `shown_tables`. Hashing a million boxes takes a second, so a command does it once."""
+    return folder.remembered(
+        _subjects, (source, [folder.stored(source, name) for name in ("images", "boxes", "edits")])
+    )
+
+
+def _subjects(folder: Folder, key: tuple[str, object]) -> Subjects:
+    return Subjects(*shown_tables(folder, key[0]))

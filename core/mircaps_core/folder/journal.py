@@ -1,15 +1,37 @@
-"""Per-file work that picks up where a killed run stopped."""
+"""Files that grow a JSON line at a time, and per-file work that picks up from one where a killed run stopped."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from mircaps_core.folder.json_lines import appending, whole_lines
 from mircaps_core.parallel import in_parallel
 
 Result = TypeVar("Result")
+
+
+def whole_lines(path: Path, kind: Any) -> Iterator[Any]:
+    """Each line that can be decoded as `kind`: a kill or a full disk may have torn the last."""
+    decoder = msgspec.json.Decoder(kind)
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                yield decoder.decode(line)
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    """The file at the start of a new line, so that a torn one does not take the next with it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
+        yield file
 
 
 def resumable(

@@ -1,6 +1,6 @@
 """The paper's layout (its section 2.4): YOLO labels and CSVs beside the images, written from our tables."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,68 +11,77 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from mircaps_core.boxes import Floats, bbox_of, frames_of
-from mircaps_core.categories import CATEGORIES
+from mircaps_core.boxes import Floats, bbox_of, frames_of, region_ids
 from mircaps_core.columns import Indices, joined, lists, numbers, offsets_of, positions, table_of, texts
-from mircaps_core.folder.chunks import Chunk
-from mircaps_core.folder.files import PARTIAL, names_in, replace_small, write_small
-from mircaps_core.folder.in_use import content_digest, stretches_of
+from mircaps_core.folder.chunks import IMPORTED_TABLES, Chunk
+from mircaps_core.folder.files import PARTIAL, drafted, names_in, replace_small, write_small
+from mircaps_core.folder.in_use import Layers, content_digest, shown_images
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.parallel import ahead
 from mircaps_core.schemas import TABLES
-from mircaps_core.spreadsheet import csv_bytes, csv_parts
+from mircaps_core.spreadsheet import csv_bytes
 
 # Fine enough to give back every hundredth of a pixel in the largest image.
 _DECIMALS = 8
-CLASS_FILE, METADATA_TABLE = "classes.txt", "metadata.csv"
+CLASS_FILE, METADATA_TABLE, UNMATCHED_TABLE = "classes.txt", "metadata.csv", "unmatched_captions.csv"
+BOX_GONE = "its box is no longer in the labels"
 METADATA_COLUMNS = ["file_name", "license", "attribution", "metadata"]
 
 
-def lay_out(folder: Folder, source: str, *, restore: bool = False) -> list[Path]:
-    """Write the files whose content changed, or with `restore` all that differ on disk.
+def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> list[Path]:
+    """Write the files whose content changed, or with `restore` all that differ on disk. The source must be packed.
 
     A file that someone edited is moved to `edited/` first; returns where such files now are.
     """
-    entry = folder.source(source)
-    wanted = content_digest(folder, source)
+    entry, classes = folder.source(source), folder.manifest.class_names
+    wanted = digest(content_digest(folder, source), classes)
     if entry.laid_out == wanted and not restore:
         return []
-    writer, directory = _Writer(folder, source, restore), folder.layout_dir(source)
-    classes = class_list(folder.table(source, "boxes", ["category"]))
+    writer, directory, layers = (
+        _SidecarWriter(folder, source, restore),
+        folder.layout_dir(source),
+        Layers(folder, source),
+    )
     writer.put(CLASS_FILE, class_lines(classes))
-    names = [f"{directory.name.lower()}_{ending}" for ending in CAPTION_TABLES]
-    earlier = entry.csv_ranges if all(map(writer.is_as_written, names)) else {}
-    ranges: dict[str, list[tuple[int, int]]] = {}
+    makers = {f"{directory.name.lower()}_{ending}": make for ending, make in CAPTION_TABLES.items()}
+    makers[UNMATCHED_TABLE] = _set_aside
+    # An unchanged chunk's bytes are copied from the former CSV. Making them anew would add seconds to every edit.
+    earlier = entry.csv_ranges if all(map(writer.is_as_written, makers)) else {}
+    images, ranges = folder.table(source, "images", ["file_name"]), dict[str, list[tuple[int, int]]]()
+
+    def changed_chunks() -> Iterator[tuple[str, list[tuple[str, bytes]], list[bytes] | None]]:
+        for key, place in zip(entry.shards, layers.places, strict=True):
+            if key in earlier and writer.keep(images[slice(*place.rows["images"])]):
+                yield key, [], None
+            else:
+                chunk = layers.read(place)
+                yield (
+                    key,
+                    list(label_files(chunk, classes)),
+                    [csv_bytes(make(chunk), header=False) for make in makers.values()],
+                )
+
     with ExitStack() as stack:
-        files = [stack.enter_context(writer.csv(name)) for name in names]
-        for stretch, key in ahead((each, digest(each.digest(), classes)) for each in stretches_of(folder, source)):
-            labels = label_names(stretch.own)
-            if key not in earlier or not writer.keep(labels):
-                for name, text in label_files(stretch.own, classes):
-                    writer.put(name, text)
-            # The first chunk has the header, so it is not the same as that chunk in a later place.
-            header, ranges_now = not ranges, []
-            for at, (name, file, table_of_chunk) in enumerate(zip(names, files, CAPTION_TABLES.values(), strict=True)):
+        files = [stack.enter_context(writer.csv(name)) for name in makers]
+        empty = Chunk(*(TABLES[name].empty_table() for name in IMPORTED_TABLES))
+        for file, make in zip(files, makers.values(), strict=True):
+            file.write(csv_bytes(make(empty)))
+        files[-1].writelines(csv_bytes(rows, header=False) for rows in folder.row_groups(source, "unmatched"))
+        for key, labels, pieces in ahead(changed_chunks(), 2):
+            for name, text in labels:
+                writer.put(name, text)
+            ranges[key] = []
+            for at, (name, file) in enumerate(zip(makers, files, strict=True)):
                 start = file.tell()
-                if key in earlier and header == (earlier[key][at][0] == 0):
-                    file.write(_read_range(directory / name, *earlier[key][at]))
-                else:
-                    file.write(csv_bytes(table_of_chunk(stretch.chunk), header=header))
-                ranges_now.append((start, file.tell()))
-            ranges[key] = ranges_now
+                file.write(_read_range(directory / name, *earlier[key][at]) if pieces is None else pieces[at])
+                ranges[key].append((start, file.tell()))
+        if files[-1].tell() == len(csv_bytes(_set_aside(empty))):
+            files[-1].truncate(0)
     with writer.csv(f"{directory.name.lower()}_{METADATA_TABLE}") as file:
-        file.write(csv_bytes(folder.table(source, "images", METADATA_COLUMNS)))
-    if (unmatched := entry.tables.get("unmatched")) and unmatched.rows:
-        with writer.csv("unmatched_captions.csv") as file:
-            file.writelines(csv_parts(folder.row_groups(source, "unmatched")))
+        file.write(csv_bytes(shown_images(folder, source, METADATA_COLUMNS)))
     folder.set_table(source, "layout", writer.finish())
     entry.laid_out, entry.csv_ranges = wanted, ranges
     return writer.rescued
-
-
-def class_list(boxes: pa.Table) -> list[str]:
-    """The 15 under the paper's ids, then any other classes."""
-    return [*CATEGORIES, *sorted(set(pc.unique(boxes["category"]).to_pylist()) - set(CATEGORIES))]
 
 
 def class_lines(classes: list[str]) -> bytes:
@@ -83,7 +92,11 @@ def label_names(chunk: Chunk) -> dict[str, int]:
     """The path of each labelled image's YOLO file in the source's directory, with the image's row."""
     labelled = np.flatnonzero(numbers(chunk.images["labelled"]) | (np.diff(chunk.box_offsets) > 0))
     names = chunk.images["file_name"].take(labelled).to_pylist()
-    return {f"labels/{name.rpartition('.')[0]}.txt": at for name, at in zip(names, labelled.tolist(), strict=True)}
+    return dict(zip(map(_label_name, names), labelled.tolist(), strict=True))
+
+
+def _label_name(file_name: str) -> str:
+    return f"labels/{file_name.rpartition('.')[0]}.txt"
 
 
 def label_files(chunk: Chunk, classes: list[str]) -> Iterator[tuple[str, bytes]]:
@@ -133,17 +146,25 @@ def _region_captions(chunk: Chunk) -> pa.Table:
     )
 
 
+def _set_aside(chunk: Chunk) -> pa.Table:
+    aside = chunk.aside
+    columns = {"origin": aside["origin"], "picture": aside["image_id"], "key": region_ids(aside), "text": aside["text"]}
+    return table_of(TABLES["unmatched"], reason=BOX_GONE, **columns)
+
+
 # By how their names end.
 CAPTION_TABLES = {"global_captions.csv": _global_captions, "region_captions.csv": _region_captions}
 
 
 def _read_range(path: Path, start: int, end: int) -> bytes:
+    if start == end:
+        return b""
     with path.open("rb") as file:
         file.seek(start)
         return file.read(end - start)
 
 
-class _Writer:
+class _SidecarWriter:
     def __init__(self, folder: Folder, source: str, restore: bool) -> None:
         self._directory, self._restore = folder.layout_dir(source), restore
         self._rescue_dir = folder.root / "edited" / self._directory.name
@@ -152,6 +173,7 @@ class _Writer:
         self._present = names_in(self._directory) | {f"labels/{name}" for name in names_in(self._directory / "labels")}
         self._folder, self._source = folder, source
         self._written: dict[str, int] = {}
+        self._kept: list[str] = []
         self.rescued: list[Path] = []
 
     def put(self, name: str, data: bytes) -> None:
@@ -162,32 +184,36 @@ class _Writer:
         elif name not in self._present or self._make_way(name, checksum, data):
             replace_small(path, data)
 
-    def keep(self, names: Collection[str]) -> bool:
-        """Leave these files as they are, unless one of them is gone."""
-        if not (self._present.issuperset(names) and all(name in self._recorded for name in names)):
+    def keep(self, images: pa.Table) -> bool:
+        """Leave these images' label files as they are, unless one of them is gone."""
+        names = [name for name in map(_label_name, images["file_name"].to_pylist()) if name in self._recorded]
+        if not self._present.issuperset(names):
             return False
-        self._written |= {name: self._recorded[name] for name in names}
+        self._kept += names
         return True
 
     def is_as_written(self, name: str) -> bool:
-        return not self._restore and checksum_of(self._directory / name) == self._recorded.get(name, -1)
+        return not self._restore and checksum_of(self._directory / name) == self._recorded.get(name)
 
     @contextmanager
     def csv(self, name: str) -> Iterator[BinaryIO]:
-        partial = self._directory / (name + PARTIAL)
-        with partial.open("wb") as file:
-            yield file
-        checksum = self._written[name] = checksum_of(partial) or 0
-        if name not in self._present or self._make_way(name, checksum):
-            partial.replace(self._directory / name)
-        else:
-            partial.unlink()
+        """A file that is left empty is not kept."""
+        with drafted(self._directory / (name + PARTIAL)) as partial:
+            with partial.open("wb") as file:
+                yield file
+            if partial.stat().st_size:
+                checksum = self._written[name] = checksum_of(partial) or 0
+                if name not in self._present or self._make_way(name, checksum):
+                    partial.replace(self._directory / name)
 
     def finish(self) -> pa.Table:
+        self._written |= {name: self._recorded[name] for name in self._kept}
         for name in (self._recorded.keys() & self._present) - self._written.keys():
             self._make_way(name, None)
             (self._directory / name).unlink(missing_ok=True)
-        return table_of(TABLES["layout"], name=list(self._written), checksum=list(self._written.values()))
+        return table_of(TABLES["layout"], name=list(self._written), checksum=list(self._written.values())).sort_by(
+            "name"
+        )
 
     def _make_way(self, name: str, checksum: int | None, data: bytes = b"") -> bool:
         """Whether the file has to change; if so, and it is not as we wrote it, it is moved aside."""
@@ -206,10 +232,8 @@ class _Writer:
 
     def _left_by_us(self, name: str, found: int | None, data: bytes) -> bool:
         """A kill or a full disk can cut a new file short, and a removed source leaves its files until `clean`."""
-        if name in self._recorded:
-            return False
         start = data[: (self._directory / name).stat().st_size]
-        return found == xxh3_64_intdigest(start) or (name, found) in self._former
+        return name not in self._recorded and (found == xxh3_64_intdigest(start) or (name, found) in self._former)
 
     @cached_property
     def _former(self) -> set[tuple[str, int | None]]:

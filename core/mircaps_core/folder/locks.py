@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import replace_file
@@ -17,14 +17,19 @@ class Busy(MircapsError):
     """Another command holds the lock."""
 
 
-@contextmanager
-def locked(lock_file: Path, doing: str) -> Iterator[None]:
+def locked(lock_file: Path, doing: str) -> AbstractContextManager[None]:
     """Refuses if another command holds it, and says that that one is `doing` so."""
+    return holding(FileLock(lock_file), doing, 0)
+
+
+@contextmanager
+def holding(lock: BaseFileLock, doing: str, wait: float) -> Iterator[None]:
+    """As `locked`, but waits this many seconds first; with -1, for as long as it takes."""
     try:
-        lock = FileLock(lock_file).acquire(timeout=0)
+        acquired = lock.acquire(timeout=wait, poll_interval=0.005)
     except Timeout:
         raise Busy(f"Another mircaps command is {doing}. Run this one again when it ends.") from None
-    with lock:
+    with acquired:
         yield
 
 

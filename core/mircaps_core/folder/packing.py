@@ -1,98 +1,211 @@
-"""The Parquet shards in `data/` that `load_dataset` reads."""
+"""The Parquet shards in `shards/` that `load_dataset` reads, and the same rows made straight from the store."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import bbox_of
-from mircaps_core.columns import Column, Mask, is_in, numbers, release_memory, with_column
-from mircaps_core.folder.crops import ensure_crops, plan_crops, plan_deep_views
+from mircaps_core.columns import Column, Mask, is_in, numbers, release_memory, texts, whole
+from mircaps_core.folder.changes import RowComparison
+from mircaps_core.folder.chunks import Chunk, by_chunk, read_chunk, rows_about
+from mircaps_core.folder.crops import NO_CROPS, cut_unlisted_crops, ensure_crops
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
-from mircaps_core.folder.in_use import Stretch, content_digest, stretches_of
-from mircaps_core.folder.manifest import Shard, StoredFile
+from mircaps_core.folder.in_use import ROWS_VERSION, Layers, content_digest
+from mircaps_core.folder.manifest import ChunkPlace, Shard, StoredFile
 from mircaps_core.folder.rows import RowBuilder
 from mircaps_core.folder.store import Folder, digest
-from mircaps_core.parallel import ahead
+from mircaps_core.parallel import ahead, on_threads
 from mircaps_core.progress import progress
-from mircaps_core.schemas import CONFIGS, SPLITS
+from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, TABLES
 
 ROWS_PER_GROUP = 1000
 # About as many unchanged chunks as can be looked over while one is written.
-_SURVEYED_AHEAD = 6
+_SURVEYED_AHEAD = 4
 
 
-def leaking_images(folder: Folder) -> dict[str, Column]:
-    """For each source, the hashes of its held-out images that have a near-duplicate in any source's training split."""
-    sources = folder.manifest.sources
-    if not sources:
-        return {}
-    images = {source: folder.table(source, "images", ["sha256", "split"]) for source in sources}
-    everything = pa.concat_tables(images.values())
-    trained = everything["sha256"].filter(pc.equal(everything["split"], "train"))
-    pairs = pa.concat_tables(folder.table(source, "twins") for source in sources)
-    seen = [*trained.chunks, *(chunk for source in sources for chunk in folder.table(source, "leaks")[0].chunks)]
-    for one, other in (("sha256", "twin"), ("twin", "sha256")):
-        seen += pairs[one].filter(is_in(pairs[other], trained)).chunks
-    held_out = everything["sha256"].filter(pc.not_equal(everything["split"], "train"))
-    leaking = held_out.filter(is_in(held_out, pa.chunked_array(seen, pa.string())))
-    return {
-        source: own["sha256"].filter(pc.and_(pc.not_equal(own["split"], "train"), is_in(own["sha256"], leaking)))
-        for source, own in images.items()
-    }
+class _Packed(NamedTuple):
+    shards: list[Shard]
+    # The images that were packed, their crops, and the classes of their boxes.
+    image_ids: Column | None = None
+    crops: pa.Table | None = None
+    categories: frozenset[str] = frozenset()
 
 
-def pack(folder: Folder, source: str, leaking: Column) -> None:
-    """Bring the source's crops and shards up to date with its tables, keeping every shard that would not change."""
-    entry = folder.source(source)
-    wanted = digest(
-        str(folder.root), content_digest(folder, source), leaking.to_pylist(), folder.manifest.grounding.files
-    )
-    if entry.packed == wanted:
+def pack(folder: Folder, source: str, comparison: RowComparison) -> None:
+    """Bring the source's crops and shards up to date, keeping every shard that would not change.
+
+    A chunk in which only edits differ is patched: the rows of the edited images are made anew, and the others copied.
+    """
+    entry, manifest = folder.source(source), folder.manifest
+    below_edits = content_digest(folder, source, with_edits=False)
+    wanted = digest(str(folder.root), below_edits, entry.tables.get("leaking"), manifest.grounding.files)
+    if (entry.packed, entry.packed_edits) == (wanted, manifest.edits(source)):
         return
-    grounding, shards, plans = folder.remembered(_grounding, folder.manifest.grounding.files), {}, []
+    packer = _Packer(folder, source, comparison)
+    former = {key.partition("-")[0]: (key, shards) for key, shards in entry.shards.items()}
+    places, edited = packer.layers.places, by_chunk(packer.layers.places, _edited_since_packing(folder, source))
 
-    def surveyed() -> Iterator[tuple[Stretch, Mask, str]]:
-        before = 0
-        for stretch in stretches_of(folder, source):
-            images = stretch.own.images
-            leaks, label_sets = is_in(images["sha256"], leaking), pc.unique(images["input"]).to_pylist()
-            place = str(folder.root), entry.domain, [entry.inputs[key] for key in label_sets]
-            results = GroundedChunk(grounding, stretch.own).digest()
-            plans.append(_crops_of(stretch, before))
-            before += len(images)
-            yield stretch, leaks, digest(place, stretch.digest(), np.flatnonzero(leaks).tolist(), results)
+    def patched(item: tuple[int, tuple[str, Chunk | None]]) -> tuple[str, _Packed | Chunk | None]:
+        number, (base, imported) = item
+        key = f"{base}-{packer.edits_digest(number)}"
+        if base not in former:
+            return key, imported
+        if former[base][0] == key:
+            return key, _Packed(former[base][1])
+        return key, packer.patch(places[number], former[base][1], texts(edited[number]))
 
-    with progress(f"{source}: packing", entry.tables["images"].rows) as advance:
-        for stretch, leaks, key in ahead(surveyed(), _SURVEYED_AHEAD):
-            shards[key] = entry.shards.get(key) or _write_shards(
-                folder, source, GroundedChunk(grounding, stretch.chunk), leaks
-            )
-            advance(len(leaks))
+    if entry.packed == wanted and len(former) == len(places):
+        found = on_threads(patched, enumerate((base, None) for base in former), 1)
+    else:
+        found = map(patched, enumerate(ahead(map(packer.survey, places), _SURVEYED_AHEAD)))
+    done: dict[str, _Packed] = {}
+    with progress(f"{source}: packing", len(places)) as advance:
+        for place, (key, result) in zip(places, found, strict=True):
+            done[key] = result if isinstance(result, _Packed) else packer.write(place, result)
+            advance(1)
     release_memory()
-    ensure_crops(folder, source, folder.table(source, "images", ["file_name"]), pa.concat_tables(plans))
-    entry.shards, entry.leaks, entry.packed = shards, len(leaking), wanted
+    manifest.add_classes({name for each in done.values() for name in each.categories})
+    if entry.packed != wanted or any(each.crops is not None for each in done.values()):
+        _update_crops(folder, source, [each for each in done.values() if each.crops is not None])
+    entry.shards = {key: each.shards for key, each in done.items()}
+    entry.packed, entry.packed_edits = wanted, manifest.edits(source)
 
 
-def _grounding(folder: Folder, _files: list[StoredFile]) -> Grounding:
-    return Grounding(folder)
+def pending_images(folder: Folder) -> list[str]:
+    """The images with an edit that is stored but not yet in the shards."""
+    return [image_id for source in folder.manifest.sources for image_id in _edited_since_packing(folder, source)]
 
 
-def _crops_of(stretch: Stretch, images_before: int) -> pa.Table:
-    own = stretch.own
-    captioned = np.flatnonzero(stretch.captioned_boxes())
-    regions = plan_crops(own.images, own.image_of_box[captioned], bbox_of(own.boxes)[captioned])
-    plan = pa.concat_tables([regions, plan_deep_views(own.images)])
-    return with_column(plan, "image", pa.array(numbers(plan["image"]) + images_before))
+def rows_of_images(folder: Folder, image_ids: Iterable[str], caption_set: str | None = None) -> dict[str, pa.Table]:
+    """By config: these images' rows with their `split`, made from the store. Their crops may not have been cut."""
+    by_source: dict[str, list[str]] = {}
+    for image_id in image_ids:
+        by_source.setdefault(image_id.partition("/")[0], []).append(image_id)
+    found = {config: [rows.empty_table().append_column("split", texts([]))] for config, rows in ROWS.items()}
+    for source in sorted(by_source.keys() & folder.manifest.sources.keys()):
+        leaking = folder.table(source, "leaking")[0]
+        for place, chunk in Layers(folder, source, caption_set).of_images(by_source[source]):
+            for config, rows in _builder(folder, source, place, chunk).configs(leaking):
+                found[config].append(rows)
+    return {config: pa.concat_tables(tables) for config, tables in found.items()}
 
 
-def _write_shards(folder: Folder, source: str, chunk: GroundedChunk, leaks: Mask) -> list[Shard]:
-    shards = []
-    for config, rows, splits in ahead(RowBuilder(folder, source, chunk).configs(leaks), len(CONFIGS)):
-        for split in SPLITS:
-            # A shard without rows would break its whole config.
-            if len(own := rows.filter(pc.equal(splits, split))):
-                file = folder.store(f"data/{config}/{source}-{split}", rows.schema, [own], ROWS_PER_GROUP)
-                shards.append(Shard(config, split, file))
-    return shards
+def rows_with_set(folder: Folder, source: str, shard: Shard, caption_set: str, config: str) -> pa.Table:
+    """The rows of a config about the images of a shard of `image`, with this set's captions. Cuts their crops."""
+    image_ids, leaks = folder.read(shard.file, ["image_id", "leaks"]).columns
+    found = [ROWS[config].empty_table()]
+    for place, chunk in Layers(folder, source, caption_set).of_images(image_ids.to_pylist()):
+        builder = _builder(folder, source, place, chunk)
+        leaking = rows_about(chunk.images, image_ids.filter(leaks))["sha256"]
+        found.append(next(rows for _, rows in builder.configs(leaking, [config])).drop_columns("split"))
+        if config == "region":
+            cut_unlisted_crops(folder, source, builder.crops())
+    return pa.concat_tables(found)
+
+
+class _Packer:
+    def __init__(self, folder: Folder, source: str, comparison: RowComparison) -> None:
+        self._folder, self._source, self._comparison = folder, source, comparison
+        self.layers, self._leaking = Layers(folder, source), folder.table(source, "leaking")[0]
+        edits = self.layers.edits
+        firsts = [place.first_id for place in self.layers.places[1:]]
+        starts = [bisect_left(edits["image_id"], first, key=pa.StringScalar.as_py) for first in firsts]
+        self._edit_digests = np.split(numbers(edits["digest"]), starts)
+
+    def edits_digest(self, number: int) -> str:
+        return f"{self._edit_digests[number].sum():x}"
+
+    def survey(self, place: ChunkPlace) -> tuple[str, Chunk]:
+        """A digest of all that the chunk's rows are made from, edits aside, and what was imported."""
+        folder, entry = self._folder, self._folder.source(self._source)
+        chunk = read_chunk(folder, self._source, place)
+        label_sets = [entry.inputs[key] for key in pc.unique(chunk.images["input"]).to_pylist()]
+        leaks = np.flatnonzero(is_in(chunk.images["sha256"], self._leaking)).tolist()
+        generated = folder.manifest.generated
+        grounded = [generated[name][at] for name, own in place.parts.items() if "grounding/" in name for at in own]
+        made_from = (entry.domain, label_sets, chunk.digest(), leaks, self.layers.parts(place), grounded)
+        return digest(ROWS_VERSION, str(folder.root), made_from), chunk
+
+    def write(self, place: ChunkPlace, imported: Chunk | None) -> _Packed:
+        imported = imported or read_chunk(self._folder, self._source, place)
+        builder = _builder(self._folder, self._source, place, self.layers.over(imported, place))
+        shards = []
+        for config, rows in ahead(builder.configs(self._leaking), len(CONFIGS)):
+            for split in SPLITS:
+                shards += self._store(config, split, _of_split(rows, split))
+        return _Packed(shards, imported.images["image_id"], builder.crops(), builder.categories())
+
+    def patch(self, place: ChunkPlace, shards: list[Shard], image_ids: Column) -> _Packed:
+        imported = read_chunk(self._folder, self._source, place, image_ids)
+        builder = _builder(self._folder, self._source, place, self.layers.over(imported, place))
+        made, splits = dict(builder.configs(self._leaking)), pc.unique(imported.images["split"]).to_pylist()
+        former = {(shard.config, shard.split): [shard] for shard in shards}
+
+        def patched(item: tuple[str, str]) -> tuple[list[Shard], bool]:
+            """The shard, if it has a row, and whether it shows other crops now."""
+            (config, split), before = item, former.get(item, [])
+            if split not in splits:
+                return before, False
+            rows, new = (
+                self._folder.rows(before[0]) if before else ROWS[config].empty_table(),
+                _of_split(made[config], split),
+            )
+            edited = is_in(rows["image_id"], image_ids)
+            if (old := rows.filter(edited)).equals(new):
+                return before, False
+            self._comparison.add(config, old, now=False)
+            self._comparison.add(config, new, now=True)
+            after = self._store(config, split, _spliced(rows, edited, new))
+            self._comparison.account_for(*before, *after)
+            return after, not old["image"].equals(new["image"])
+
+        results = list(on_threads(patched, product(CONFIGS, SPLITS), 1))
+        crops = builder.crops() if any(recropped for _, recropped in results) else None
+        return _Packed([shard for own, _ in results for shard in own], image_ids, crops, builder.categories())
+
+    def _store(self, config: str, split: str, rows: pa.Table) -> list[Shard]:
+        if not len(rows):  # a shard without rows would break its whole config
+            return []
+        stem = f"shards/{config}/{self._source}-{split}"
+        return [
+            Shard(config, split, self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=True))
+        ]
+
+
+def _builder(folder: Folder, source: str, place: ChunkPlace, chunk: Chunk) -> RowBuilder:
+    return RowBuilder(folder, source, GroundedChunk(Grounding(folder, place), chunk))
+
+
+def _of_split(rows: pa.Table, split: str) -> pa.Table:
+    return rows.filter(pc.equal(rows["split"], split)).drop_columns("split")
+
+
+def _spliced(rows: pa.Table, replaced: Mask, new: pa.Table) -> pa.Table:
+    both = pa.concat_tables([rows, new])
+    kept = np.flatnonzero(np.concatenate([~replaced, np.ones(len(new), bool)]))
+    return both.take(kept[numbers(pc.sort_indices(both["image_id"].take(kept)))])
+
+
+def edited_images(folder: Folder, *files: StoredFile | None) -> list[str]:
+    """The images in which two tables of edits differ."""
+    if files[0] == files[1]:
+        return []
+    columns = ["image_id", "digest"]
+    old, new = (folder.read(file, columns) if file else TABLES["edits"].empty_table().select(columns) for file in files)
+    differing = [one.filter(~is_in(one["digest"], other["digest"])) for one, other in ((old, new), (new, old))]
+    return sorted(pc.unique(pa.concat_tables(differing)["image_id"]).to_pylist())
+
+
+def _edited_since_packing(folder: Folder, source: str) -> list[str]:
+    return edited_images(folder, folder.source(source).packed_edits, folder.manifest.edits(source))
+
+
+def _update_crops(folder: Folder, source: str, packed: list[_Packed]) -> None:
+    images = folder.table(source, "images", ["image_id", "sha256"])
+    repacked = pa.chunked_array([whole(each.image_ids) for each in packed], pa.string())
+    plan = pa.concat_tables([NO_CROPS, *(each.crops for each in packed)])
+    ensure_crops(folder, source, plan, images["sha256"].filter(~is_in(images["image_id"], repacked)))

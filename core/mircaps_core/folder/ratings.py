@@ -15,7 +15,7 @@ import msgspec
 from filelock import FileLock
 
 from mircaps_core.folder.files import replace_file
-from mircaps_core.folder.json_lines import appending, whole_lines
+from mircaps_core.folder.journal import appending, whole_lines
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import Sha256
 

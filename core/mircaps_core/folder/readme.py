@@ -1,11 +1,13 @@
-"""The folder's README, whose YAML tells stock `load_dataset` which shards make each config."""
+"""What other programs find the rows by: the README, whose YAML lists each config's shards, and the links in `data/`."""
 
+import os
+import shutil
 from typing import Any
 
 import yaml
 
-from mircaps_core.folder.files import replace_file
-from mircaps_core.folder.store import Folder, digest
+from mircaps_core.folder.files import PARTIAL, names_in, replace_file
+from mircaps_core.folder.store import STORED_NAME, Folder, digest
 from mircaps_core.schemas import CONFIGS, SPLITS
 
 README = "README.md"
@@ -36,6 +38,9 @@ def readme_is_current(folder: Folder) -> bool:
 
 
 def write_readme(folder: Folder) -> None:
+    """Also renews `data/`, first, so that a README that is current vouches for both."""
+    for config in CONFIGS:
+        _link_shards(folder, config)
     label = cache_label(folder)
     configs: list[dict[str, Any]] = []
     for config in CONFIGS:
@@ -52,6 +57,23 @@ def write_readme(folder: Folder) -> None:
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     header = yaml.dump({"configs": configs, "dataset_info": infos}, Dumper=dumper, sort_keys=False, width=10_000)
     replace_file(folder.root / README, [f"---\n{header}---\n{_body(folder)}".encode()])
+
+
+def _link_shards(folder: Folder, config: str) -> None:
+    """`data/<config>/*.parquet` is exactly the rows, while superseded shards stay in `shards/` for running jobs."""
+    directory = folder.root / "data" / config
+    live = {shard.file.path.rpartition("/")[2]: shard.file.path for _, shard in folder.manifest.shards(config)}
+    present = names_in(directory)
+    for name in present - live.keys():
+        if STORED_NAME.search(name):
+            (directory / name).unlink()
+    for name in live.keys() - present:
+        if (shard := folder.root / live[name]).exists():
+            directory.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(shard, directory / name)
+            except OSError:  # not every file system has links
+                shutil.copyfile(shard, directory / (name + PARTIAL)).replace(directory / name)
 
 
 def _body(folder: Folder) -> str:

@@ -20,8 +20,7 @@ from mircaps_core.columns import (
     whole,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.kin import duplicate_pairs, duplicates_of_absent, spread
-from mircaps_core.folder.lists import read_list, write_list
+from mircaps_core.folder.duplicates import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.store import Folder, read_folder
 from mircaps_core.licences import UNKNOWN, is_open
 from mircaps_core.published import Exclusion
@@ -53,7 +52,7 @@ def restricted_hashes(folder: Folder, *, unstated: bool = True) -> set[str]:
 
     Without `unstated`, a user's own images for which they gave no licence are not restricted by that alone.
     """
-    absent, seeds = read_list(folder, "absent", ABSENT), []
+    absent, seeds = folder.read_list("absent", ABSENT), []
     for source in folder.manifest.sources:
         images = folder.table(source, "images", ["sha256", "license"])
         by_terms = restricted_by_terms(source, images["license"])
@@ -80,16 +79,16 @@ def are_restricted(folder: Folder, image_ids: Column, *, unstated: bool = True) 
 def boxless_hashes(folder: Folder) -> pa.Array:
     """The five restricted sources' images, present or removed, whose boxes must not leave through a copy."""
     five = [name for name, source in CATALOGUE.items() if source.restricted]
-    absent = read_list(folder, "absent", ABSENT)
+    absent = folder.read_list("absent", ABSENT)
     removed = absent.filter(is_in(absent["source"], texts(five))).select(["sha256"])
     return whole(pa.concat_tables([removed, *(folder.table(name, "images", ["sha256"]) for name in five)])["sha256"])
 
 
 def _remember(folder: Folder, images: pa.Table) -> None:
-    existing = read_list(folder, "absent", ABSENT)
+    existing = folder.read_list("absent", ABSENT)
     keys, existing_keys = (joined(table["source"], "/", table["sha256"]) for table in (images, existing))
     if len(new := images.filter(~is_in(keys, existing_keys))):
-        write_list(folder, "absent", pa.concat_tables([existing, new]))
+        folder.write_list("absent", pa.concat_tables([existing, new]))
 
 
 def remember_duplicates(folder: Folder, hashes: list[str]) -> None:
@@ -122,21 +121,21 @@ def remember_departures(folder: Folder) -> None:
 
 
 def remember_stripped(folder: Folder, images: pa.Table) -> None:
-    known = read_list(folder, "stripped", _STRIPPED)
+    known = folder.read_list("stripped", _STRIPPED)
     new = images.select(_STRIPPED.names).filter(pc.not_equal(images["sha256"], images["source_sha256"]))
     if len(new := new.filter(~is_in(new["sha256"], known["sha256"]))):
-        write_list(folder, "stripped", pa.concat_tables([known, new]))
+        folder.write_list("stripped", pa.concat_tables([known, new]))
 
 
 def source_hashes(folder: Folder, hashes: Column) -> Column:
     """For each restored image, the hash of its publisher's file if that differs; else null."""
-    known = read_list(folder, "stripped", _STRIPPED)
+    known = folder.read_list("stripped", _STRIPPED)
     return take_or_null(known["source_sha256"], positions(hashes, known["sha256"]))
 
 
 def under_both_hashes(folder: Folder, entries: list[Exclusion]) -> list[Exclusion]:
     """A takedown of a file covers its copy without metadata, and the other way round."""
-    known, listed = read_list(folder, "stripped", _STRIPPED), texts([entry.sha256 for entry in entries])
+    known, listed = folder.read_list("stripped", _STRIPPED), texts([entry.sha256 for entry in entries])
     pairs = known.filter(is_in(known["sha256"], listed) | is_in(known["source_sha256"], listed))
     both = {sha256 for column in pairs.columns for sha256 in column.to_pylist()}
     return entries + [Exclusion(None, sha256) for sha256 in sorted(both.difference(listed.to_pylist()))]

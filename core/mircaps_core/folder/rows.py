@@ -1,6 +1,6 @@
 """The rows of the three configs, built from a chunk of the stored tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import bbox_of, region_ids
+from mircaps_core.boxes import bbox_lists, bbox_of, region_ids
 from mircaps_core.categories import CLASS_LABELS
 from mircaps_core.columns import (
     Column,
     Indices,
-    Mask,
+    is_in,
     joined,
     lists,
     numbers,
@@ -27,7 +27,7 @@ from mircaps_core.columns import (
 from mircaps_core.folder.crops import plan_crops, plan_deep_views
 from mircaps_core.folder.grounding import GroundedChunk
 from mircaps_core.folder.store import Folder
-from mircaps_core.schemas import IMAGE_CELL, MASK, ROWS
+from mircaps_core.schemas import CONFIGS, HUMAN, IMAGE_CELL, MASK, ROWS
 from mircaps_core.spans import concatenated
 from mircaps_core.text.compose import Composition, SceneObject, Span, compose, opening_of
 
@@ -37,38 +37,60 @@ class RowBuilder:
         self._folder, self._source, self._grounded_chunk, self._chunk = folder, source, grounded, grounded.chunk
         self._entry = folder.source(source)
 
-    def configs(self, leaks: Mask) -> Iterator[tuple[str, pa.Table, Column]]:
-        """Each config's name, its rows, and the split of each row."""
-        images = self._chunk.images.append_column("leaks", pa.array(leaks))
-        for config, build in (("image", self._image), ("region", self._region), ("grounded", self._grounded)):
-            pictures, columns = build()
-            shared = {name: images[name].take(pictures) for name in ("image_id", "license", "attribution", "leaks")}
-            rows = table_of(ROWS[config], source=self._source, domain=self._entry.domain, **shared, **columns)
-            yield config, rows, images["split"].take(pictures)
+    def configs(self, leaking: Column, configs: Sequence[str] = CONFIGS) -> Iterator[tuple[str, pa.Table]]:
+        """Each config's name, and its rows with their `split` as a last column. `leaking` holds image hashes."""
+        images = self._chunk.images.append_column("leaks", pa.array(is_in(self._chunk.images["sha256"], leaking)))
+        builders = dict(zip(CONFIGS, (self._image, self._region, self._grounded), strict=True))
+        for config in configs:
+            owners, columns = builders[config]()
+            shared = {name: images[name].take(owners) for name in ("image_id", "license", "attribution", "leaks")}
+            shared["tags"] = self._image_tags.take(owners)
+            rows = table_of(ROWS[config], source=self._source, domain=self._entry.domain, **(shared | columns))
+            yield config, rows.append_column("split", images["split"].take(owners))
+
+    def crops(self) -> pa.Table:
+        """The plan of every crop that the rows show, with the `file_name` of its image."""
+        plan = pa.concat_tables([self._region_crops, plan_deep_views(self._chunk.images)])
+        return plan.append_column("file_name", self._chunk.images["file_name"].take(plan["image"]))
+
+    def categories(self) -> frozenset[str]:
+        return frozenset(pc.unique(self._chunk.boxes["category"]).to_pylist())
 
     def _image(self) -> tuple[Indices, dict[str, Any]]:
         images = self._chunk.images
-        label_sets = pa.array([*self._entry.inputs.values(), []], pa.list_(pa.string()))
-        label_set = positions(images["input"], texts(list(self._entry.inputs)))
         return np.arange(len(images)), {
             "image": self._images,
             **{name: images[name] for name in ("file_name", "width", "height", "metadata")},
             **self._image_captions,
-            "objects": _parallel_lists(self._chunk.box_offsets, self._objects),
-            "labelled_categories": label_sets.take(
-                np.where(numbers(images["labelled"]), label_set, len(label_sets) - 1)
-            ),
+            "objects": _parallel_lists(self._chunk.box_offsets, self._objects | {"tags": self._box_tags}),
+            "labelled_categories": self._labelled_categories(),
         }
 
+    def _labelled_categories(self) -> pa.Array:
+        """Those of each image's input, and any that a person has given one of its boxes."""
+        chunk, label_sets = self._chunk, [*self._entry.inputs.values(), []]
+        label_set = positions(chunk.images["input"], texts(list(self._entry.inputs)))
+        label_set = np.where(numbers(chunk.images["labelled"]), label_set, len(label_sets) - 1)
+        by_people = np.flatnonzero(numbers(pc.equal(chunk.boxes["origin"], HUMAN).fill_null(False)))
+        categories = chunk.boxes["category"].take(by_people).to_pylist()
+        for image, category in zip(chunk.image_of_box[by_people], categories, strict=True):
+            if category not in (own := label_sets[label_set[image]]):
+                label_set[image] = len(label_sets)
+                label_sets.append(sorted([*own, category]))
+        return pa.array(label_sets, pa.list_(pa.string())).take(label_set)
+
     def _region(self) -> tuple[Indices, dict[str, Any]]:
-        chunk = self._chunk
-        captioned = np.unique(chunk.box_captions[1])
-        images = chunk.image_of_box[captioned]
-        crops = plan_crops(chunk.images, images, bbox_of(chunk.boxes)[captioned])
+        captioned = np.unique(self._chunk.box_captions[1])
+        images, own = self._chunk.image_of_box[captioned], self._objects | self._box_captions
+        tags, of_boxes = self._image_tags.take(images), self._box_tags.take(captioned)
+        if len(of_boxes.flatten()):
+            both = zip(tags.to_pylist(), of_boxes.to_pylist(), strict=True)
+            tags = pa.array([sorted({*one, *other}) for one, other in both], tags.type)
         return images, {
-            "image": image_cells(self._crop_paths(crops)),
+            "image": image_cells(self._crop_paths(self._region_crops)),
             "context": self._images.take(images),
-            **{name: column.take(captioned) for name, column in (self._objects | self._box_captions).items()},
+            "tags": tags,
+            **{name: column.take(captioned) for name, column in own.items() if name != "origin"},
         }
 
     def _grounded(self) -> tuple[Indices, dict[str, Any]]:
@@ -87,7 +109,7 @@ class RowBuilder:
         first = positions(np.arange(len(chunk.boxes)), owners)
         described = {
             "description": pc.coalesce(descriptions["text"], take_or_null(captions["text"], first)),
-            "mask": self._masks(),
+            **self._masks(),
         }
         return images, {
             "image": self._images.take(images),
@@ -119,12 +141,26 @@ class RowBuilder:
                 opening = opening_of(captions[at]) if method == "composed" else ""
                 yield concatenated([Composition(opening, []), Composition(caption, linked)])
 
-    def _masks(self) -> pa.Array:
+    def _masks(self) -> dict[str, Column]:
         chunk = self._chunk
-        counts = whole(self._grounded_chunk.rows("masks", ["counts"])["counts"])
+        counts, origins = map(whole, self._grounded_chunk.rows("masks", ["counts", "origin"]).columns)
         sizes = np.column_stack([numbers(chunk.images[side]) for side in ("height", "width")])[chunk.image_of_box]
         size = lists(np.arange(len(counts) + 1) * 2, pa.array(sizes.ravel()))
-        return pa.StructArray.from_arrays([size, counts], fields=list(MASK), mask=counts.is_null())
+        masks = pa.StructArray.from_arrays([size, counts], fields=list(MASK), mask=counts.is_null())
+        return {"mask": masks, "mask_origin": pc.if_else(counts.is_valid(), origins, None)}
+
+    @cached_property
+    def _region_crops(self) -> pa.Table:
+        chunk, captioned = self._chunk, np.unique(self._chunk.box_captions[1])
+        return plan_crops(chunk.images, chunk.image_of_box[captioned], bbox_of(chunk.boxes)[captioned])
+
+    @cached_property
+    def _image_tags(self) -> pa.Array:
+        return whole(self._chunk.images["tags"]).fill_null([])
+
+    @cached_property
+    def _box_tags(self) -> pa.Array:
+        return whole(self._chunk.boxes["tags"]).fill_null([])
 
     @cached_property
     def _images(self) -> pa.Array:
@@ -142,7 +178,7 @@ class RowBuilder:
         label = positions(boxes["category"], texts(CLASS_LABELS))
         return {
             "region_id": region_ids(boxes),
-            "bbox": lists(np.arange(len(boxes) + 1) * 4, pa.array(bbox_of(boxes).ravel())),
+            "bbox": bbox_lists(bbox_of(boxes)),
             "category": boxes["category"],
             "category_id": pa.array(np.where(label < 0, CLASS_LABELS.index("other"), label)),
             "origin": boxes["origin"],

@@ -15,18 +15,20 @@ from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.readme import README, readme_is_current
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.parallel import in_parallel
+from mircaps_core.printable import Printable
 
-_DERIVED_TABLES = ("crops", "layout")
+_DERIVED_TABLES = ("crops", "layout", "leaking")
+_SHOWN = 10
 _REPAIR = "Run `mircaps verify --repair`."
 REMEDIES = {
     "image": "Delete the damaged file, then add or fetch its source again.",
     "table": "Restore it from a backup, or run `mircaps remove` and bring its source in again.",
-    "generated captions": "Restore the file from a backup.",
-    "grounding results": "Restore the file from a backup.",
+    "generated results or edits": "Restore the file from a backup.",
     "shard": _REPAIR,
     "crop": _REPAIR,
     "index": _REPAIR,
-    "label or CSV": f"These are written from the tables, so edits have no effect. {_REPAIR} It keeps them in edited/.",
+    "label or CSV": f"These are written from the tables, so changes have no effect: use `mircaps edit`. "
+    f"{_REPAIR} It keeps them in edited/.",
 }
 
 
@@ -39,35 +41,46 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Verification:
+class Verification(Printable):
     files_checked: int
     problems: list[Problem]
     repaired: list[Problem]
 
+    def lines(self) -> list[str]:
+        lines = [f"Repaired {len(self.repaired):,} files. No row changed."] * bool(self.repaired)
+        for kind, remedy in REMEDIES.items():
+            if own := [problem for problem in self.problems if problem.kind == kind]:
+                lines += [f"{kind} {'missing' if each.missing else 'changed'}: {each.path}" for each in own[:_SHOWN]]
+                lines.append(f"  and {len(own) - _SHOWN:,} more. {remedy}" if len(own) > _SHOWN else f"  {remedy}")
+        return lines + [f"All {self.files_checked:,} files match the manifest."] * (not self.problems)
+
 
 def verify(root: Root = None, *, repair: bool = False) -> Verification:
-    """Hash every image, table, shard, crop, label and CSV. `repair` makes the derived ones among them anew."""
+    """Hash every image, table, shard, crop, label and CSV, and hold them against the manifest.
+
+    Args:
+        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
+        repair: Make the damaged shards, crops, labels and CSVs anew.
+    """
     if not repair:
-        return _Checker(open_folder(root)).run()
-    with writing(root) as folder:
-        found = _Checker(folder).run().problems
+        return _FileChecker(open_folder(root)).run()
+    with writing(root) as folder, folder.committing():
+        found = _FileChecker(folder).run().problems
         for source in folder.manifest.sources:
             _forget_damaged(folder, source, [problem for problem in found if problem.source == source])
         commit(folder, restore_layout=True)
-        left = _Checker(folder).run()
+        left = _FileChecker(folder).run()
     return Verification(left.files_checked, left.problems, [each for each in found if each not in left.problems])
 
 
-class _Checker:
+class _FileChecker:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._checked = 0
 
     def run(self) -> Verification:
         problems = [problem for source in self._folder.manifest.sources for problem in self._source(source)]
-        for caption_set in self._folder.manifest.caption_sets.values():
-            problems += self._stored("generated captions", "", caption_set.parts)
-        problems += self._stored("grounding results", "", self._folder.manifest.grounding.files)
+        problems += self._stored("generated results or edits", "", self._folder.manifest.lasting_files)
         # A moved folder that is read-only cannot have its paths repaired, and is whole all the same.
         root = self._folder.root
         if self._folder.manifest.root == str(root) and not readme_is_current(self._folder):
@@ -118,11 +131,16 @@ def _forget_damaged(folder: Folder, source: str, problems: list[Problem]) -> Non
     entry, damaged = folder.source(source), {problem.path for problem in problems}
     if not damaged:
         return
-    entry.packed = ""
+    for problem in problems:
+        if problem.kind == "shard":  # its link in `data/` holds the same damaged bytes
+            (folder.root / "data" / problem.path.parent.name / problem.path.name).unlink(missing_ok=True)
+    # Packing finds out which crops are needed, so a damaged one means packing anew.
+    recrop = any(problem.kind in ("crop", "index") for problem in problems)
+    entry.packed = folder.manifest.leaks_from = ""
     entry.shards = {
         key: shards
         for key, shards in entry.shards.items()
-        if not any(folder.root / shard.file.path in damaged for shard in shards)
+        if not recrop and not any(folder.root / shard.file.path in damaged for shard in shards)
     }
     for name in _DERIVED_TABLES:
         if name in entry.tables and folder.root / entry.tables[name].path in damaged:

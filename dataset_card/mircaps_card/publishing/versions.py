@@ -200,7 +200,7 @@ def _honouring(folder: Folder, published: list[Exclusion], last: Release | None,
     with writing(folder.root) as current:
         report.notes += adopt(current, published)
         remember_duplicates(current, duplicates)
-        commit(current)
+        commit(current, "publish: apply the repository's takedown list", final=True)
     if new:
         report.notes.append(f"{len(new):,} entries of the repository's takedown list were new, and now apply here too.")
     return current

@@ -20,7 +20,7 @@ from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.fetching.outcome import Outcome, State, holdings_of
 from mircaps_fetch.hosts import Client, NeedsUser
 from mircaps_fetch.hosts.disk import read_note
-from mircaps_fetch.intake.summary import Summary
+from mircaps_fetch.ingest.pipeline import Summary
 
 Accept = bool | Callable[[SourceFacts], bool]
 

@@ -8,7 +8,7 @@ from mircaps_core.catalogue import CATALOGUE, PaperCounts, SourceFacts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.printable import Printable, table_lines
-from mircaps_fetch.intake.summary import Summary, count_region_captions
+from mircaps_fetch.ingest.pipeline import Summary, count_captions
 
 State = Literal["fetched", "already here", "incomplete", "needs you", "failed"]
 
@@ -91,6 +91,6 @@ def holdings_of(folder: Folder, source: str) -> Holdings:
     entry = folder.manifest.sources.get(source)
     if entry is None or (entry.kind != "paper" and "restored" not in entry.facts):
         return Holdings()
-    regions = count_region_captions(folder, source)
+    captions, regions = count_captions(folder, source)
     rows = {name: table.rows for name, table in entry.tables.items()}
-    return Holdings(rows["images"], rows["boxes"], rows["captions"] - regions, regions, rows["unmatched"])
+    return Holdings(rows["images"], rows["boxes"], captions, regions, rows["unmatched"])

@@ -13,7 +13,7 @@ from mircaps_fetch.download_cache import DownloadCache, Downloads, is_archive, o
 from mircaps_fetch.fetching.choosing import choose_images
 from mircaps_fetch.fetching.request import FetchRequest
 from mircaps_fetch.hosts import NeedsUser, verify_file
-from mircaps_fetch.intake.spec import SourceSpec
+from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.labels.model import Labelled
 from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import PaperRelease, ReleasePart

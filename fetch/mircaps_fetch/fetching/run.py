@@ -20,8 +20,7 @@ from mircaps_fetch.fetching.outcome import FetchIncomplete, FetchResult, Outcome
 from mircaps_fetch.fetching.preparing import Prepared, Preparer
 from mircaps_fetch.fetching.request import Fetched, FetchRequest, archives_by_source, fetched, given, source_names
 from mircaps_fetch.hosts import Client
-from mircaps_fetch.intake.pipeline import take_in
-from mircaps_fetch.intake.summary import Summary
+from mircaps_fetch.ingest.pipeline import Summary, ingest
 from mircaps_fetch.release import BoxOrder, JoinSettings, PaperRelease
 from mircaps_fetch.release.regions import OrderVerdict
 from mircaps_fetch.restoring.run import Restoration
@@ -179,7 +178,7 @@ class _PaperFetch(Driver):
         existing, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.images
         if prepared.lacking and sum(not image.dropped for image in arriving) < existing:
             raise MircapsError(f"{prepared.lacking} The {existing:,} images that are here were left as they are.")
-        summary = take_in(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
+        summary = ingest(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
         verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else OrderVerdict()
         reasons = set(pc.unique(folder.table(name, "unmatched", ["reason"])["reason"]).to_pylist())
         final = reasons <= _FINAL_REASONS and not prepared.licences_lacking

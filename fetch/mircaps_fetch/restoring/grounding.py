@@ -20,11 +20,12 @@ from mircaps_core.columns import (
     take_or_null,
     whole,
 )
-from mircaps_core.folder.generated import Subjects
-from mircaps_core.folder.grounding import SCHEMAS, Kind, Results, directory_of, scene_subjects
+from mircaps_core.folder.generated import Subjects, grounding_results
+from mircaps_core.folder.grounding import Grounding, Kind, scene_subjects
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import box_keys_of, restricted_name
 from mircaps_core.report import Report
+from mircaps_core.schemas import GROUNDING
 from mircaps_core.text.compose import opening_of
 from mircaps_fetch.restoring.version import Version
 
@@ -53,7 +54,7 @@ class GroundingRestorer:
         entry.runs.append({"published": origin})
         same = {"run": len(entry.runs) - 1, "origin": origin}
         found: dict[Kind, list[pa.Table]] = {"masks": [], "descriptions": [], "scenes": []}
-        existing = {kind: Results(self._folder, kind) for kind in found}
+        existing = Grounding(self._folder)
         made_here = [number for number, run in enumerate(entry.runs) if "published" not in run]
         for config in ("grounded", restricted_name("grounded")):
             for rows in self._version.groups(
@@ -63,8 +64,8 @@ class GroundingRestorer:
                     rows.filter(is_in(rows["image_id"], self._images["image_id"]))
                 ).items():
                     # The latest run counts, so a published result would hide the user's own for good.
-                    own = np.isin(existing[kind].runs(columns["subject"], settled_only=True), made_here)
-                    results = table_of(SCHEMAS[kind], **columns, **same)
+                    own = np.isin(existing[kind].runs(columns["subject"], final_only=True), made_here)
+                    results = table_of(GROUNDING[kind], **columns, **same)
                     self._report.add_all(OWN_RESULT_STAYS, results["sha256"].filter(own), kind)
                     found[kind].append(results.filter(~own))
                 self._flush(found, least_bytes=64 << 20)
@@ -73,8 +74,7 @@ class GroundingRestorer:
     def _flush(self, found: dict[Kind, list[pa.Table]], least_bytes: int) -> None:
         for kind, tables in found.items():
             if sum(map(len, tables)) and sum(table.nbytes for table in tables) >= least_bytes:
-                part = self._folder.store(f"{directory_of(kind)}/part", SCHEMAS[kind], [pa.concat_tables(tables)])
-                self._folder.manifest.grounding.parts.setdefault(kind, []).append(part)
+                grounding_results(self._folder, kind).append(pa.concat_tables(tables))
                 tables.clear()
 
     def _results(self, rows: pa.Table) -> dict[Kind, dict[str, Any]]:

@@ -16,10 +16,9 @@ from mircaps_core.splits import without_roboflow_suffix
 from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.fetching.preparing import Preparer
 from mircaps_fetch.fetching.request import FetchRequest
-from mircaps_fetch.intake.frames import place_boxes
-from mircaps_fetch.intake.label_rows import boxes_table, unify_rows
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Staging
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.boxes import boxes_table, place_boxes, unify_rows
+from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import JoinSettings, PaperRelease

@@ -19,10 +19,9 @@ from mircaps_fetch.download_cache import DownloadCache
 from mircaps_fetch.fetching.driver import Accept, Driver
 from mircaps_fetch.fetching.outcome import FetchResult
 from mircaps_fetch.fetching.request import Fetched, FetchRequest, Given, archives_by_source, source_names
-from mircaps_fetch.intake.pipeline import reserve_directory, take_in_with
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Staging
-from mircaps_fetch.intake.summary import Summary
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.pipeline import Summary, ingest_with, reserve_directory
+from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.release import PaperRelease
 from mircaps_fetch.restoring.hosted import Hosted
 from mircaps_fetch.restoring.rows import published_keys, read_images
@@ -64,7 +63,7 @@ class Restoration(Driver):
         notes = []
         if unknown_entries(self.folder, exclusions := under_both_hashes(self.folder, version.exclusions)):
             notes = adopt(self.folder, exclusions)
-            commit(self.folder)
+            commit(self.folder, "fetch a takedown list", final=True)
         papers = [name for name in names if version.release.sources[name].kind == "paper"]
         files = {names[0]: tuple(archives)} if len(names) == 1 else archives_by_source(archives, papers)
         planned = (self._plan(name, FetchRequest(None, files.get(name, ()), upstream), accept, again) for name in names)
@@ -162,7 +161,7 @@ class Restoration(Driver):
             report.notes.append(f"{name} has no host. If you have its restricted images, give them with --archive.")
         elif not problem and lacking > job.restricted * _MOST_IMAGES_LACKING:
             problem = self._advice(name, lacking, job.restricted)
-        summary = take_in_with(folder, job.spec, f"version {self._version.release.version}", restorer.store, report)
+        summary = ingest_with(folder, job.spec, f"version {self._version.release.version}", restorer.store, report)
         facts = folder.source(name).facts
         facts["restored"] = {"state": "" if problem else self._state(name), "lacking": lacking}
         if job.spec.kind == "paper":

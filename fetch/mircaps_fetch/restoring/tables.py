@@ -11,6 +11,7 @@ from mircaps_core.boxes import Keys, bbox_of, region_ids
 from mircaps_core.columns import (
     Indices,
     Mask,
+    conformed,
     first_of_each,
     is_in,
     joined,
@@ -25,6 +26,7 @@ from mircaps_core.columns import (
 )
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.crops import decode_and_crop, plan_crops, plan_deep_views
+from mircaps_core.folder.duplicates import add_fingerprints, update_duplicates
 from mircaps_core.folder.exclusions import EXCLUDED_REASON
 from mircaps_core.folder.files import names_in, read_small, sha256_of, write_small
 from mircaps_core.folder.restrictions import remember_duplicates, remember_stripped
@@ -33,8 +35,7 @@ from mircaps_core.images.reading import read_header
 from mircaps_core.progress import progress
 from mircaps_core.report import Report
 from mircaps_core.schemas import BBOX, TABLES
-from mircaps_fetch.intake.caption_tables import set_aside
-from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
+from mircaps_fetch.ingest.captions import set_aside
 from mircaps_fetch.restoring.grounding import GroundingRestorer
 from mircaps_fetch.restoring.hosted import Hosted, name_key
 from mircaps_fetch.restoring.rows import PublishedImages, marked, open_files, published_keys, read_captions
@@ -132,8 +133,8 @@ class Restorer:
             names.append(name)
             paths.append(path)
             deep.append(is_deep)
-        columns = {name: images[name] for name in images.column_names} | {"file_name": names, "deep": deep}
-        return table_of(TABLES["images"], **columns), paths
+        images = with_column(conformed(images, TABLES["images"]), "file_name", texts(names))
+        return with_column(images, "deep", pa.array(deep, pa.bool_())), paths
 
     def _holds(self, name: str, sha256: str) -> bool:
         return (self._directory / name).is_file() and sha256_of(self._directory / name) == sha256

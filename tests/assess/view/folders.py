@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from mircaps_core import masks
 from mircaps_core.folder.commit import commit, writing
-from mircaps_core.folder.generated import Subjects
-from mircaps_core.folder.grounding import directory_of, fold_grounding
-from mircaps_core.folder.result_log import ResultLog
+from mircaps_core.folder.generated import Subjects, grounding_results
+from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add
 from tests.assess.view.browser import MARKUP
 from tests.builders import add_street, coco_json, jpeg, write
@@ -59,10 +58,10 @@ def build_town(directory):
         folder.set_table("street", "captions", captions.set_column(at, "score", pa.array(scores, pa.float32())))
         images, boxes = folder.table("harbour", "images"), folder.table("harbour", "boxes")
         subject = Subjects(images, boxes).keys[len(images) + boxes["category"].to_pylist().index("watercraft")]
-        with ResultLog(root / directory_of("masks")) as log:
+        with grounding_results(read_folder(root), "masks").log() as log:
             counts = masks.encode(ring())["counts"]
             log.append([{"subject": int(subject), "sha256": "", "run": 0, "settled": True, "counts": counts}])
-        fold_grounding(folder)
+        grounding_results(folder, "masks").compact()
         commit(folder)
     return root
 

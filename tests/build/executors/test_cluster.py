@@ -19,7 +19,7 @@ from mircaps_assess import assess
 from mircaps_build import caption, ground
 from mircaps_build.executors import open_executor
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.generated import set_rows
+from mircaps_core.folder.generated import caption_results
 from mircaps_core.folder.store import read_folder
 from tests.build.captioning.scripted import aspect_of, good
 from tests.build.executors.steps import Bulky, Squaring, needs, squares
@@ -57,7 +57,9 @@ def rows_of(root, config):
 
 
 def stored(root, name):
-    rows = pa.concat_tables(set_rows(read_folder(root), name, ["subject", "aspect", "text", "reason", "attempts"]))
+    rows = pa.concat_tables(
+        caption_results(read_folder(root), name).rows(["subject", "aspect", "text", "reason", "attempts"])
+    )
     return rows.sort_by([("subject", "ascending"), ("aspect", "ascending")]).to_pylist()
 
 

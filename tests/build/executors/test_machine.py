@@ -14,7 +14,7 @@ from mircaps_build import caption
 from mircaps_build.executors import machine, open_executor
 from mircaps_build.executors.machine import Machine
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.generated import set_rows
+from mircaps_core.folder.generated import caption_results
 from mircaps_core.folder.store import read_folder
 from mircaps_core.parallel import core_count
 from tests.build.executors.steps import Squaring, needs, squares
@@ -125,7 +125,7 @@ def test_a_model_on_two_gpus_writes_what_it_does_on_one(gpus, tmp_path, monkeypa
             model="model", recipe="recipe.toml", dtype="float32", root=root, announce=lines.append, **options
         )
         rows = pa.concat_tables(
-            set_rows(read_folder(root), summary.set_name, ["subject", "text", "detail", "sampling"])
+            caption_results(read_folder(root), summary.set_name).rows(["subject", "text", "detail", "sampling"])
         )
         return rows.sort_by("subject").to_pylist(), "2 GPUs" in "".join(lines)
 

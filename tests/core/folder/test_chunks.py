@@ -6,15 +6,18 @@ import shutil
 import pyarrow as pa
 import pytest
 
+from mircaps import edit
 from mircaps_core.folder import chunks
 from mircaps_core.folder.commit import commit, writing
-from mircaps_core.folder.generated import Subjects, append_generated, choose_use
+from mircaps_core.folder.generated import Subjects, caption_results
+from mircaps_core.folder.in_use import choose_use
 from mircaps_core.folder.manifest import CaptionSet
 from mircaps_core.folder.store import read_folder
 from mircaps_core.folder.takedown import exclude
 from mircaps_core.schemas import GENERATED_CAPTIONS
 from mircaps_fetch import add_captions
 from tests.builders import add_street, write
+from tests.changes import change, region
 
 
 def derived(root):
@@ -31,13 +34,20 @@ def derived(root):
 
 def generate(root, chance, name):
     with writing(root) as folder:
-        keys = Subjects(folder.table("street", "images"), folder.table("street", "boxes")).keys.tolist()
+        subjects = Subjects(images := folder.table("street", "images"), folder.table("street", "boxes"))
+        keys = list(zip(subjects.keys.tolist(), images["sha256"].take(subjects.images).to_pylist(), strict=True))
         folder.manifest.caption_sets.setdefault(name, CaptionSet(f"model:{name}", {"recipe": "r"}))
         made = [
-            {"subject": key, "rank": chance.randrange(3), "text": f"Said {chance.random()}.", "sampling": ""}
-            for key in chance.sample(keys, 4)
+            {
+                "subject": key,
+                "sha256": of,
+                "rank": chance.randrange(3),
+                "text": f"Said {chance.random()}.",
+                "sampling": "",
+            }
+            for key, of in chance.sample(keys, 4)
         ]
-        append_generated(folder, name, pa.Table.from_pylist(made, GENERATED_CAPTIONS))
+        caption_results(folder, name).append(pa.Table.from_pylist(made, GENERATED_CAPTIONS))
         choose_use(folder, name, "street", chance.choice(["replace", "replace", "fill", "off"]))
         commit(folder)
 
@@ -57,6 +67,8 @@ def test_after_any_small_changes_the_files_are_those_of_one_chunk_built_anew(roo
                 write(layout, {"14_street_global_captions.csv": "An edit that shifts every row."})
             add_captions("street", captions="more.csv")
             exclude(f"street/p{10 + turn}")
+            edit([change(f"street/p{turn}", "caption", new="By hand."), change(f"street/p{20 + turn % 4}", "drop")])
+            edit([change(region(root, f"street/p{15 + turn}", "car"), "bbox", new=f"{8 + 3 * turn} 8 24 16")])
         assert len(read_folder(root).source("street").shards) > 5
     found = derived(root)
 

@@ -11,7 +11,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder import chunks
 from mircaps_core.folder.clean import clean, remove
 from mircaps_core.folder.commit import commit, writing
-from mircaps_core.folder.generated import Subjects, append_generated
+from mircaps_core.folder.generated import Subjects, caption_results
 from mircaps_core.folder.manifest import CaptionSet
 from mircaps_core.folder.verify import verify
 from mircaps_core.schemas import GENERATED_CAPTIONS
@@ -170,7 +170,7 @@ def test_generated_captions_survive_remove_and_clean_but_not_purge(root):
         car = {"subject": Subjects(images, folder.table("street", "boxes")).keys[1], "sha256": images["sha256"][0]}
         folder.manifest.caption_sets["run"] = CaptionSet("model:tiny", {"recipe": "r"}, use={"street": "replace"})
         row = car | {"rank": 0, "text": "Generated."}
-        append_generated(folder, "run", pa.Table.from_pylist([row], GENERATED_CAPTIONS))
+        caption_results(folder, "run").append(pa.Table.from_pylist([row], GENERATED_CAPTIONS))
         commit(folder)
     remove("street")
     clean()

@@ -6,19 +6,22 @@ models, and the JSON beside it is what that release read from it. Never write ei
 
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from mircaps import edit, load_dataset
 from mircaps_core.folder.clean import clean
 from mircaps_core.folder.manifest import FORMAT_VERSION
 from mircaps_core.folder.ratings import read_ratings
 from mircaps_core.folder.store import read_folder
-from mircaps_core.folder.takedown import takedown_list
+from mircaps_core.folder.takedown import exclude
 from mircaps_core.folder.verify import verify
 from tests.builders import add_street, rows
+from tests.changes import live
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -31,7 +34,7 @@ def contents(root):
         config: [row | {"image": row["image"].size, "context": None} for row in own] for config, own in found.items()
     }
     images = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in root.glob("datasets/*/images/*"))
-    others = {"pictures": images, "ratings": read_ratings(read_folder(root)), "excluded": takedown_list(root)}
+    others = {"pictures": images, "ratings": read_ratings(read_folder(root)), "excluded": exclude(root=root).entries}
     return json.loads(msgspec.json.encode(found | others))
 
 
@@ -55,3 +58,41 @@ def test_a_folder_of_each_released_format_opens_whole_and_takes_more(root, versi
     assert all(expected.values())
     assert holds(contents(root), expected)
     assert add_street("more", count=1, first_seed=50, prefix="q").new_images == 1
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("renames", [0, 3, 8, 13, 21])
+def test_format_1_is_migrated_by_its_first_write_even_through_a_kill(root, monkeypatch, renames):
+    shutil.unpack_archive(FORMATS / "1.zip", root)
+    expected = json.loads((FORMATS / "1.json").read_text())
+    # As if it had been written here: a folder that has moved is packed anew by its first reader.
+    manifest = json.loads((root / "manifest.json").read_text())
+    (root / "manifest.json").write_text(json.dumps(manifest | {"root": str(root)}))
+    assert sum(map(len, load_dataset("image").values())) == len(expected["image"])
+    assert version_of(root) == 1
+    calls, replace = iter(range(renames)), os.replace
+
+    def dying(*paths):
+        if next(calls, None) is None:
+            raise Killed
+        replace(*paths)
+
+    edits = [{"id": expected["image"][0]["image_id"], "field": "tag", "new": "kept"}]
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "replace", dying)
+        edit(edits)
+    assert len(load_dataset("region")) > 0
+    edit(edits)
+
+    assert version_of(root) == FORMAT_VERSION
+    assert holds(contents(root), expected)
+    assert rows(root, "image")[0]["tags"] == ["kept"]
+    assert len(live(root, "region")) == len(expected["region"])
+    assert verify().problems == []
+
+
+def version_of(root):
+    return read_folder(root).manifest.mircaps_format_version

@@ -1,7 +1,12 @@
-"""Every row of every label file as columns, dropped rows included, so that an index always finds its row."""
+"""Every row of every label file, placed in its upright image.
 
-from collections.abc import Sequence
+Dropped rows stay listed, so that an index always finds its row.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +15,83 @@ from mircaps_core.boxes import Floats, box_keys, fit_to_frame, turn_upright
 from mircaps_core.categories import category_of
 from mircaps_core.columns import Indices, Mask, first_of_each, joined, offsets_of, table_of, texts
 from mircaps_core.errors import MircapsError
+from mircaps_core.images.reading import Header
 from mircaps_core.report import Report
 from mircaps_core.schemas import BBOX, TABLES
 from mircaps_fetch.captions.targets import LabelRows
-from mircaps_fetch.intake.frames import Placement
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Probe
-from mircaps_fetch.labels.model import MALFORMED, Box, Labelled
+from mircaps_fetch.ingest import BoxFrame, SourceSpec
+from mircaps_fetch.ingest.staging import Probe
+from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, LabelledImage
+
+# Tools disagree by a pixel or so about an image's size.
+_SLACK = 2
+
+
+class Placement(NamedTuple):
+    """Multiply the corners by `scale`, then, if `stored`, turn them upright."""
+
+    scale: tuple[float, float] = (1, 1)
+    stored: bool = False
+
+
+def place_boxes(
+    images: Sequence[LabelledImage], probes: Sequence[Probe], forced: BoxFrame | None, report: Report
+) -> list[Placement]:
+    """A placement for each image. One whose labels were made for another image's size gets `dropped`."""
+    evident = [
+        None if probe.dropped or forced else _evident_frame(image, probe.header)
+        for image, probe in zip(images, probes, strict=True)
+    ]
+    votes = Counter(filter(None, evident))
+    # Current labelling tools show the image upright.
+    usual = forced or ("stored" if votes["stored"] > votes["upright"] else "upright")
+    placements = []
+    for image, probe, frame in zip(images, probes, evident, strict=True):
+        header, declared = probe.header, image.declared_size
+        if probe.dropped or not image.boxes:
+            placements.append(Placement())
+            continue
+        stored = header.orientation != 1 and (frame or usual) == "stored"
+        if stored:
+            report.add("boxes turned: the image is EXIF-rotated", image.member.path)
+        elif header.orientation != 1 and not (frame or forced):
+            report.add("boxes taken as drawn upright on an EXIF-rotated image (see --box-frame)", image.member.path)
+        size = header.stored_size if stored else (header.width, header.height)
+        scale: tuple[float, float] = size if image.normalised else (1, 1)
+        if declared and min(declared) > 0 and not _near(declared, size):
+            detail = f"labelled at {declared[0]:g}x{declared[1]:g}, is {size[0]}x{size[1]}"
+            if _same_shape(declared, size):
+                scale = (size[0] / declared[0], size[1] / declared[1])
+                report.add("boxes scaled: the image was resized after labelling", image.member.path, detail)
+            elif not forced:
+                probe.dropped = "image dropped: its labels are for another size (--box-frame upright keeps it)"
+                probe.detail = detail
+        placements.append(Placement(scale, stored))
+    return placements
+
+
+def _evident_frame(image: LabelledImage, header: Header) -> BoxFrame | None:
+    """Only a quarter turn of an image that is not square leaves evidence."""
+    if header.orientation < 5 or image.normalised:
+        return None
+    sizes: dict[BoxFrame, tuple[int, int]] = {"upright": (header.width, header.height), "stored": header.stored_size}
+    if image.declared_size and min(image.declared_size) > 0:
+        fitting = [frame for frame, size in sizes.items() if _same_shape(image.declared_size, size)]
+    else:
+        fitting = [
+            frame
+            for frame, (width, height) in sizes.items()
+            if not any(box.x2 > width + _SLACK or box.y2 > height + _SLACK for box in image.boxes or ())
+        ]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _near(declared: tuple[float, float], size: tuple[int, int]) -> bool:
+    return abs(declared[0] - size[0]) <= _SLACK and abs(declared[1] - size[1]) <= _SLACK
+
+
+def _same_shape(declared: tuple[float, float], size: tuple[int, int]) -> bool:
+    return _near(declared, size) or abs(declared[0] * size[1] / (declared[1] * size[0]) - 1) < 0.01
 
 
 def boxes_table(rows: LabelRows, chosen: Indices, image_ids: pa.Array, origin: str) -> pa.Table:
@@ -34,25 +109,31 @@ def boxes_table(rows: LabelRows, chosen: Indices, image_ids: pa.Array, origin: s
     )
 
 
+def named_map(labelled: Labelled, names: Sequence[str], class_map: Mapping[str, str]) -> dict[str, str]:
+    """The map with each class id replaced by its name, and every name in one spelling."""
+    known = set(map(_plain, (*labelled.classes, *names)))
+    return {
+        _plain(old if _plain(old) in known else labelled.class_numbers.get(old, old)): new
+        for old, new in class_map.items()
+    }
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.lower().replace("_", " ").split())
+
+
 def map_classes(labelled: Labelled, names: Sequence[str], spec: SourceSpec) -> list[str | None]:
     """The category of each class: by the map, else by name or synonym."""
-
-    def plain(name: str) -> str:
-        return " ".join(name.lower().replace("_", " ").split())
-
-    known = {plain(name) for name in (*labelled.classes, *names)}
-    mapping = {
-        plain(old) if plain(old) in known else plain(labelled.class_numbers.get(old, old)): new
-        for old, new in spec.class_map.items()
-    }
-    unused = mapping.keys() - known - set(map(category_of, known))
+    known, given = set(map(_plain, (*labelled.classes, *names))), named_map(labelled, names, spec.class_map)
+    unused = given.keys() - known - set(map(category_of, known)) - spec.earlier_map.keys()
     if spec.keep_unmapped and (unused := {old for old in unused if not old.isdecimal() or not labelled.class_numbers}):
         raise MircapsError(
             f"--map names {', '.join(sorted(unused))}, but the classes are: {', '.join(labelled.classes) or 'none'}."
         )
+    mapping = {**spec.earlier_map, **given}
     otherwise = [category_of(name) if spec.keep_unmapped else "" for name in names]
     return [
-        category_of(mapping.get(plain(name), mapping.get(default, default))) or None
+        category_of(mapping.get(_plain(name), mapping.get(default, default))) or None
         for name, default in zip(names, otherwise, strict=True)
     ]
 

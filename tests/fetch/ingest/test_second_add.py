@@ -70,16 +70,16 @@ def test_held_captions_follow_their_boxes_when_labels_change(root):
     assert "The person of p0." in (root / "datasets/14_street/unmatched_captions.csv").read_text()
 
 
-def test_a_changed_image_keeps_its_id_and_spares_the_old_file_until_clean(root):
+def test_a_replaced_image_keeps_its_id_and_spares_the_old_file_until_clean(root):
     add_street("in", count=2)
     write("in", {"images/p0.jpg": jpeg(50)})
 
-    summary = add("in", "street")
+    summary = add("in", "street", replace=True)
 
     stored, changed = root / "datasets/14_street/images", rows(root, "image")[0]
     assert (changed["image_id"], changed["captions"]) == ("street/p0", [])
     assert (stored / changed["file_name"]).read_bytes() == jpeg(50)
-    assert summary.counts == {"caption kept aside: its image was replaced by another": 3}
+    assert summary.changes.changed["images"] == 1
     assert len(os.listdir(stored)) == 3
     clean()
     assert len(os.listdir(stored)) == 2

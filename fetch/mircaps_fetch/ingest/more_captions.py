@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_core.boxes import bbox_of, corners_of, frames_of
-from mircaps_core.columns import Column, distinct, joined, numbers, offsets_of, positions, with_column
+from mircaps_core.columns import Column, distinct, joined, numbers, offsets_of, positions
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
@@ -17,9 +17,9 @@ from mircaps_fetch.captions.join import FileCaptions, Joined, region_keys
 from mircaps_fetch.captions.names import ImageNames, Miss
 from mircaps_fetch.captions.reading import CaptionRows, read_captions
 from mircaps_fetch.captions.targets import LabelRows, Targets
-from mircaps_fetch.intake.caption_tables import resolve
-from mircaps_fetch.intake.merging import Merge
-from mircaps_fetch.intake.spec import SourceSpec
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.captions import resolve
+from mircaps_fetch.ingest.merging import Merge
 from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.tree import Member
 
@@ -28,22 +28,16 @@ def store_more_captions(folder: Folder, spec: SourceSpec, files: Sequence[FileCa
     """Returns how many images are new: none."""
     images, of_boxes = folder.table(spec.name, "images"), any(each.file.level == "region" for each in files)
     boxes = folder.table(spec.name, "boxes") if of_boxes else TABLES["boxes"].empty_table()
-    targets, captions, named = _targets(images, boxes), [], np.zeros(len(images), bool)
-    for file in files:
-        resolved = resolve(_join(file, targets, boxes, report), targets)
-        captioned = np.unique(resolved.image[resolved.image >= 0])
-        captions.append(replace(resolved, replaces=images["image_id"].take(captioned)))
-        named[captioned] = True
-    # As if these images came again, without labels.
-    arrived = with_column(images.filter(named), "labelled", pa.repeat(False, int(named.sum())))
-    Merge(folder, spec, arrived, report).store_captions(captions, images["image_id"])
+    targets = _targets(images, boxes)
+    captions = [resolve(_join(file, targets, boxes, report), targets, file.options) for file in files]
+    Merge(folder, spec, images[:0], report).store_captions(captions, images["image_id"].combine_chunks())
     return 0
 
 
 def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
     columns = ("original_path", "file_name", "sha256", "image_id")
     paths, names, hashes, ids = (images[name].to_pylist() for name in columns)
-    pictures = [LabelledImage(Member(path, 0, "", ""), renamed=name) for path, name in zip(paths, names, strict=True)]
+    listed = [LabelledImage(Member(path, 0, "", ""), renamed=name) for path, name in zip(paths, names, strict=True)]
     owners, bbox = positions(boxes["image_id"], images["image_id"]), bbox_of(boxes)
     pairs, codes = distinct(joined(boxes["source_class"].fill_null(""), "\n", boxes["category"]))
     classes, _, categories = zip(*(pair.rpartition("\n") for pair in pairs), strict=True) if pairs else ((), (), ())
@@ -59,7 +53,7 @@ def _targets(images: pa.Table, boxes: pa.Table) -> Targets:
         keys=numbers(boxes["box"]),
         kept=np.ones(len(boxes), bool),
     )
-    return Targets(ImageNames(pictures, hashes, ids), rows, frames_of(images), np.arange(len(images)))
+    return Targets(ImageNames(listed, hashes, ids), rows, frames_of(images), np.arange(len(images)))
 
 
 def _join(file: FileCaptions, targets: Targets, boxes: pa.Table, report: Report) -> Joined:

@@ -11,7 +11,7 @@ from mircaps_core.folder.files import names_in, write_small
 from mircaps_core.folder.journal import resumable
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.reading import BadImage, Header, ImageTooLarge, read_header
-from mircaps_fetch.intake.spec import SourceSpec
+from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.space import require_space
 from mircaps_fetch.tree import Member, Unreadable
@@ -72,7 +72,8 @@ class Staging:
 
     def move_in(self, files: Iterable[tuple[str, str]]) -> None:
         """Put images, each given by its path and its file name, among the source's, and discard the rest."""
-        self._images_dir.mkdir(parents=True, exist_ok=True)
+        if files:
+            self._images_dir.mkdir(parents=True, exist_ok=True)
         for path, name in files:
             if path != (target := f"{self._images_dir}/{name}"):
                 os.replace(path, target)

@@ -1,63 +1,154 @@
-"""Taking a source in: decode and crop, merge with what the source holds, store, commit."""
+"""Ingesting a source: decode and crop, merge with what the source holds, store, commit, and sum up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from mircaps_core.columns import Mask, is_in, release_memory, texts, with_column
+from mircaps_core.columns import Mask, is_in, numbers, release_memory, runs, texts, with_column
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.changes import Changes
+from mircaps_core.folder.clean import superseded_bytes_worth_cleaning
 from mircaps_core.folder.commit import commit
-from mircaps_core.folder.crops import decode_and_crop, plan_crops, plan_deep_views
-from mircaps_core.folder.exclusions import EXCLUDED_REASON, apply_exclusions
+from mircaps_core.folder.crops import DECODED, decode_and_crop, forget_journal, plan_crops, plan_deep_views
+from mircaps_core.folder.duplicates import add_fingerprints, update_duplicates
+from mircaps_core.folder.exclusions import EXCLUDED_REASON
+from mircaps_core.folder.files import replace_file
+from mircaps_core.folder.in_use import sets_in_use
+from mircaps_core.folder.layout import UNMATCHED_TABLE
 from mircaps_core.folder.manifest import SourceEntry
+from mircaps_core.folder.readme import WHY_EMPTY
 from mircaps_core.folder.store import Folder
+from mircaps_core.printable import Printable, count_lines, split_lines
+from mircaps_core.progress import format_bytes
 from mircaps_core.report import Report
+from mircaps_core.schemas import CONFIGS
 from mircaps_core.splits import assign_splits
-from mircaps_fetch.captions.join import Captions
+from mircaps_fetch.captions.join import Captions, FileCaptions
 from mircaps_fetch.captions.names import Miss
-from mircaps_fetch.intake.caption_tables import Resolved, resolve
-from mircaps_fetch.intake.duplicate_tables import add_fingerprints, update_duplicates
-from mircaps_fetch.intake.incoming import Incoming, read_incoming
-from mircaps_fetch.intake.merging import Merge
-from mircaps_fetch.intake.spec import SourceSpec
-from mircaps_fetch.intake.staging import Staging
-from mircaps_fetch.intake.strips import hide_in_copies
-from mircaps_fetch.intake.summary import Summary, summarise
+from mircaps_fetch.ingest import SourceSpec
+from mircaps_fetch.ingest.captions import Resolved, resolve
+from mircaps_fetch.ingest.images import Incoming, hide_in_copies, read_incoming
+from mircaps_fetch.ingest.merging import Merge
+from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.model import Labelled
 
 _FIRST_USER_NUMBER = 14
 _FEW_IMAGES = 1000
 
 
-def take_in(
+@dataclass(frozen=True)
+class Summary(Printable):
+    """What a source holds once a command has changed it. The first figures count what it has imported."""
+
+    source: str
+    root: Path
+    format: str
+    images: int
+    new_images: int
+    boxes: int
+    captions: int
+    region_captions: int
+    # Rows of this source, by config and split.
+    rows: dict[str, dict[str, int]]
+    leaks: int
+    # What was dropped, changed or kept aside, by reason; `report` lists each.
+    counts: dict[str, int]
+    report: Path
+    notes: list[str]
+    changes: Changes
+    dry_run: bool = False
+
+    def lines(self) -> Iterator[str]:
+        yield (
+            f"{self.source} ({self.format}): {self.images:,} images ({self.new_images:,} new), "
+            f"{self.boxes:,} boxes, {self.captions:,} captions, {self.region_captions:,} region captions"
+        )
+        yield from split_lines(self.rows)
+        if self.leaks:
+            yield f"{self.leaks:,} validation or test images have a near-duplicate in training (the leaks column)."
+        yield from count_lines(self.counts)
+        if self.counts and not self.dry_run:
+            yield f"Each is listed in {self.report}"
+        yield from self.notes
+        yield self.changes.told(self.dry_run)
+
+
+def ingest(
     folder: Folder, spec: SourceSpec, labelled: Labelled, captions: Sequence[Captions], report: Report
 ) -> Summary:
     """Bring labelled images and their captions into a locked folder, and commit.
 
     If this raises, the folder is as it was, and the same call later resumes from the work done.
     """
-    return take_in_with(
+    return ingest_with(
         folder, spec, labelled.format, lambda: _store_tables(folder, spec, labelled, captions, report), report
     )
 
 
-def take_in_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[], int], report: Report) -> Summary:
-    """As `take_in`, for a source whose tables `store` sets. It returns how many images are new."""
+def ingest_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[], int], report: Report) -> Summary:
+    """As `ingest`, for a source whose tables `store` sets. It returns how many images are new."""
     release_memory()
     reserve_directory(folder, spec)
     with folder.undone_on_failure():
         _begin_source(folder, spec, report)
         new_images = store()
         hide_in_copies(folder)
-        for image_id in apply_exclusions(folder):
-            report.add(EXCLUDED_REASON, image_id)
-            new_images = max(0, new_images - image_id.startswith(f"{spec.name}/"))
-        for path in commit(folder):
-            report.add("edited file moved aside", str(path))
-    return summarise(folder, spec.name, format, new_images, report)
+        folder.source(spec.name).reading |= spec.reading
+        changes = commit(folder, f"{spec.command} {spec.name}")
+    forget_journal(folder, spec.name, DECODED)
+    report.add_all(EXCLUDED_REASON, texts(changes.excluded))
+    report.add_all("edited file moved aside", texts(list(map(str, changes.rescued))))
+    new_images -= sum(image_id.startswith(f"{spec.name}/") for image_id in changes.excluded)
+    return _summarise(folder, spec.name, format, max(new_images, 0), report, changes)
+
+
+def count_captions(folder: Folder, source: str) -> tuple[int, int]:
+    """How many imported captions are of whole images, and how many of boxes that the source has."""
+    keys = numbers(folder.table(source, "captions", ["box"])[0])
+    of_boxes, run = runs(pa.array(keys[keys != 0]))
+    return int((keys == 0).sum()), int(is_in(of_boxes, folder.table(source, "boxes", ["box"])[0])[run].sum())
+
+
+def _summarise(folder: Folder, source: str, format: str, new_images: int, report: Report, changes: Changes) -> Summary:
+    """Write the report file and sum up the committed source."""
+    entry, path, notes = folder.source(source), folder.root / "reports" / f"{source}.csv", list(report.notes)
+    notes += [f"There is no {name} config: {WHY_EMPTY[name]}." for name in CONFIGS if not folder.manifest.shards(name)]
+    notes += [
+        f"The set {name} shows in place of imported captions. To correct a caption under it, use `mircaps edit`."
+        for name, use in sets_in_use(folder, source).items()
+        if use == "replace"
+    ]
+    if not folder.scratch:
+        replace_file(path, report.csv_parts())
+        if (unmatched := folder.layout_dir(source) / UNMATCHED_TABLE).exists():
+            notes.append(f"Captions kept aside are in {unmatched}.")
+        if superseded := superseded_bytes_worth_cleaning(folder):
+            notes.append(
+                f"Superseded files take {format_bytes(superseded)}. When no job reads them, run: mircaps clean"
+            )
+    captions, region_captions = count_captions(folder, source)
+    return Summary(
+        source=source,
+        root=folder.root,
+        format=format,
+        images=entry.tables["images"].rows,
+        new_images=new_images,
+        boxes=entry.tables["boxes"].rows,
+        captions=captions,
+        region_captions=region_captions,
+        rows={config: folder.manifest.row_counts(config, source) for config in CONFIGS},
+        leaks=entry.leaks,
+        counts=dict(sorted(report.counts.items())),
+        report=path,
+        notes=notes,
+        changes=changes,
+        dry_run=bool(folder.scratch),
+    )
 
 
 def reserve_directory(folder: Folder, spec: SourceSpec) -> None:
@@ -74,6 +165,8 @@ def _begin_source(folder: Folder, spec: SourceSpec, report: Report) -> None:
     for name, entry in list(sources.items()):
         if entry.kind == "sample" and spec.kind != "sample":
             del sources[name]
+            folder.manifest.lasting.pop(name, None)
+            folder.manifest.classes = []
             report.notes.append("The demo's sample was taken out, so that it does not mix with real data.")
         elif entry.kind != "sample" and spec.kind == "sample":
             raise MircapsError(
@@ -97,7 +190,8 @@ def _store_tables(
     release_memory()
     captions = []
     for file in files:
-        captions.append(resolve(file.join(incoming.targets, report), incoming.targets))
+        options = file.options if isinstance(file, FileCaptions) else None
+        captions.append(resolve(file.join(incoming.targets, report), incoming.targets, options))
         release_memory()
     whole, fingerprints = _decode(folder, source, incoming, captions, report)
     if not whole.any():
@@ -118,7 +212,7 @@ def _store_tables(
         splits = early.result() if early else _splits(folder, source, images, new_count)
     # The table comes first, so that `clean` knows the files as ours if a kill comes before the commit.
     folder.set_table(source, "images", with_column(images, "split", texts(splits)))
-    staging.move_in(moves)
+    staging.move_in([] if folder.scratch else moves)
     return new_count
 
 
@@ -132,6 +226,7 @@ def _decode(
 ) -> tuple[Mask, dict[str, bytes]]:
     """Decode each new image once, to check it, fingerprint it and cut its crops.
 
+    `commit` cuts whatever crop a row lacks. Cutting them here spares it a second decode, which is most of `add`'s time.
     Returns which of the kept images are whole, and the fingerprints of the new ones.
     """
     images, rows = incoming.images, incoming.targets.rows

@@ -1,1 +1,0 @@
-"""From read labels to stored tables: what `add` and every fetched source go through."""
