@@ -2,8 +2,9 @@
 
 python -m benchmarks.export [--images 5000] [--work DIR]
 
-Ours opens the folder, checks and links every image, and writes the labels. globox is timed twice: writing labels
-that it holds in memory, and reading them from a COCO file first. Needs `pip install globox`.
+With `link`, ours opens the folder, checks and links every image, and writes the labels. globox is timed twice: writing
+labels that it holds in memory, and reading them from a COCO file first. Our default copies the images, and is timed
+against supervision, which does too. Needs `pip install globox supervision`.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import globox
 import numpy as np
+import supervision
 from PIL import Image
 
 from benchmarks.generated_sources import real_photos
@@ -26,7 +28,7 @@ ROUNDS = 5
 
 
 def make_folder(work, count):
-    """Small images, since an export reads only their two ends, with the real photos' boxes: ten each on average."""
+    """Small images, with the real photos' boxes: ten each on average."""
     photos, chance = real_photos(), np.random.default_rng(0)
     (work / "in").mkdir(parents=True)
     classes, images, annotations = {}, [], []
@@ -54,15 +56,23 @@ def main(work, count):
         sets = [globox.AnnotationSet.from_coco(file) for file in files]
         return globox.AnnotationSet(annotation for each in sets for annotation in each)
 
+    def with_supervision(out):
+        for file in files:
+            images = file.parents[1] / "images" / file.stem.partition("_")[2]
+            loaded, own = supervision.DetectionDataset.from_coco(str(images), str(file)), out / file.stem
+            loaded.as_yolo(str(own / "images"), str(own / "labels"), str(own / "data.yaml"))
+
     flat = (globox.Annotation(each.image_id.replace("/", "_"), each.image_size, each.boxes) for each in read())
     held = globox.AnnotationSet(flat)
     numbers = {label: number for number, label in enumerate(sorted({box.label for box in held.all_boxes}))}
     print(f"{len(held):,} images, {held.nb_boxes():,} boxes; median of {ROUNDS}")
     contestants = {
         "read": lambda _: read(),
-        "yolo": lambda out: export("yolo", out, filters),
+        "yolo": lambda out: export("yolo", out, filters, link=True),
         "globox yolo": lambda out: held.save_yolo_v5(out, label_to_id=numbers),
-        "coco": lambda out: export("coco", out, filters),
+        "coco": lambda out: export("coco", out, filters, link=True),
+        "copies": lambda out: export("yolo", out, filters),
+        "supervision": with_supervision,
         "globox coco": lambda out: held.save_coco(out / "all.json", auto_ids=True),
     }
     times = {name: [] for name in contestants}
@@ -77,6 +87,8 @@ def main(work, count):
             f"{format}: mircaps {ours:.3f} s; globox writing {writing:.3f} s ({writing / ours:.1f}x), "
             f"reading and writing {both:.3f} s ({both / ours:.1f}x)"
         )
+    ours, theirs = seconds["copies"], seconds["supervision"]
+    print(f"yolo with copies: mircaps {ours:.3f} s; supervision {theirs:.3f} s ({theirs / ours:.1f}x)")
     shutil.rmtree(outputs)
 
 

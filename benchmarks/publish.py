@@ -27,7 +27,7 @@ SMALL = 1000
 
 
 def captioned_images(root, count):
-    """Real photos, each made a distinct file by a trailer, with their five captions. No boxes, so one config.
+    """Real photos, each made distinct by its stated density, with their five captions. No boxes, so one config.
 
     The tables are written directly: staging never decodes an image, and `add` would spend minutes on these copies.
     """
@@ -46,7 +46,9 @@ def captioned_images(root, count):
         images, captions, listing = [], [], []
         for number in range(count):
             data, photo, _, texts = photos[number % len(photos)]
-            (directory / (name := f"{number:07}.jpg")).write_bytes(data := data + str(number).encode())
+            jfif = b"\xff\xe0\0\x10JFIF\0\x01\x01\0" + (number + 0x10001).to_bytes(4) + b"\0\0"
+            data = data[:2] + jfif + data[20 if data.startswith(jfif[:9], 2) else 2 :]
+            (directory / (name := f"{number:07}.jpg")).write_bytes(data)
             split = {8: "validation", 9: "test"}.get(number % 10, "train")
             images.append((f"photos/{number:07}", name, sha256(data).hexdigest(), *photo.size, split))
             captions += [(f"photos/{number:07}", text) for text in texts]
@@ -63,7 +65,7 @@ def captioned_images(root, count):
     return root
 
 
-def labelled_pictures(work):
+def labelled_images(work):
     """Re-encoded photos that share no bytes, with boxes and region captions: all three configs."""
     if not (work / "labelled" / "README.md").exists():
         write_sources(work / "inputs", SMALL)
@@ -140,7 +142,7 @@ def resend(work):
     for storage in ("lfs", "xet"):
         scratch = work / "resend"
         shutil.rmtree(scratch, ignore_errors=True)
-        root = shutil.copytree(labelled_pictures(work), scratch / "mircaps")
+        root = shutil.copytree(labelled_images(work), scratch / "mircaps")
         reworded = (work / "inputs" / "captions.csv").read_text().replace(" a ", " one single ")
         (work / "inputs" / "new").mkdir(exist_ok=True)
         (work / "inputs" / "new" / "captions.csv").write_text(reworded)
@@ -184,7 +186,7 @@ def main():
             options.repeats,
         )
     if options.only in (None, "configs"):
-        compare(work, f"{SMALL:,} labelled images, three configs", labelled_pictures(work), "folder", options.repeats)
+        compare(work, f"{SMALL:,} labelled images, three configs", labelled_images(work), "folder", options.repeats)
     if options.only in (None, "memory"):
         for images in (count // 4, count):
             _, shards, peak = measure(work, with_mircaps, captioned_images(work / f"p{images}", images))
