@@ -87,6 +87,11 @@ def browser_check():
     return Reply(202, {"x-amzn-waf-action": "challenge"})
 
 
+def zenodo_block_page():
+    text = "Access to this resource has been restricted due to unusual traffic from your network."
+    return web_page("403 Forbidden", text, 403)
+
+
 def drive_quota_page():
     caption = '<p class="uc-error-subcaption">Too many users have viewed or downloaded this file recently.</p>'
     return web_page("Google Drive - Quota exceeded", caption)

@@ -72,6 +72,17 @@ class Sites:
                 else self._signed("s3.us-west-2.amazonaws.com", blob)
             )
 
+    def invenio_concept(self, concept, latest):
+        """The id of all versions has no files. Only `versions/latest` resolves it, by a redirect."""
+        records = f"{urlsplit(concept.site).hostname}/api/records"
+        unknown = {"status": 404, "message": "The persistent identifier does not exist."}
+        self.routes[f"{records}/{concept.record}/files"] = lambda request: as_json(unknown, 404)
+        moved = Reply(301, {"Location": f"https://{records}/{latest.record}"})
+        self.routes[f"{records}/{concept.record}/versions/latest"] = lambda request: moved
+        self.routes[f"{records}/{latest.record}"] = lambda request: as_json(
+            {"id": int(latest.record), "conceptrecid": concept.record}
+        )
+
     def figshare(self, host, blobs):
         items = []
         for name, blob in blobs.items():

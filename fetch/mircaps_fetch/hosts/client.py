@@ -1,6 +1,5 @@
 """Requests, retries and threads, within each host's limits and stoppable at any moment."""
 
-import json
 import logging
 import os
 import random
@@ -243,16 +242,7 @@ class Client:
 
     def get_json(self, address: Address, *statuses: int) -> Any:
         reply, body = self.get(address, *statuses)
-        try:
-            content = json.loads(body)
-        except (ValueError, RecursionError):
-            raise MircapsError(
-                f"{address.host} sent {'a web page' if body else 'an empty reply'} in place of a listing"
-                f"{reply.quote_body(body)}. It may be down or blocking scripts; try again later."
-            ) from None
-        if reply.status == 200:
-            reply.refuse_coded_error(body)
-        return content
+        return reply.as_json(body)
 
 
 def _next_hop(reply: HostReply) -> Address | None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import requests
 import urllib3
@@ -75,12 +76,31 @@ class HostReply:
             )
         if self.status in statuses:
             return
-        problem = f"{host} answered {self.status}{self.quote_body(self.read(LONGEST_PAGE))}"
+        problem = f"{host} answered {self.status}{self.quote_body(body := self.read(LONGEST_PAGE))}"
+        # An API that wants a login says so in JSON. A web page comes from the firewall in front of it.
+        if self.status == 403 and host == self.asked.host and _PAGE_START.match(body):
+            cause = ' for "unusual traffic"' * (b"unusual traffic" in body)
+            raise NeedsUser(
+                f"{problem}: it is turning away scripts from your network{cause}, which does not mean that the data "
+                "is private. Nothing is lost. Wait an hour or two and run the same command again; it resumes."
+            )
         if self.status in (408, 429) or self.status >= 500:
             raise Transient(problem, asked_wait(self.headers) if self.status in (429, 503) else None)
         if self.status in (400, 401, 403, 410) and host != self.asked.host:
             raise Transient(f"{problem}; its signed link may have expired")
         raise self._refusal(self.status, problem)
+
+    def as_json(self, body: bytes) -> Any:
+        try:
+            content = json.loads(body)
+        except (ValueError, RecursionError):
+            raise MircapsError(
+                f"{self.asked.host} sent {'a web page' if body else 'an empty reply'} in place of a listing"
+                f"{self.quote_body(body)}. It may be down or blocking scripts; try again later."
+            ) from None
+        if self.status == 200:
+            self.refuse_coded_error(body)
+        return content
 
     def refuse_page(self, name: str, start: bytes, rest: Iterator[bytes]) -> None:
         """Raise if a body that begins with `start` is a web page or an error message, and not the file `name`."""

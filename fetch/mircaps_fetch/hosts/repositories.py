@@ -16,7 +16,7 @@ _PAGE_SIZE = 100
 
 @dataclass(frozen=True)
 class Invenio(Host):
-    """A record on an InvenioRDM site, such as `ZENODO` or `CALTECH_DATA`."""
+    """A record on an InvenioRDM site, such as `ZENODO` or `CALTECH_DATA`. A concept id gives its latest version."""
 
     site: str
     record: str
@@ -27,8 +27,15 @@ class Invenio(Host):
         return f"{self.site}/records/{self.record}"
 
     def _list(self, client: Client) -> list[RemoteFile]:
-        url = f"{self.site}/api/records/{self.record}/files"
+        records = f"{self.site}/api/records"
         closed = f"The record's files are not public. Ask for access at {self.page}."
+        url = f"{records}/{self.record}/files"
+        reply, listing = client.get(Address(url, login_help=closed), 404)
+        if reply.status == 404:
+            # A concept id stands for all versions of a record, and has no files of its own.
+            latest = client.get_json(Address(f"{records}/{self.record}/versions/latest", login_help=closed))
+            url = f"{records}/{quote(str(latest['id']), safe='')}/files"
+            reply, listing = client.get(Address(url, login_help=closed))
         files = (
             RemoteFile(
                 entry["key"],
@@ -36,7 +43,7 @@ class Invenio(Host):
                 listed_checksum("md5", entry["checksum"][4:]) if entry.get("checksum", "")[:4] == "md5:" else None,
                 address=Address(f"{url}/{quote(entry['key'], safe='')}/content"),
             )
-            for entry in client.get_json(Address(url, login_help=closed))["entries"]
+            for entry in reply.as_json(listing)["entries"]
         )
         return matching(files, self.match, self.page)
 

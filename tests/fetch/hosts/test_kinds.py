@@ -26,7 +26,7 @@ from mircaps_fetch.hosts import (
     check,
 )
 from tests.standins.hosts import cut, download_all
-from tests.standins.hosts_http import Blob, Reply, as_json, drive_quota_page, web_page
+from tests.standins.hosts_http import Blob, Reply, as_json, drive_quota_page, web_page, zenodo_block_page
 from tests.standins.hosts_sites import ROBOFLOW_KEY, ROBOFLOW_LINK_SECRET
 
 DATA = random.Random(0).randbytes(700_000)
@@ -96,6 +96,32 @@ def test_record_lists_sizes_and_checksums_and_may_hold_an_empty_file(hosts, clie
     [file] = record.files(client)
     assert (file.size, file.checksum) == (0, "md5:d41d8cd98f00b204e9800998ecf8427e")
     assert download_all(record, client, tmp_path)[0].read_bytes() == b""
+
+
+def test_a_concept_id_gives_the_latest_version_and_an_unknown_one_fails(hosts, client, tmp_path):
+    hosts.sites.invenio_concept(concept := Invenio(ZENODO, "7"), offer(hosts, Invenio(ZENODO, "9")))
+
+    assert download_all(concept, client, tmp_path)[0].read_bytes() == DATA
+    with pytest.raises(MircapsError, match="answered 404"):
+        Invenio(ZENODO, "8").files(client)
+
+
+@pytest.mark.parametrize("where", ["/files", "/content"])
+def test_zenodos_block_for_unusual_traffic_is_not_taken_for_a_private_record(hosts, client, tmp_path, where):
+    record = offer(hosts, Invenio(ZENODO, "1"))
+    hosts.fail(zenodo_block_page(), where=where)
+
+    with pytest.raises(NeedsUser, match=r"unusual traffic.*run the same command again") as raised:
+        download_all(record, client, tmp_path)
+
+    assert "Ask for access" not in str(raised.value) and len(hosts.asked(where)) == 1
+
+
+def test_a_private_record_is_still_called_so(hosts, client):
+    hosts.fail(as_json({"status": 403, "message": "Permission denied."}, 403))
+
+    with pytest.raises(NeedsUser, match="Ask for access"):
+        Invenio(ZENODO, "1").files(client)
 
 
 def basic(text):
