@@ -63,6 +63,7 @@ class ChatServer(Server):
         super().__init__(_Handler)
         self.respond, self.models, self.owner = respond, models, owner
         self.url += "/v1"
+        self.capabilities = ["completion", "multimodal"]
         self.calls, self.paths = [], []
         self.lock = threading.Lock()
         self.at_once = self.most_at_once = 0
@@ -77,6 +78,10 @@ class _Handler(Handler):
             "object": "list",
             "data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models],
         }
+        if self.server.owner == "llamacpp":
+            listing["models"] = [
+                {"name": name, "capabilities": self.server.capabilities} for name in self.server.models
+            ]
         self._send(Fault(200, listing) if self.path == "/v1/models" else Fault(404))
 
     def do_POST(self):

@@ -32,34 +32,6 @@ def data_url(image: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def optional_fields(ask: Ask) -> dict[str, list[Fields]]:
-    """All that some server refuses, each with its alternatives from the best on.
-
-    Thinking comes first, because OpenAI takes a temperature or `logprobs` only from a model that does not think.
-    """
-    sampling = ask.sampling if isinstance(ask, Request) else GREEDY
-    fields: dict[str, list[Fields]] = {
-        "reasoning_effort": [{"reasoning_effort": effort} for effort in ("none", "minimal", "low")]
-    }
-    plain = {
-        "chat_template_kwargs": {"enable_thinking": False},
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "seed": sampling.seed % 2**31,
-        # Or a model's own defaults apply: Qwen2.5-VL's top_k of 1 would make every retry the same.
-        "top_k": 64,
-        "repetition_penalty": 1.0,
-    }
-    fields |= {name: [{name: value}] for name, value in plain.items()}
-    if isinstance(ask, YesNo):
-        fields["logprobs"] = [{"logprobs": True, "top_logprobs": count} for count in (20, 5)]
-    elif ask.json_schema:
-        # The one constraint that vLLM, SGLang, LMDeploy and llama.cpp all take.
-        named = {"name": "answer", "strict": True, "schema": json.loads(ask.json_schema)}
-        fields["response_format"] = [{"response_format": {"type": "json_schema", "json_schema": named}}]
-    return fields
-
-
 @dataclass(frozen=True)
 class Dialect:
     """What a server takes. `refusals` counts the refused alternatives of each optional field."""
@@ -67,9 +39,38 @@ class Dialect:
     refusals: Mapping[str, int] = field(default_factory=dict)
     limit: str = "max_tokens"
     thinking_tokens: int = 0
+    takes_grammars: bool = False
 
     def refusing(self, refusals: Mapping[str, int]) -> Self:
         return replace(self, refusals={**self.refusals, **refusals})
+
+    def optional_fields(self, ask: Ask) -> dict[str, list[Fields]]:
+        """All that some server refuses, each with its alternatives from the best on.
+
+        Thinking comes first, because OpenAI takes a temperature or `logprobs` only from a model that does not think.
+        """
+        sampling = ask.sampling if isinstance(ask, Request) else GREEDY
+        values: dict[str, list[Any]] = {
+            "reasoning_effort": ["none", "minimal", "low"],
+            "chat_template_kwargs": [{"enable_thinking": False}],
+            "temperature": [sampling.temperature],
+            "top_p": [sampling.top_p],
+            "seed": [sampling.seed % 2**31],
+            # Or a model's own defaults apply: Qwen2.5-VL's top_k of 1 would make every retry the same.
+            "top_k": [64],
+            "repetition_penalty": [1.0],
+        }
+        fields = {name: [{name: value} for value in own] for name, own in values.items()}
+        if isinstance(ask, YesNo):
+            fields["logprobs"] = [{"logprobs": True, "top_logprobs": count} for count in (20, 5)]
+        elif ask.json_schema:
+            # The one constraint that vLLM, SGLang, LMDeploy and llama.cpp all take.
+            named = {"name": "answer", "strict": True, "schema": json.loads(ask.json_schema)}
+            fields["response_format"] = [{"response_format": {"type": "json_schema", "json_schema": named}}]
+        elif self.takes_grammars and (start := ask.answer_start.strip()):
+            # llama.cpp's usual models are small, and do not begin as they are asked to.
+            fields["grammar"] = [{"grammar": f'root ::= " "? {json.dumps(start, ensure_ascii=False)} [^\\x00]*'}]
+        return fields
 
     def body(self, model: str, image_url: str, ask: Ask) -> Fields:
         prompt, tokens = ask.prompt.strip(), _YES_NO_TOKENS
@@ -85,7 +86,7 @@ class Dialect:
             "messages": [{"role": "user", "content": content}],
             self.limit: tokens + self.thinking_tokens,
         }
-        for name, alternatives in optional_fields(ask).items():
+        for name, alternatives in self.optional_fields(ask).items():
             body |= next(iter(alternatives[self.refusals.get(name, 0) :]), {})
         return body
 

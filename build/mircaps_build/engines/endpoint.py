@@ -175,7 +175,9 @@ class _Dispatcher(Generic[T]):
         if lane.failures and lane.failures % _FAILURES_BEFORE_A_CHECK == 0 and self._working == [lane]:
             self._check_the_last(replica)
         home = self._home(image)
-        home.ready.extend((image, at) for at in _record(self._intake, image, index, reply, home.replica.one_by_one))
+        # llama.cpp caches by slot, so requests that ran side by side would each encode the image again.
+        unsent_indexes = _record(self._intake, image, index, reply, one_by_one=home.replica.is_llama_cpp)
+        home.ready.extend((image, at) for at in unsent_indexes)
 
     def _check_the_last(self, replica: Replica) -> None:
         if fault := replica.fault(self._model, retry=True):

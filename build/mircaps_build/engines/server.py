@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import requests
 from PIL import Image
 
-from mircaps_build.engines.completions import STILL_THINKING, Dialect, data_url, optional_fields, read_reply, tokens_of
+from mircaps_build.engines.completions import STILL_THINKING, Dialect, data_url, read_reply, tokens_of
 from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import KEY_VARIABLE, REQUESTS_TO_A_SERVER, TOKENS_USED, Ask, Reply, Request
 from mircaps_core.errors import MircapsError
@@ -168,17 +168,16 @@ class Replica:
         self.models: dict[str, object] = {}
         self.silence = ""
         self.down = False
-        self._dialect, self._learning = Dialect(), threading.Lock()
         self.list_models()
+        self._dialect, self._learning = Dialect(takes_grammars=self.is_llama_cpp), threading.Lock()
 
     @property
-    def one_by_one(self) -> bool:
-        """llama.cpp caches by slot, so requests that run side by side would each encode the image again."""
+    def is_llama_cpp(self) -> bool:
         return "llamacpp" in self.models.values()
 
     @property
     def concurrency(self) -> int:
-        return self._concurrency or (_LLAMA_CPP_CONCURRENCY if self.one_by_one else REQUESTS_TO_A_SERVER)
+        return self._concurrency or (_LLAMA_CPP_CONCURRENCY if self.is_llama_cpp else REQUESTS_TO_A_SERVER)
 
     def list_models(self) -> None:
         try:
@@ -188,6 +187,13 @@ class Replica:
             self.silence = ""
         except (RequestFailed, KeyError, TypeError) as error:
             self.models, self.silence = {}, str(error)
+            return
+        # It would answer each image with a 500, which looks like a passing fault and is retried for minutes.
+        match listing.get("models"):
+            case [{"capabilities": list(abilities)}] if self.is_llama_cpp and "multimodal" not in abilities:
+                raise MircapsError(
+                    f"{self.url} takes no images. Start llama-server with a vision model and its --mmproj file."
+                )
 
     def ask(self, session: requests.Session, model: str, image_url: str, ask: Ask, cancelled: threading.Event) -> Reply:
         def send(dialect: Dialect) -> Reply:
@@ -220,7 +226,7 @@ class Replica:
 
         A request that is refused even without them is itself at fault, and changes nothing.
         """
-        known, fields = self._dialect, optional_fields(ask)
+        known, fields = self._dialect, self._dialect.optional_fields(ask)
         dialect = known.refusing({name: len(alternatives) for name, alternatives in fields.items()})
         try:
             reply = send(dialect)

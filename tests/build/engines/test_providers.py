@@ -107,3 +107,20 @@ def test_a_run_ends_with_its_token_totals_and_shows_each_warning_once(root, tmp_
 
     assert f"Tokens, as the server counts them: {100 * len(answered):,} in and {7 * len(answered):,} out." in lines
     assert caplog.text.count("`seed`") == 1 and ("2 GPUs" in "".join(lines)) == (processes == 2)
+
+
+def test_llama_cpp_without_its_vision_encoder_is_refused_at_once():
+    with ChatServer(model, owner="llamacpp") as server:
+        server.capabilities = ["completion"]
+        with pytest.raises(MircapsError, match="--mmproj"):
+            EndpointEngine(server.url)
+
+
+def test_only_llama_cpp_is_given_a_grammar_for_the_start_of_an_answer():
+    grammars = []
+    for owner in ("llamacpp", "vllm"):
+        with ChatServer(model, owner=owner) as server:
+            ask(EndpointEngine(server.url), IMAGES[:1], [Request("Describe it.", answer_start='The "A" car is ')])
+        grammars.append(server.calls[0].body.get("grammar"))
+
+    assert grammars == [r'root ::= " "? "The \"A\" car is" [^\x00]*', None]
