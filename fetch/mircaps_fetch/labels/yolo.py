@@ -74,8 +74,8 @@ def read_yolo(
         passed_over.update(unusual)
 
     images = read_pairs(images_in(members), files, read, report)
-    _refuse_if_not_yolo(images, named=bool(nearest) and fallback not in nearest.values())
     _refuse_if_ambiguous(unexplained)
+    _refuse_if_not_yolo(images, named=bool(nearest) and fallback not in nearest.values())
     note_unread(report, "the YOLO files", passed_over - {""})
     for licence in {names.stated_licence for names in nearest.values()} - {""}:
         report.notes.append(uploader_note(licence))
@@ -242,7 +242,7 @@ def _refuse_if_one_off(images: Sequence[LabelledImage], names: Mapping[str, str]
 def _refuse_if_ambiguous(texts: Sequence[str]) -> None:
     """Long rows are taken for polygons unless they could as well be a box and then keypoints, an id or an outline."""
     given = (_numbers(_fields(line)[1:]) or [] for text in texts for line in text.splitlines())
-    rows = [row for row in given if len(row) > 4 and not _has_visibility_flags(row)]
+    rows = [row for row in given if len(row) > 4 and max(row[:4]) <= 2 and not _has_visibility_flags(row)]
     if fifth := next((row[4] for row in rows if len(row) == 5 and not 0 <= row[4] <= 1), None):
         raise MircapsError(
             f"A label row has {fifth:g} after its box, which is no confidence. If it is an id or the like, give "
