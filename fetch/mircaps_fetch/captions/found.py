@@ -32,8 +32,8 @@ _KNOWN_FILES: tuple[tuple[Level, tuple[bytes, ...]], ...] = (
     ("region", (b'"regions"', b'"phrase"')),
     ("image", (b'"images"', b'"annotations"', b'"image_id"', b'"caption"')),
     ("image", (b'"images"', b'"sentences"', b'"raw"')),
-    ("image", (b'"conversations"', b'"image')),
-    ("image", (b'"messages"', b'"image')),
+    ("image", (b'"conversations"', b'"gpt"', b'"image')),
+    ("image", (b'"messages"', b'"assistant"', b'"image')),
 )
 _WRAPPED_LINE = re.compile(r"(?<=[a-z,])\r?\n(?=[a-z])")
 

@@ -21,6 +21,7 @@ from mircaps_fetch.tables.headers import (
     coordinates_in,
     floats_of,
     holds_words,
+    image_column,
     meanings_of,
     names_an_image,
     squeezed,
@@ -62,9 +63,9 @@ def _has_boxes(file: Member, options: ReadOptions) -> bool:
     try:
         return _table(file, options, _ROWS_LOOKED_AT) is not None
     except MircapsError:
-        # Any table may lie beside the images. One that is named as labels are must not be passed over.
+        # Any table may lie beside the images. One that is named as labels are is refused if it names no images at all.
         if "annotations" in file.name.lower() and file.suffix in SHEET_SUFFIXES:
-            raise
+            read_cells(file, lambda row: image_column(row, options.columns) is not None, _ROWS_LOOKED_AT)
         return False
 
 

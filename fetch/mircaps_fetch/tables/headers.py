@@ -162,8 +162,19 @@ def coordinates_in(keys: Mapping[str, Column], headers: Mapping[str, str]) -> tu
 
 
 def floats_of(columns: list[Column]) -> Floats:
+    """NaN where a cell is no number. A comma is a decimal mark, unless every one stands as in `1,200`."""
+
+    def any_cell(pattern: str) -> bool:
+        return any(pc.any(pc.match_substring_regex(column, pattern)).as_py() for column in columns)
+
+    spaced = any_cell("[, \u00a0\u202f]")
+    decimal_comma = spaced and any_cell(r"^-?0,|,(\d{1,2}|\d{4,})$|\d{4},|\..*,")
+    decimal_comma |= spaced and not any_cell(r"^-?\d+(\.\d+)?$")
+    between_thousands = r"(\d)[ \x{a0}\x{202f}" + ("." if decimal_comma else ",") + r"](\d{3})\b"
+
     def parse(column: Column) -> Floats:
-        column = pc.replace_substring(column, ",", ".")
+        if spaced:
+            column = pc.replace_substring(pc.replace_substring_regex(column, between_thousands, r"\1\2"), ",", ".")
         valid = pc.match_substring_regex(column, f"^{_NUMBER}$")
         return numbers(pc.if_else(valid, column, "nan").cast(pa.float64()))
 

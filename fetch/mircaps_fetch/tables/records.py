@@ -197,7 +197,7 @@ def _flattened(record: Record) -> dict[str, str]:
             cells[key] = value
             continue
         if isinstance(value, list) and "box" not in key.lower():
-            items = [_sentence(item) if isinstance(item, dict) else item for item in value]
+            items = [_sentence(item) if isinstance(item, dict) else item for item in value if item is not None]
             if all(isinstance(item, str) for item in items):
                 cells |= {f"{key}_{number}": item for number, item in enumerate(items, 1)}
                 continue
@@ -205,6 +205,8 @@ def _flattened(record: Record) -> dict[str, str]:
             cells[key] = _file_name(value)
         elif isinstance(value, bytes):
             cells[key] = value.decode(errors="replace") if len(value) < 1000 else ""
+        elif isinstance(value, float) and value.is_integer() and key.lower().endswith("id"):
+            cells[key] = str(int(value))
         elif value is not None:
             cells[key] = json.dumps(value, ensure_ascii=False, default=str)
     return cells
@@ -213,4 +215,6 @@ def _flattened(record: Record) -> dict[str, str]:
 def _sentence(item: Record) -> Any:
     """Karpathy's and RefCOCO's files hold each sentence with its tokens. One with a box is of that box alone."""
     boxed = any("box" in key or key in ("x", "segmentation") for key in item)
-    return None if boxed else next((item[key] for key in _SENTENCE_FIELDS if key in item), None)
+    if boxed or item.keys().isdisjoint((*_SENTENCE_FIELDS, "tokens")):
+        return None
+    return next(filter(None, map(item.get, _SENTENCE_FIELDS)), "")
