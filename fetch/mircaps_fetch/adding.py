@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,8 @@ from mircaps_core.folder.store import Folder, Root, digest, find_root
 from mircaps_core.licences import UNKNOWN, stated_licence
 from mircaps_core.report import Report
 from mircaps_core.schemas import DOMAINS, SOURCE_NAME
-from mircaps_fetch.captions.boxes import BBOX_FORMATS, Counting
+from mircaps_fetch.captions.boxes import Counting
+from mircaps_fetch.captions.found import captions_of
 from mircaps_fetch.captions.join import FileCaptions, JoinOptions
 from mircaps_fetch.captions.reading import CaptionFile
 from mircaps_fetch.ingest import BoxFrame, SourceSpec
@@ -26,6 +27,7 @@ from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
 from mircaps_fetch.labels.model import ReadOptions
 from mircaps_fetch.labels.paper import source_directories
+from mircaps_fetch.tables.headers import BBOX_FORMATS
 from mircaps_fetch.tree import Member, file_member, open_tree
 
 Files = File | Iterable[File] | None
@@ -61,7 +63,7 @@ def add(
     Args:
         path: Leave it out to add only captions, to the images that the source holds.
         name: The source to create, or to add to.
-        captions: Files of image captions: CSV, TSV, JSON Lines or COCO JSON.
+        captions: Files of image captions: CSV, TSV, Excel, Parquet or JSON. They replace those in `path`.
         region_captions: Files of box captions, keyed by index, coordinates or crop file name.
         metadata: Files with a row of facts for each image; `license` and `attribution` columns set those.
         labels: A folder, archive or single file with the labels, in place of any inside `path`.
@@ -90,15 +92,14 @@ def add(
     given = {"columns": dict(columns or {}), "index_per_category": index_per_category, "bbox_format": bbox_format}
     joining, report = {key: value for key, value in given.items() if value}, Report()
     joining |= {} if index_from is None else {"index_from": index_from}
-    options, files = _join_options(joining), _caption_files(captions, region_captions)
+    options = _join_options(joining)
     if path is None:
         if any((metadata, labels, class_map, license, attribution, domain, format, box_frame, replace)):
             raise MircapsError(
                 "Without PATH, only captions can be added. For the other options, give the images again."
             )
-        return _add_captions(name, files, joining, dry_run, root)
+        return _add_captions(name, _caption_files(captions, region_captions), joining, dry_run, root)
     licence, path = stated_licence(license) if license else UNKNOWN, _existing(path)
-    facts = [(member, "") for member in _members(metadata)]
     class_map = {str(old): new for old, new in (class_map or {}).items()}
     input = digest(os.fsencode(path.resolve()))
 
@@ -114,18 +115,23 @@ def add(
         )
         ids = memory.update(f"class ids {input}", {old: new for old, new in class_map.items() if old.isdecimal()})
         scratch, skip = folder.root, find_root(root)
-        members = trees.enter_context(open_tree([("", path)], scratch, report, skip=skip))
-        if (labels := reading.get("labels")) and labels != str(path.resolve()):
+        members = everything = trees.enter_context(open_tree([("", path)], scratch, report, skip=skip))
+        if relabelled := (labels := reading.get("labels")) is not None and labels != str(path.resolve()):
             if not os.path.exists(labels):
                 raise MircapsError(f"This input's labels were in {labels}, which is gone. Give --labels again.")
-            members = with_labels(
-                members, trees.enter_context(open_tree([("labels", Path(labels))], scratch, report, skip=skip))
-            )
-        numbered = {old: new or old for old, new in ids.items()}
+            apart = trees.enter_context(open_tree([("labels", Path(labels))], scratch, report, skip=skip))
+            members, everything = with_labels(members, apart), [*members, *apart]
+        files = _caption_files(captions, region_captions, everything)
+        facts = [(member, "") for member in _members(metadata, everything)]
         format = reading.get("format")
-        labelled = read_labels(
-            members, report, format, ReadOptions(numbered, reading.get("columns", {}), reading.get("bbox_format"))
+        how = ReadOptions(
+            class_names={old: new or old for old, new in ids.items()},
+            columns=reading.get("columns", {}),
+            bbox_format=reading.get("bbox_format"),
+            named=relabelled,
+            region_captions=[file.member for file in files if file.level == "region"],
         )
+        labelled = read_labels(members, report, format, how)
         if labels and labelled.format == "images" and not format:
             raise MircapsError(
                 f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-1])}."
@@ -141,6 +147,7 @@ def add(
         by_name = named_map(labelled, (), class_map)
         memory.update("classes", {old: new for old, new in by_name.items() if not old.isdecimal()})
         joins = [memory.captions(file, joining) for file in files]
+        found = captions_of(everything, labelled, joins, [member for member, _ in facts], how, report)
         spec = SourceSpec(
             name,
             input=input,
@@ -152,13 +159,13 @@ def add(
             earlier_map=earlier_map,
             reading=memory.reading,
             box_frame=reading.get("box_frame"),
-            box_origin="model" if sample else "source",
+            box_origin="model" if sample else labelled.origin,
             command="add",
             replace=replace,
             metadata=facts,
             metadata_columns=options.columns,
         )
-        return ingest(folder, spec, labelled, joins, report)
+        return ingest(folder, spec, labelled, found, report)
 
 
 def add_captions(
@@ -233,9 +240,9 @@ def _join_options(given: Mapping[str, Any]) -> JoinOptions:
     return JoinOptions(given.get("columns", {}), counting, given.get("bbox_format"))
 
 
-def _caption_files(captions: Files, region_captions: Files) -> list[CaptionFile]:
-    files = [_caption_file(member, "image") for member in _members(captions)]
-    return files + [_caption_file(member, "region") for member in _members(region_captions)]
+def _caption_files(captions: Files, region_captions: Files, tree: Sequence[Member] = ()) -> list[CaptionFile]:
+    files = [_caption_file(member, "image") for member in _members(captions, tree)]
+    return files + [_caption_file(member, "region") for member in _members(region_captions, tree)]
 
 
 def _check_name(name: str) -> None:
@@ -251,8 +258,14 @@ def _existing(path: File) -> Path:
     return found
 
 
-def _members(files: Files) -> list[Member]:
-    return [file_member(file) for file in one_or_many(files)]
+def _members(files: Files, tree: Sequence[Member]) -> list[Member]:
+    """A path that is not on the disk may be one inside the input."""
+
+    def member(file: File) -> Member:
+        inside = () if Path(file).expanduser().exists() else (each for each in tree if each.path == str(file))
+        return next(iter(inside), None) or file_member(file)
+
+    return list(map(member, one_or_many(files)))
 
 
 def _caption_file(member: Member, level: Literal["image", "region"], within: str = "") -> CaptionFile:

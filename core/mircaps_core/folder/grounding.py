@@ -122,8 +122,11 @@ class GroundedChunk:
         """A row for each image or box, or for those `chosen`. All null where there is no result."""
         rows = self._grounding[kind].rows(self._standing(kind)[chosen], columns)
         if kind == "masks" and (own := self.chunk.boxes["mask"]).null_count < len(own):
-            own = own.take(np.arange(len(own))[chosen])
-            for name, column in {"counts": own, "origin": "source"}.items():
+            own, origin = (each.take(np.arange(len(own))[chosen]) for each in (own, self.chunk.boxes["origin"]))
+            for name, column in {
+                "counts": own,
+                "origin": pc.if_else(pc.equal(origin, "model"), "model", "source"),
+            }.items():
                 if name in columns:
                     rows = with_column(rows, name, pc.if_else(own.is_valid(), column, rows[name]))
         return rows

@@ -1,4 +1,4 @@
-"""COCO's instances and captions files, with masks where `mircaps ground` made them."""
+"""COCO's instances and captions files, with the masks that the labels had or `mircaps ground` made."""
 
 from itertools import compress, count, repeat
 from typing import Any
@@ -105,7 +105,7 @@ def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count
 
 
 def _masks_by_region(job: Job, part: Part) -> dict[str, Any]:
-    if not job.chosen.folder.manifest.grounding.parts.get("masks"):
+    if not job.has_masks:
         return {}
     objects = whole(job.chosen.beside(part, "grounded", ["objects"])["objects"])
     ids, found = (objects.field(name).flatten().to_pylist() for name in ("region_id", "mask"))

@@ -17,7 +17,7 @@ _GLAMM_SPLITS = {"validation": "val", "test": "test"}
 
 
 def write_glamm(job: Job) -> None:
-    if not job.chosen.folder.manifest.grounding.parts.get("masks"):
+    if not job.has_masks:
         raise MircapsError("GLaMM's format ties phrases to masks, and the dataset has none. Run: mircaps ground")
     mask_ids = count(1)
     with job.json_files() as files:

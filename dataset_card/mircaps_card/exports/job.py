@@ -71,6 +71,14 @@ class Job:
                 found |= set(pc.unique(pc.list_flatten(pc.struct_field(objects, "category"))).to_pylist())
         return class_names(folder, found)
 
+    @cached_property
+    def has_masks(self) -> bool:
+        folder = self.chosen.folder
+        imported = (own for source in folder.manifest.sources for own in folder.row_groups(source, "boxes", ["mask"]))
+        return bool(folder.manifest.grounding.parts.get("masks")) or any(
+            own["mask"].null_count < len(own) for own in imported
+        )
+
     def labelled(self, part: Part) -> Mask:
         has_labels = self.chosen.labelled(part, model_boxes=self.options.model_boxes)
         self.counts["images left out of the box labels: their source has none for them"] += int((~has_labels).sum())

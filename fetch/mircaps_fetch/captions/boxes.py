@@ -13,9 +13,7 @@ from mircaps_core.columns import Column, Indices, Mask, joined, positions
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.targets import LabelRows, StatedCategories, Targets
-from mircaps_fetch.tables.headers import BBOX_FORMATS as BBOX_FORMATS
 from mircaps_fetch.tables.headers import as_corners
-from mircaps_fetch.tables.headers import coordinates_in as coordinates_in
 
 # A file that counts from 0 and has no 0 is unlikely once it covers this many images.
 _IMAGES_THAT_SHOULD_SHOW_A_ZERO = 3

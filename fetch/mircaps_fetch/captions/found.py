@@ -19,7 +19,7 @@ from mircaps_fetch.captions.reading import LONGEST_CAPTION, CaptionFile, Caption
 from mircaps_fetch.captions.targets import Targets
 from mircaps_fetch.captions.unread import first_and_count, name_unread
 from mircaps_fetch.labels.formats import caption_texts
-from mircaps_fetch.labels.model import Labelled, note_unread
+from mircaps_fetch.labels.model import Labelled, ReadOptions, note_unread
 from mircaps_fetch.labels.pairing import beside_images, is_meant, pair
 from mircaps_fetch.tables.cells import JSON_SUFFIXES
 from mircaps_fetch.tree import Member, Unreadable
@@ -41,9 +41,9 @@ _WRAPPED_LINE = re.compile(r"(?<=[a-z,])\r?\n(?=[a-z])")
 def captions_of(
     members: Sequence[Member],
     labelled: Labelled,
-    given: Sequence[CaptionFile],
+    given: Sequence[FileCaptions],
     facts: Sequence[Member],
-    options: JoinOptions,
+    options: ReadOptions,
     report: Report,
 ) -> list[Captions]:
     """The `given` files, the captions in the labels, and those that lie among the `members` unless others are given.
@@ -51,11 +51,12 @@ def captions_of(
     Call it before the boxes are stored. `facts` are the files of metadata.
     """
     taken = {image.member.path for image in labelled.images} | {file.path for file in labelled.files}
-    own = [file.member for file in given] + list(facts)
+    files = [each.file for each in given]
+    own = [file.member for file in files] + list(facts)
     left = [each for each in members if each.path not in taken and not any(map(each.is_same, own))]
     images = [image.member for image in labelled.images]
-    levels = {file.level for file in given}
-    sources: list[Captions] = [FileCaptions(_with_other_uses(file, given, facts), options) for file in given]
+    levels = {file.level for file in files}
+    sources: list[Captions] = [replace(each, file=_with_other_uses(each.file, files, facts)) for each in given]
     sources += _in_labels(labelled)
     if not left:
         return sources
@@ -66,13 +67,14 @@ def captions_of(
     elif beside:
         sources.append(_in_text_files(images, beside, report))
     per_image = {file.path for suffix in JSON_SUFFIXES for file in beside_images([*images, *left], suffix)}
+    joining = JoinOptions(options.columns, bbox_format=options.bbox_format)
     done = {file.path for file in beside}
     for file in left:
         level = _known_level(file) if file.suffix in JSON_SUFFIXES and file.path not in per_image else None
         if level and level not in levels and (level == "image" or labelled.format != "images"):
-            sources.append(_FoundFile(CaptionFile(file, level, f"file:{file.name}"), options))
+            sources.append(_FoundFile(CaptionFile(file, level, f"file:{file.name}"), joining))
             done.add(file.path)
-    name_unread([each for each in left if each.path not in done], labelled, options.columns, report)
+    name_unread([each for each in left if each.path not in done], labelled, options, report)
     return sources
 
 

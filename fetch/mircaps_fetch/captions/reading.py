@@ -15,7 +15,7 @@ from mircaps_core.columns import Column, Indices, map_distinct, numbers, owners_
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import note_unread
-from mircaps_fetch.tables.cells import Cells, read_cells
+from mircaps_fetch.tables.cells import Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import Meanings, as_option, aspect_named, holds_words, meanings_of, squeezed
 from mircaps_fetch.tree import Member
 
@@ -108,7 +108,7 @@ def _may_hold_captions(name: str, column: Column) -> bool:
 def _unread_notes(
     cells: Cells, header: list[str], found: Meanings, unread: list[int], foreign: set[int], file: CaptionFile
 ) -> list[str]:
-    report, name, path = Report(), file.member.name, as_option(file.member.path)
+    report, name, path = Report(), file.member.name, path_option(file.member)
     option = "+".join(as_option(header[at], column=True) for at in (*found.captions, *unread))
     note_unread(report, name, [header[at] for at in unread], f"--columns caption={option}")
     if not file.also - {"metadata"}:

@@ -11,7 +11,7 @@ from mircaps_core.report import Report
 from mircaps_fetch.labels.formats import COUNTED_SUFFIXES, READERS
 from mircaps_fetch.labels.model import Labelled, ReadOptions, note_unread
 from mircaps_fetch.labels.pairing import beside_images
-from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, read_cells
+from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import as_option, meanings_of, names_an_image, squeezed
 from mircaps_fetch.tree import Member
 
@@ -23,8 +23,11 @@ _MOST_NAMED = 12
 _ROWS_LOOKED_AT = 20
 
 
-def name_unread(left: Sequence[Member], labelled: Labelled, columns: Mapping[str, str], report: Report) -> None:
+def name_unread(left: Sequence[Member], labelled: Labelled, options: ReadOptions, report: Report) -> None:
     """`left` are the files that are neither images nor were read. Many of one kind get one note."""
+    if labelled.format == "paper" and any(each.name == "manifest.json" for each in left):
+        return  # a dataset folder, whose other files hold the same again
+    columns = options.columns
     left = [each for each in left if each.suffix not in COUNTED_SUFFIXES and not _NO_LABELS.fullmatch(each.name)]
     masks, left = ([each for each in left if (each.suffix in IMAGE_SUFFIXES) == wanted] for wanted in (True, False))
     if masks and labelled.format != "paper":  # whose reader has counted them
@@ -36,7 +39,9 @@ def name_unread(left: Sequence[Member], labelled: Labelled, columns: Mapping[str
             found = [file for file in found if file.path not in advised and name != labelled.format]
             # Where there are boxes already, a table of boxes with captions is about them.
             if found and not (name == "csv" and "-captions " in (_advice(found[0], columns) or "")):
-                note_unread(report, "", [first_and_count(found)], f"--format {name}")
+                note_unread(
+                    report, "", [first_and_count(found)], f"--format {name}" + ", with PATH as --labels" * options.named
+                )
                 advised.update(file.path for file in found)
     by_suffix: dict[str, list[Member]] = defaultdict(list)
     for file in left:
@@ -69,7 +74,7 @@ def _advice(file: Member, columns: Mapping[str, str]) -> str | None:
         cells = read_cells(file, lambda row: "image" in meanings_of(row, columns).columns, _ROWS_LOOKED_AT)
     except MircapsError:
         return ""
-    return _table_advice(as_option(file.path), cells, columns) if cells.columns and len(cells.columns[0]) else ""
+    return _table_advice(path_option(file), cells, columns) if cells.columns and len(cells.columns[0]) else ""
 
 
 def _table_advice(path: str, cells: Cells, columns: Mapping[str, str]) -> str:

@@ -4,7 +4,7 @@ Dropped rows stay listed, so that an index always finds its row.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,15 +13,17 @@ import pyarrow as pa
 
 from mircaps_core.boxes import Floats, box_keys, fit_to_frame, turn_upright
 from mircaps_core.categories import category_of
-from mircaps_core.columns import Indices, Mask, first_of_each, joined, offsets_of, table_of, texts
+from mircaps_core.columns import Column, Indices, Mask, first_of_each, joined, offsets_of, table_of, take_or_null, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import Header
+from mircaps_core.progress import progress
 from mircaps_core.report import Report
 from mircaps_core.schemas import BBOX, TABLES
 from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.ingest import BoxFrame, SourceSpec
 from mircaps_fetch.ingest.staging import Probe
-from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, LabelledImage
+from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, LabelledImage, Segmentation
+from mircaps_fetch.labels.outlines import Drawn, stored_masks
 
 # Tools disagree by a pixel or so about an image's size.
 _SLACK = 2
@@ -106,6 +108,7 @@ def boxes_table(rows: LabelRows, chosen: Indices, image_ids: pa.Array, origin: s
         category=texts(rows.categories).take(codes),
         source_class=texts(rows.class_names).take(codes),
         origin=origin,
+        mask=None if rows.masks is None else rows.masks.take(chosen),
     )
 
 
@@ -157,6 +160,9 @@ def unify_rows(
     )
     class_names, class_codes = _coded([box.class_name for box in boxes])
     reasons, reason_codes = _coded([box.dropped for box in boxes])
+    drawn = {row: box.mask for row, box in enumerate(boxes) if box.mask is not None}
+    numbered = any(box.number is not None for box in boxes)
+    own_ids = texts([None if box.number is None else str(box.number) for box in boxes]) if numbered else None
     del boxes
     # The columns are a fraction of the boxes' size. No new list may take a box's place, or its memory would stay ours.
     emptied: list[Box] = []
@@ -201,9 +207,47 @@ def unify_rows(
     candidates = usable & reported[image]
     kept = candidates & first_of_each(np.where(candidates, keys, 0))
     note("box dropped: repeats an earlier row", ~kept)
-    return LabelRows(
+    rows = LabelRows(
         image, offsets, class_codes, class_names, categories, labelled.class_numbers, given, fitted.bbox, keys, kept
     )
+    rows.numbers, rows.masks = own_ids, _masks(drawn, rows, images, probes, placements, report)
+    return rows
+
+
+def _masks(
+    drawn: dict[int, Segmentation],
+    rows: LabelRows,
+    images: Sequence[LabelledImage],
+    probes: Sequence[Probe],
+    placements: Sequence[Placement],
+    report: Report,
+) -> Column | None:
+    """The mask of each row that is kept and has one; None if there is none at all. `drawn` is emptied."""
+    chosen = np.fromiter(drawn, np.int64, len(drawn))
+    if not len(chosen := chosen[rows.kept[chosen]]):
+        return None
+
+    def lost(at: int, why: str) -> None:
+        image = rows.image[chosen[at]]
+        detail = f"row {chosen[at] - rows.offsets[image]}: {why}"
+        report.add("mask dropped: damaged, or not of its box", images[image].member.path, detail)
+
+    def placed() -> Iterator[Drawn]:
+        with progress("drawing masks", len(chosen)) as advance:
+            for some in np.array_split(chosen, len(chosen) // 1000 + 1):
+                for row, at, bbox in zip(
+                    some.tolist(), rows.image[some].tolist(), rows.bbox[some].tolist(), strict=True
+                ):
+                    yield Drawn(drawn.pop(row), bbox, probes[at].header, *placements[at])
+                advance(len(some))
+
+    counts, rectangles = stored_masks(placed(), lost)
+    drawn.clear()
+    if rectangles:
+        report.notes.append("Every outline is a rectangle, so they were taken for boxes and give no masks.")
+    places = np.full(len(rows.kept), -1)
+    places[chosen] = np.arange(len(chosen))
+    return None if rectangles or counts.null_count == len(counts) else take_or_null(counts, places)
 
 
 def frames_of(probes: Sequence[Probe]) -> Floats:

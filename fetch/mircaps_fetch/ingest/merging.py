@@ -156,10 +156,11 @@ class Merge:
                 keys, ids = (numbers(each["box"])[renamed] for each in (arriving, boxes))
                 relabelled = pc.unique(replaced["image_id"].filter(moved))
                 found.append(_Relabelling(keys, ids, numbers(replaced["box"])[at < 0], following_edits, relabelled))
-                if replaced["tags"].null_count < len(replaced):
-                    boxes = with_column(
-                        boxes, "tags", take_or_null(replaced["tags"], positions(boxes["box"], replaced["box"]))
-                    )
+                # Labels without any outline say nothing of the masks that their regions have.
+                for name in ("tags", "mask") if rows.masks is None else ("tags",):
+                    if replaced[name].null_count < len(replaced):
+                        kept = take_or_null(replaced[name], positions(boxes["box"], replaced["box"]))
+                        boxes = with_column(boxes, name, kept)
                 yield (
                     pa.concat_tables([before.filter(stays), boxes]).sort_by("image_id")
                     if len(own) or len(replaced)

@@ -12,7 +12,6 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
-from mircaps_fetch.captions.boxes import coordinates_in
 from mircaps_fetch.captions.join import FileCaptions, Joined, region_keys
 from mircaps_fetch.captions.names import ImageNames, Miss
 from mircaps_fetch.captions.reading import CaptionRows, read_captions
@@ -21,6 +20,7 @@ from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.ingest.captions import resolve
 from mircaps_fetch.ingest.merging import Merge
 from mircaps_fetch.labels.model import LabelledImage
+from mircaps_fetch.tables.headers import coordinates_in
 from mircaps_fetch.tree import Member
 
 

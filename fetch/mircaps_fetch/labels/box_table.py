@@ -13,7 +13,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import CROWD, MALFORMED, OBJECT, Box, Labelled, ReadOptions, note_unread
 from mircaps_fetch.labels.pairing import Entry, read_listed
-from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, read_cells
+from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import (
     Meanings,
     as_corners,
@@ -111,7 +111,7 @@ def _entries(file: Member, names: Mapping[str, str], options: ReadOptions, repor
         captions = [column for at, column in zip(found.captions, captions, strict=True) if _is_of_boxes(header[at])]
     unread = [at for at in free.values() if holds_words(cells.columns[at]) and squeezed(header[at]) != "source"]
     unread += [at for at in found.captions if not _is_of_boxes(header[at])]
-    note_unread(report, file.path, [header[at] for at in unread], f"--metadata {as_option(file.path)}")
+    note_unread(report, file.path, [header[at] for at in unread], f"--metadata {path_option(file)}")
     note_unread(report, file.path, [f"the sheet {name}" for name in cells.other_sheets])
 
     entries: dict[str, Entry] = {}

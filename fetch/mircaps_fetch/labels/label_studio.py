@@ -23,6 +23,7 @@ from mircaps_fetch.tables.headers import names_an_image, squeezed
 from mircaps_fetch.tree import Member
 
 _SHAPES = ("rectangle", "polygon", "ellipse", "brush", "magicwand", "keypoint", "bitmask")
+_NUMBERS = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation")
 _SAYS_IMAGE = re.compile("image|img|picture|photo|url|path")
 
 
@@ -142,6 +143,7 @@ def _box(shapes: Sequence[_Result]) -> Box:
     width, height = shapes[0].original_width or math.nan, shapes[0].original_height or math.nan
     across, down = width / 100, height / 100
     try:
+        value |= {key: float(value[key]) for key in _NUMBERS if isinstance(value.get(key), str)}
         if "rle" in value:
             return painted(name, _brush_strokes(bytes(list(value["rle"])), (height, width)), 0, 0, (width, height))
         if "points" in value:

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 from PIL import Image
 
 from mircaps_core import masks
+from mircaps_core.categories import category_of
 from mircaps_core.columns import Column, Mask
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import Header
@@ -64,7 +66,7 @@ def join_parts(boxes: Sequence[Box], groups: Sequence[Hashable | None], size: Si
     parts: dict[tuple[str, Hashable], list[Box]] = {}
     for box, group in zip(boxes, groups, strict=True):
         if group is not None and not box.dropped:
-            parts.setdefault((box.class_name, group), []).append(box)
+            parts.setdefault((category_of(box.class_name), group), []).append(box)
     for own in (own for own in parts.values() if len(own) > 1):
         first, shapes = own[0], [box.mask for box in own if box.mask is not None]
         first.x1, first.y1 = min(box.x1 for box in own), min(box.y1 for box in own)
@@ -96,15 +98,23 @@ def spelled_out(mask: Segmentation) -> Polygons | Rle | None:
     return given or None
 
 
-def stored_masks(
-    drawn: Iterable[tuple[Segmentation, Sequence[float], Size, Header, bool]], lost: Callable[[int, str], None]
-) -> tuple[Column, bool]:
-    """The RLE counts of each mask, given with its box's `bbox` and the arguments of `_upright`.
+class Drawn(NamedTuple):
+    """`scale` takes the file's coordinates to pixels, which are those as `stored` or those of the upright image."""
 
-    `lost` hears the position of each that cannot be used, and why. Also returns whether all were mere rectangles.
+    mask: Segmentation
+    bbox: Sequence[float]
+    header: Header
+    scale: Size
+    stored: bool
+
+
+def stored_masks(drawn: Iterable[Drawn], lost: Callable[[int, str], None]) -> tuple[Column, bool]:
+    """The RLE counts of each mask in the upright frame, and whether all were mere rectangles.
+
+    `lost` hears the position of each that cannot be used, and why.
     """
     chunks, counts, outlines, rectangles = [], list[str | None](), 0, 0
-    for at, (mask, bbox, scale, header, stored) in enumerate(drawn):
+    for at, (mask, bbox, header, scale, stored) in enumerate(drawn):
         counts.append(None)
         try:
             if given := spelled_out(mask):
@@ -133,7 +143,6 @@ def _is_a_box(given: Polygons | Rle, scale: Size) -> bool:
 
 
 def _upright(given: Polygons | Rle, scale: Size, header: Header, stored: bool) -> Rle:
-    """`scale` takes the file's coordinates to pixels, which are those as `stored` or those of the upright image."""
     width, height = header.stored_size if stored else (header.width, header.height)
     if not isinstance(given, dict) and scale != (1, 1):
         given = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in given]

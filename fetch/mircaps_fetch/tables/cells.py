@@ -17,7 +17,7 @@ import pyarrow.csv
 from mircaps_core.columns import Column, texts, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.spreadsheet import without_formula_guard
-from mircaps_fetch.tables.headers import IMAGE_EXTENSIONS, names_an_image
+from mircaps_fetch.tables.headers import IMAGE_EXTENSIONS, as_option, names_an_image
 from mircaps_fetch.tables.records import MOST_COLUMNS, RECORDS_PER_BATCH, check_cells, json_table, parquet_table
 from mircaps_fetch.tree import Member
 
@@ -70,6 +70,11 @@ def read_cells(file: Member, is_header: IsHeader, most_rows: int | None = None) 
             return _delimited_cells(file, held, is_header, most_rows)
         table = json_table(file, data, most_rows)
     return Cells(table.column_names, [pc.utf8_trim_whitespace(column) for column in table.columns])
+
+
+def path_option(file: Member) -> str:
+    """How to give this file in a command. One in an archive is found by its path there."""
+    return as_option(file.place if isinstance(file.place, str) else file.path)
 
 
 def _workbook_cells(file: Member, is_header: IsHeader, most_rows: int | None) -> Cells:

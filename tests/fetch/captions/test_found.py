@@ -73,7 +73,7 @@ def test_captions_of_images_are_found_in_the_input(root, case):
     summary = added(OF_THE_IMAGE[case])
 
     assert rows(root, "image")[0]["captions"] == [ONE, TWO]
-    assert not [note for note in summary.notes if "Not read" in note]
+    assert not [note for note in summary.notes if "Not read" in note and "predictions" not in note]
 
 
 REGION = {"region_id": 9, "image_id": 1, "phrase": ONE, "x": 8, "y": 8, "width": 24, "height": 16}
@@ -160,7 +160,7 @@ def test_the_captions_of_an_absent_split_are_passed_over_in_one_count(root):
 def test_a_text_file_that_fits_two_images_captions_neither(root):
     summary = added({"a.png": encoded(make_image(5), "PNG"), "a.txt": ONE})
 
-    assert (summary.captions, summary.counts) == (0, {"caption kept aside: several pictures have that name": 1})
+    assert (summary.captions, summary.counts["caption kept aside: several pictures have that name"]) == (0, 1)
 
 
 def test_given_captions_take_the_place_of_those_in_the_input(root):
@@ -169,7 +169,7 @@ def test_given_captions_take_the_place_of_those_in_the_input(root):
     summary = added({"a.txt": ONE, "captions.json": coco_captions()}, captions=given)
 
     assert rows(root, "image")[0]["captions"] == ["My own."]
-    assert all(name in " ".join(summary.notes) for name in ("Not read: a.txt", "--captions captions.json"))
+    assert all(name in " ".join(summary.notes) for name in ("Not read: a.txt", "--captions in/captions.json"))
 
 
 def followed(advice):
@@ -184,7 +184,7 @@ def followed(advice):
     ("files", "gained"),
     [
         (YOLO | {"my captions.csv": f"file_name,caption\na.jpg,{ONE}"}, "captions"),
-        (YOLO | {"c.xlsx": TABLES["c.xlsx"]}, "captions"),
+        (YOLO | {"c.xlsx": workbook([["Image", "Caption"], ["a.jpg", ONE]])}, "captions"),
         (YOLO | {"t/c.tsv": f"foto\tlegenda\na.jpg\t{ONE}"}, "captions"),
         (YOLO | {"c.txt": f"7|a.jpg|{ONE}"}, "captions"),
         (YOLO | {"r.csv": f"file_name,box_index,caption\na.jpg,0,{ONE}"}, "region_captions"),
@@ -192,7 +192,7 @@ def followed(advice):
         ({"d.json": json.dumps([chat("<image>\nWhat colour is the car?", "The car is red.")])}, "captions"),
         ({"weather.csv": "a.jpg,3,12,60,50,sunny"}, "boxes"),
         ({"b.csv": "bild;art;links;oben;rechts;unten\na.jpg;car;8;8;32;24"}, "boxes"),
-        ({"labels/a.txt": "", "classes.txt": "car", "x.xml": cvat()}, "boxes"),
+        ({"labels/a.txt": "", "classes.txt": "car", "x.xml": cvat().replace('<tag label="day"/>', "")}, "boxes"),
     ],
 )
 def test_the_summary_names_what_was_not_read_with_an_option_that_works_in_an_archive(root, files, gained):

@@ -48,6 +48,7 @@ def labelme_parts():
     return json.dumps(json.loads(labelme()) | {"shapes": [each | {"label": "car", "group_id": 0} for each in shapes]})
 
 
+WINDOW = ", ".join(map(str, runs(SHAPE[4:30, 2:40].ravel())))
 INPUTS = {
     "coco polygon": coco([FLAT]),
     "coco rle without a box": coco(RLE, None),
@@ -61,11 +62,7 @@ INPUTS = {
     "labelme": {"a.json": labelme("polygon", CORNERS)},
     "labelme parts": {"a.json": labelme_parts()},
     "cvat polygon": {"x.xml": cvat(f'<polygon label="car" points="{";".join(f"{x},{y}" for x, y in CORNERS)}"/>')},
-    "cvat mask": {
-        "x.xml": cvat(
-            f'<mask label="car" rle="{str(runs(SHAPE[4:30, 2:40].ravel()))[1:-1]}" left="2" top="4" width="38" height="26"/>'
-        )
-    },
+    "cvat mask": {"x.xml": cvat(f'<mask label="car" rle="{WINDOW}" left="2" top="4" width="38" height="26"/>')},
     "label studio polygon": {
         "x.json": studio(studio_result("polygonlabels", (), points=[[x / 0.96, y / 0.64] for x, y in CORNERS]))
     },
@@ -100,7 +97,14 @@ def test_a_mask_drawn_on_the_stored_pixels_turns_with_its_image(root, orientatio
 
 @pytest.mark.parametrize(
     "segmentation",
-    [[[60, 40, 70, 40, 70, 50]], [[1, 2, 3, 4, 5, 6, 7]], [[0, 0, 1e300, 0, 9, 9]], [["a"] * 6], {"size": [64, 96]}, 7]
+    [
+        [[60, 40, 70, 40, 70, 50]],
+        [[1, 2, 3, 4, 5, 6, 7]],
+        [[0, 0, 1e300, 0, 9, 9]],
+        [["a"] * 6],
+        {"size": [64, 96]},
+        "words",
+    ]
     + [
         {"size": size, "counts": counts}
         for size, counts in (([64, 96], "x"), ([10**6] * 2, [10**12]), ([9, 90], [0, 810]))
@@ -126,6 +130,13 @@ def test_corrected_outlines_replace_the_earlier_ones(root):
     add(write("in", coco([FLAT])), "x")
 
     assert objects(root)["mask"] == [RLE]
+
+
+def test_labels_without_outlines_leave_the_masks_of_their_regions(root):
+    add(write("in", coco([FLAT]) | {"a.jpg": jpeg(0)}), "x")
+    add(write("in", coco(None, (8.1, 8, 24, 16))), "x")
+
+    assert (objects(root)["bbox"][0][0], objects(root)["mask"]) == (8.1, [RLE])
 
 
 def test_sa1b_is_model_labelled_and_keeps_its_terms(root):

@@ -164,7 +164,9 @@ def test_a_table_that_could_mean_other_boxes_is_refused(read, text, option):
         read({"boxes.csv": text})
 
 
-@pytest.mark.parametrize("sides", ['8.5,1,"1,200",5', '"8,5",1,1.200,5', '"8,5",1,1 200,5', '"8,500","1,000","1200,000","5,000"'])
+@pytest.mark.parametrize(
+    "sides", ['8.5,1,"1,200",5', '"8,5",1,1.200,5', '"8,5",1,1 200,5', '"8,500","1,000","1200,000","5,000"']
+)
 def test_a_mark_between_thousands_is_no_decimal_mark(read, sides):
     assert read({"b.csv": f"image,class,x1,y1,x2,y2\na.jpg,car,{sides}"})[0] == {"a.jpg": [("car", 8.5, 1, 1191.5, 4)]}
 
