@@ -6,9 +6,9 @@ from mircaps_core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mircaps_fetch.adding import add, add_captions
+    from mircaps_fetch.fetch_run import fetch
     from mircaps_fetch.fetching.listing import check_sources, list_sources
     from mircaps_fetch.fetching.outcome import FetchIncomplete
-    from mircaps_fetch.fetching.run import fetch
 
 __all__ = ["FetchIncomplete", "add", "add_captions", "check_sources", "fetch", "list_sources"]
 

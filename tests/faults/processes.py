@@ -35,7 +35,7 @@ _CHANGING = {*_CREATING, "os.rename", "os.remove", "os.rmdir", "os.truncate"}
 _PRELOADED = """
     pytest datasets pydantic.main pydantic.types pydantic.fields pydantic.type_adapter typer.rich_utils
     PIL.JpegImagePlugin PIL.PngImagePlugin PIL.TiffImagePlugin PIL.WebPImagePlugin PIL.GifImagePlugin
-    mircaps_cli.main mircaps_fetch.adding mircaps_fetch.fetching.run mircaps_fetch.restoring.run mircaps_card.exports
+    mircaps_cli.main mircaps_fetch.adding mircaps_fetch.fetch_run mircaps_fetch.restoring.run mircaps_card.exports
     mircaps_card.publishing.versions mircaps_card.publishing.hub mircaps_assess.assessing mircaps_assess.review
     mircaps_assess.view mircaps_assess.evaluation.captions mircaps_assess.evaluation.detection
     mircaps_build.captioning.run mircaps_build.grounding.run mircaps_build.training.fitting peft transformers.trainer

@@ -1,4 +1,4 @@
-"""`mircaps fetch`."""
+"""`mircaps fetch`: from the authors' release, or by restoring a published version."""
 
 import os
 import threading
