@@ -1,54 +1,32 @@
 """`Filters`: the one way to choose rows, and to read them as Arrow tables."""
 
-import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_64_intdigest
 
-from mircaps_core.arguments import OPTIONS, FilterKeywords, Names, one_or_many, with_keywords
+from mircaps_core.arguments import OPTIONS, File, FilterKeywords, Names, one_or_many, with_keywords
 from mircaps_core.boxes import Floats
-from mircaps_core.categories import CATEGORIES, category_of
-from mircaps_core.columns import (
-    Indices,
-    Mask,
-    is_in,
-    map_distinct,
-    numbers,
-    offsets_of,
-    owners_of,
-    positions,
-    texts,
-    whole,
-)
+from mircaps_core.categories import category_of
+from mircaps_core.columns import Indices, Mask, is_in, numbers, offsets_of, owners_of, positions, texts, whole
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.manifest import Shard
-from mircaps_core.folder.readme import WHY_EMPTY
 from mircaps_core.folder.store import Folder, Root, digest
 from mircaps_core.images.files import FILE_COLUMNS, ImageFiles
 from mircaps_core.licences import stated_licence
 from mircaps_core.schemas import CONFIGS, DOMAINS, ROWS, SPLITS
-from mircaps_core.selection import (
-    COMMERCIAL,
-    ORIGINS,
-    IdList,
-    caption_info,
-    categories_in,
-    listed_in,
-    origin_kind,
-    read_ids,
-    repointed,
-    restricted_ids,
-    with_only,
-    within,
-)
+from mircaps_core.selection import COMMERCIAL, ORIGINS, Matcher, passing_captions
+from mircaps_core.shards import content_digest
 
 LEAKING = "left out: held out, but with a near-duplicate in a training split"
 AMBIGUOUS = "referring expressions left out: another object in the image has the same description"
@@ -86,9 +64,9 @@ class Filters:
     # Set by `open`. `leaking` counts the rows that were left out for their `leaks` flag.
     folder: Folder
     config: str
-    shards: list[tuple[str, Shard]]
     leaking: int
     _keep_leaks: bool
+    _matcher: Matcher
 
     @with_keywords
     def __init__(self, root: Root = None, **chosen: Unpack[FilterKeywords]) -> None:
@@ -101,7 +79,7 @@ class Filters:
         self.domain = _listed(chosen.get("domain"), _one_of("domain", DOMAINS))
         self.license = _listed(chosen.get("license"), _licence)
         self.split = _listed(chosen.get("split"), _one_of("split", SPLITS))
-        self.ids = None if (ids := chosen.get("ids")) is None else tuple(sorted(set(read_ids(ids))))
+        self.ids = None if (ids := chosen.get("ids")) is None else tuple(sorted(set(_read_ids(ids))))
         self.tags = _listed(chosen.get("tags"), str)
         self.min_score = chosen.get("min_score")
         self.aspects = _listed(chosen.get("aspects"), str)
@@ -148,74 +126,65 @@ class Filters:
             with_regions: Under a filter on captions, keep an image also for a caption of one of its regions.
             folder: The folder, if it is open already.
         """
-        if config not in CONFIGS:
-            raise MircapsError(f"There is no config named {config!r}. Choose from: {', '.join(CONFIGS)}.")
-        opened = copy(self)
-        opened.folder, opened.config, opened.leaking = folder or open_folder(self.root), config, 0
-        opened._keep_leaks = keep_leaks
-        opened._resolve(by_any_caption=config == "grounded" or (with_regions and config == "image"))
-        opened.shards = opened._in_splits(opened._matching_shards(), self.split or one_or_many(split) or SPLITS)
+        opened = self._opened(config, split, keep_leaks, with_regions, folder)
+        opened.shards  # noqa: B018 (an empty selection is refused here)
         return opened
 
     def open_tables(self, folder: Folder | None = None) -> Self:
         """`open` for `ids_in` and `chunks`: every chosen image, whether it leaks or has captions of its own or not."""
-        return self.open(keep_leaks=True, with_regions=True, folder=folder)
+        opened = self._opened("image", None, True, True, folder)
+        if not opened.source_names:
+            raise MircapsError(opened._matcher.why_none())
+        return opened
+
+    def _opened(self, config: str, split: Names, keep_leaks: bool, with_regions: bool, folder: Folder | None) -> Self:
+        if config not in CONFIGS:
+            raise MircapsError(f"There is no config named {config!r}. Choose from: {', '.join(CONFIGS)}.")
+        opened = copy(self)
+        opened.folder, opened.config, opened.leaking = folder or open_folder(self.root), config, 0
+        opened._keep_leaks, splits = keep_leaks, self.split or one_or_many(split) or SPLITS
+        opened._matcher = Matcher(self, opened.folder, config, splits, with_regions=with_regions)
+        return opened
+
+    @property
+    def shards(self) -> list[tuple[str, Shard]]:
+        """Those that hold a chosen row, with their sources."""
+        return self._matcher.shards
 
     @property
     def source_names(self) -> list[str]:
         """The sources that have a chosen row."""
-        return list(dict(self.shards))
+        return self._matcher.source_names
 
     def ids_in(self, source: str) -> tuple[pa.Array, pa.Array]:
         """The ids of the source's chosen images, and of its chosen regions."""
-        images, regions = [texts([])], [texts([])]
-        for part in self.parts(["image_id", "objects"], source):
-            boxes = self.boxes(part, model_boxes=True)
-            kept = self._listed(pa.table({"image_id": part.rows[0].take(boxes.owner), "region_id": boxes.region_id}))
-            if self.categories:
-                kept &= is_in(boxes.category, texts(self.categories))
-            if self.chooses_captions:
-                kept &= is_in(boxes.region_id, self.beside(part, "region", ["region_id"])["region_id"])
-            images.append(whole(part.rows["image_id"]))
-            regions.append(boxes.region_id.filter(kept))
-        return pa.concat_arrays(images), pa.concat_arrays(regions)
+        return self._matcher.ids_in(source)
 
     def chunks(self, source: str) -> Iterator[Chunk]:
         """`in_use.chunks_in_use`, with only the chosen images, boxes and captions."""
-        chunks = chunks_in_use(self.folder, source)
-        if self.keywords.keys() <= {"sources", "domain"}:
-            return chunks if source in self.source_names else iter(())
-        images, regions = (frozenset(ids.to_pylist()) for ids in self.ids_in(source))
-        narrowed = (within(chunk, images, regions, self.passing_captions(chunk.captions)) for chunk in chunks)
-        return (chunk for chunk in narrowed if len(chunk.images))
+        return self._matcher.chunks(source)
+
+    def whole_images(self, source: str) -> Iterator[Chunk]:
+        """All of the source's images and boxes, with only the chosen captions."""
+        chunks = chunks_in_use(self.folder, source, self._matcher.caption_set)
+        return (replace(each, captions=each.captions.filter(self.passing_captions(each.captions))) for each in chunks)
 
     def passing_captions(self, captions: pa.Table) -> Mask:
         """Which rows of a table with `aspect`, `origin` and `score` pass the filters on those."""
-        kept = np.ones(len(captions), bool)
-        if self.min_score is not None:
-            # Scores are stored in single precision, where 0.7 is a little less than the 0.7 that was typed.
-            kept &= numbers(captions["score"]) >= np.float32(self.min_score)
-        if self.aspects:
-            kept &= is_in(captions["aspect"], texts(self.aspects))
-        if self.origin:
-            kept &= is_in(map_distinct(captions["origin"], origin_kind, pa.string()), texts(self.origin))
-        return kept
+        return passing_captions(self, captions)
 
     def choose(self, rows: pa.Table) -> pa.Table:
         """Those of a shard's rows that are chosen, with their chosen captions."""
-        kept = self._mask(rows)
+        kept = self._matcher.mask(rows)
         if not self._keep_leaks:
             leaks = kept & numbers(rows["leaks"])
             self.leaking += int(leaks.sum())
             kept &= ~leaks
-        return self._narrowed(rows, kept)
+        return self._matcher.narrowed(rows, kept)
 
     def parts(self, columns: Sequence[str], only_source: str | None = None) -> Iterator[Part]:
         for source, shard in self.shards:
-            if only_source not in (None, source):
-                continue
-            rows = self.choose(self.folder.read(shard.file, self._with_needed(self.config, [*columns, "leaks"])))
-            if len(rows):
+            if only_source in (None, source) and len(rows := self.choose(self._matcher.read(shard, columns))):
                 yield Part(source, shard, rows.select(columns))
 
     def table(self, columns: Sequence[str]) -> pa.Table:
@@ -228,34 +197,22 @@ class Filters:
     def beside(self, part: Part, config: str, columns: Sequence[str]) -> pa.Table:
         """Another config's rows about the part's images, whatever their category."""
         columns = list(dict.fromkeys(["image_id", *columns]))
-        packed = next(shards for shards in self._packed[part.source] if part.shard in shards)
-        for shard in packed:
-            if (shard.config, shard.split) == (config, part.shard.split):
-                rows = self.folder.read(shard.file, self._with_needed(config, columns))
-                kept = is_in(rows["image_id"], part.rows["image_id"])
-                if config == "region":
-                    kept &= self._listed(rows) & self._captioned(rows)
-                return self._narrowed(rows, kept).select(columns)
-        return ROWS[config].empty_table().select(columns)
+        if not (shard := self._matcher.finder.beside(part.source, part.shard, config)):
+            return ROWS[config].empty_table().select(columns)
+        rows = self._matcher.read(shard, columns)
+        kept = is_in(rows["image_id"], part.rows["image_id"])
+        if "region_id" in rows.column_names:
+            kept &= self._matcher.listed(rows) & self._matcher.captioned(rows)
+        return self._matcher.narrowed(rows, kept).select(columns)
 
     @property
     def identity(self) -> str:
         """Changes whenever the rows would."""
-        return digest(self._key(), self._keep_leaks, [shard.file.sha256 for _, shard in self.shards])
+        return digest(self._matcher.key(), self._keep_leaks, [shard.file.sha256 for _, shard in self.shards])
 
     def content_digest(self) -> str:
-        """As `identity`, but the same wherever the folder lies: it reads the shards' bytes except their paths."""
-        hasher = xxh3_128()
-        for _, shard in self.shards:
-            with self.folder.parquet(shard.file) as file:
-                groups = map(file.metadata.row_group, range(file.num_row_groups))
-                columns = [group.column(at) for group in groups for at in range(group.num_columns)]
-            content = memoryview((self.folder.root / shard.file.path).read_bytes())
-            for column in columns:
-                if column.path_in_schema not in ("image.path", "context.path"):
-                    start = column.dictionary_page_offset or column.data_page_offset
-                    hasher.update(content[start : start + column.total_compressed_size])
-        return digest(self._key(), self._keep_leaks, hasher.hexdigest())
+        """As `identity`, but the same wherever the folder lies."""
+        return digest(self._matcher.key(), self._keep_leaks, content_digest(self.folder, self.shards))
 
     def files(self, rows: pa.Table) -> ImageFiles:
         """What a model is shown of each row."""
@@ -299,166 +256,23 @@ class Filters:
         together = Boxes(np.concatenate(owner), np.concatenate(bbox), *map(pa.concat_arrays, names))
         return pa.concat_tables(tables), together, unlabelled
 
-    def _key(self) -> dict[str, Any]:
-        # Checkpoints hold a digest of this, so a filter that is not given must not change it.
-        key = {"sources": self.sources, "categories": self.categories, "domains": self.domain, "licences": self.license}
-        others = {
-            "lists": [sorted(listed.ids) for listed in self._lists],
-            "captions": self.chooses_captions and (self.min_score, self.aspects, self.origin),
-            "restricted": sorted(self._restricted),
-            "described": sorted(self._described or ()),
-        }
-        return key | {name: value for name, value in others.items() if value}
-
-    def _resolve(self, *, by_any_caption: bool) -> None:
-        """Look the filters' names up in the folder. A misspelt one among right ones would silently narrow them."""
-        manifest = self.folder.manifest
-        for source in self.sources or ():
-            self.folder.source(source)
-        labelled = manifest.labelled_categories
-        if unknown := set(self.categories or ()) - labelled - set(CATEGORIES):
-            raise MircapsError(
-                f"No source labels {', '.join(sorted(unknown))}. Labelled: {', '.join(sorted(labelled)) or 'nothing'}."
-            )
-        if self.tags or self.caption_set:
-            raise MircapsError("This folder has no tags, and its caption sets cannot be chosen.")
-        self._packed = {source: list(entry.shards.values()) for source, entry in manifest.sources.items()}
-        self._lists = [IdList(self.ids)] if self.ids else []
-        if self.ids:
-            self._check_ids(frozenset(self.ids))
-        self._restricted = frozenset(restricted_ids(self.folder) if COMMERCIAL in (self.license or ()) else ())
-        self._described: frozenset[str] | None = None
-        if self.chooses_captions and by_any_caption:
-            shards = [*self._shards_of("image"), *self._shards_of("region")]
-            tables = (self.folder.read(shard.file, self._with_needed(shard.config)) for _, shard in shards)
-            kept = (rows["image_id"].filter(self._mask(rows)).unique().to_pylist() for rows in tables)
-            self._described = frozenset().union(*kept)
-
-    def _check_ids(self, absent: frozenset[str]) -> None:
-        for _, shard in self.folder.manifest.shards("image"):
-            rows = self.folder.read(shard.file, ["image_id", "objects.region_id"])
-            regions = whole(pc.struct_field(rows["objects"], "region_id")).flatten()
-            if not (absent := absent.difference(rows["image_id"].to_pylist(), regions.to_pylist())):
-                return
-        if len(absent) == len(self.ids or ()):
-            raise MircapsError(
-                f"No image or region has any of the ids, such as {min(absent)!r}. "
-                "Give a file with one `image_id` or `region_id` on each line, or a list of them."
-            )
-        # Not an error: a saved list outlives the images that are dropped.
-        logging.getLogger("mircaps").warning(
-            f"{len(absent):,} of the ids are not in the dataset: {min(absent)!r} is one."
-        )
-
-    def _shards_of(self, config: str) -> list[tuple[str, Shard]]:
-        entries = self.folder.manifest.sources
-        return [
-            (source, shard)
-            for source, shard in self.folder.manifest.shards(config)
-            if (self.sources is None or source in self.sources)
-            and (self.domain is None or entries[source].domain in self.domain)
-        ]
-
-    def _matching_shards(self) -> list[tuple[str, Shard]]:
-        manifest, config = self.folder.manifest, self.config
-        if not (shards := self._shards_of(config)):
-            if not (others := manifest.shards(config)):
-                raise MircapsError(f"The {config} config of {self.folder.root} is empty: {WHY_EMPTY[config]}.")
-            having = ", ".join(dict.fromkeys(f"{name} ({manifest.sources[name].domain})" for name, _ in others))
-            raise MircapsError(
-                f"No {config} row is of the chosen sources and domains. These have {config} rows: {having}. "
-                f"If a source lacks them, {WHY_EMPTY[config]}."
-            )
-        if not self.keywords.keys() - {"sources", "domain", "split"}:
-            return shards
-        if matching := [(source, shard) for source, shard in shards if self._any_row(shard)]:
-            return matching
-        rows = pa.concat_tables(self.folder.read(shard.file, self._with_needed(config)) for _, shard in shards)
-        raise MircapsError(self._why_none(rows))
-
-    def _why_none(self, rows: pa.Table) -> str:
-        """What the chosen sources do have, for each filter that is given."""
-        held = {}
-        if self.categories or self.license:
-            held = {"categories": categories_in(rows)[0], "licences": rows["license"]}
-        if self.chooses_captions and "caption_info" in rows.column_names:
-            captions = caption_info(rows)[0]
-            held["caption aspects"] = captions["aspect"]
-            held["caption origins"] = map_distinct(captions["origin"], origin_kind, pa.string())
-            held["best score"] = texts([(best := pc.max(captions["score"]).as_py()) and f"{best:.3g}"])
-        listings = {name: ", ".join(sorted(pc.unique(own).drop_null().to_pylist())) for name, own in held.items()}
-        having = ", and ".join(f"the {name} {listing or '(none)'}" for name, listing in listings.items())
-        advice = ", or state the licence of your own images with `mircaps add --license`" if self.license else ""
-        return (
-            f"No {self.config} row passes {' '.join(self.options())}. "
-            + f"The chosen sources have {having}. " * bool(having)
-            + f"Widen the selection{advice}."
-        )
-
-    def _in_splits(self, shards: list[tuple[str, Shard]], wanted: Sequence[str]) -> list[tuple[str, Shard]]:
-        if kept := [(source, shard) for source, shard in shards if shard.split in wanted]:
-            return kept
-        present = " and ".join(split for split in SPLITS if any(shard.split == split for _, shard in shards))
-        raise MircapsError(
-            f"No chosen {self.config} row is in the {' or '.join(wanted)} split; they are in {present}. "
-            "Choose another split, widen the selection, or bring more images with `mircaps add`."
-        )
-
-    def _any_row(self, shard: Shard) -> bool:
-        columns = self._with_needed(shard.config)
-        with self.folder.parquet(shard.file) as file:
-            return any(self._mask(file.read_row_group(group, columns)).any() for group in range(file.num_row_groups))
-
-    def _with_needed(self, config: str, columns: Sequence[str] = ()) -> list[str]:
-        needed = ["license"]
-        if self.categories or self.license:
-            needed.append(
-                "category" if config == "region" else "objects" if "objects" in columns else "objects.category"
-            )
-        if self.ids or self.tags or self.license or self.chooses_captions:
-            needed += ["image_id", *["region_id"] * (config == "region")]
-        if self.chooses_captions and config != "grounded":
-            needed.append("caption_info")
-        return list(dict.fromkeys([*columns, *needed]))
-
-    def _mask(self, rows: pa.Table) -> Mask:
-        """An image passes the categories if any of its objects does."""
-        kept = self._listed(rows)
-        kept &= self._captioned(rows) if self._described is None else listed_in(rows["image_id"], self._described)
-        if self.license:
-            allowed = is_in(rows["license"], texts(self.license))
-            if COMMERCIAL in self.license:
-                allowed |= ~listed_in(rows["image_id"], self._restricted)
-            kept &= allowed
-        if self.categories:
-            names, owners = categories_in(rows)
-            kept &= np.bincount(owners[is_in(names, texts(self.categories))], minlength=len(rows)) > 0
-        return kept
-
-    def _listed(self, rows: pa.Table) -> Mask:
-        kept = np.ones(len(rows), bool)
-        for listed in self._lists:
-            is_region = "region_id" in rows.column_names
-            kept &= (
-                listed.regions(rows["image_id"], rows["region_id"]) if is_region else listed.images(rows["image_id"])
-            )
-        return kept
-
-    def _captioned(self, rows: pa.Table) -> Mask:
-        if not self.chooses_captions:
-            return np.ones(len(rows), bool)
-        captions, owners = caption_info(rows)
-        return np.bincount(owners[self.passing_captions(captions)], minlength=len(rows)) > 0
-
-    def _narrowed(self, rows: pa.Table, kept: Mask) -> pa.Table:
-        rows = rows if kept.all() else rows.filter(kept)
-        if self.chooses_captions and "caption_info" in rows.column_names:
-            rows = with_only(rows, self.passing_captions(caption_info(rows)[0]))
-        return repointed(rows, self.folder)
-
 
 def _listed(names: Names, normalise: Callable[[str], str]) -> tuple[str, ...] | None:
     return None if names is None else tuple(sorted({normalise(name) for name in one_or_many(names)}))
+
+
+def _read_ids(given: File | Iterable[str]) -> list[str]:
+    """The ids, which may be the lines of a file. A single string is an id unless a file has that name."""
+    if not isinstance(given, str | os.PathLike):
+        return list(map(str, given))
+    path = Path(given).expanduser()
+    if isinstance(given, str) and not os.path.isfile(path):
+        return [given]
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise MircapsError(f"The ids in {path} cannot be read ({error}). Give a UTF-8 file, one id a line.") from None
+    return [line.strip() for line in lines if line.strip()]
 
 
 def _one_of(what: str, choices: tuple[str, ...]) -> Callable[[str], str]:
@@ -483,8 +297,9 @@ def paths_of(rows: pa.Table) -> list[str]:
 
 
 def class_names(folder: Folder, discovered: Iterable[str] = ()) -> list[str]:
-    """The paper's 15, then what else any source labels, so that a class has one number under every selection."""
-    return list(dict.fromkeys([*CATEGORIES, *sorted(folder.manifest.labelled_categories), *sorted(discovered)]))
+    """The folder's classes, so that each has one number under every selection, then any others that are given."""
+    manifest = folder.manifest
+    return list(dict.fromkeys([*manifest.class_names, *sorted(manifest.labelled_categories), *sorted(discovered)]))
 
 
 def coco_id(name: str) -> int:

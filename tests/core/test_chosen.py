@@ -3,7 +3,8 @@ import pytest
 
 import mircaps
 from mircaps_core.folder.commit import commit, writing
-from tests.builders import add_street, jpeg, write
+from tests.builders import add_street, is_red, jpeg, street, write
+from tests.changes import change, generate, region
 
 
 @pytest.fixture(scope="module")
@@ -104,8 +105,54 @@ def test_commercial_leaves_out_a_copy_of_a_restricted_image(root):
         ({"min_score": float("nan")}, "--min-score cannot be nan"),
         ({"aspects": "action"}, "caption aspects colour, size"),
         ({"origin": "person"}, "Choose from: source, model, human"),
+        ({"aspects": ["size", "color"]}, "no aspect 'color'"),
+        ({"caption_set": "x"}, "no caption set named 'x'"),
     ],
 )
 def test_a_selection_of_nothing_says_why(built, filters, message):
     with pytest.raises(mircaps.MircapsError, match=message):
         mircaps.load_dataset(root=built, **filters)
+
+
+def test_tags_choose_images_with_their_regions_and_regions_with_their_images(root):
+    add_street("in", count=3)
+    car = region(root, "street/p1", "car")
+    mircaps.edit([change("street/p0", "tag", new="night"), change(car, "tag", new="night")])
+
+    assert names(root, "image", tags="night") == names(root, "grounded", tags="night") == ["p0", "p1"]
+    assert names(root, "region", tags="night", streaming=True) == ["p0", "p0", "p1"]
+    with pytest.raises(mircaps.MircapsError, match=r"Nothing has the tag 'nigth'\. The tags in use: night"):
+        mircaps.load_dataset(tags=["night", "nigth"])
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_set_that_is_off_loads_with_its_crops_also_after_clean_and_a_second_run(root, streaming):
+    mircaps.add(street("in", count=1), "street", format="yolo")
+    generate(root, use="off")
+
+    for _ in range(2):
+        car, person = loaded(root, "region", caption_set="model", streaming=streaming)
+        assert (car["captions"], person["captions"]) == (["Generated car."], ["Generated person."])
+        assert is_red(car["image"])
+        mircaps.clean()
+    assert loaded(root, "grounded", caption_set="model")[0]["caption"].startswith("Generated image.")
+    assert captions(root, "image") == [[]]
+
+    mircaps.add(street("more", count=1, first_seed=7, prefix="q"), "street", format="yolo")
+    assert names(root, "image", caption_set="model", streaming=streaming) == ["p0"]
+    generate(root, "Later", use="off")
+    assert captions(root, "image", caption_set="model", streaming=streaming) == [["Generated image."], ["Later image."]]
+
+
+def test_the_imported_captions_are_a_set_too(root):
+    add_street("in", count=1)
+    generate(root, use="replace")
+
+    assert captions(root, "image", caption_set="imported") == [["A street called p0."]]
+
+
+def test_a_grounded_caption_is_woven_from_the_chosen_captions_alone(built):
+    first, second = loaded(built, "grounded", min_score=0.5)
+
+    assert first["caption"].startswith("It is grey.")
+    assert not any(name in row["caption"] for row in (first, second) for name in ("p0", "p1"))

@@ -1,7 +1,8 @@
 """The Parquet shards in `shards/` that `load_dataset` reads, and the same rows made straight from the store."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -94,11 +95,23 @@ def rows_of_images(folder: Folder, image_ids: Iterable[str], caption_set: str | 
     return {config: pa.concat_tables(tables) for config, tables in found.items()}
 
 
-def rows_with_set(folder: Folder, source: str, shard: Shard, caption_set: str, config: str) -> pa.Table:
-    """The rows of a config about the images of a shard of `image`, with this set's captions. Cuts their crops."""
+def rows_with_set(
+    folder: Folder,
+    source: str,
+    shard: Shard,
+    caption_set: str | None,
+    config: str,
+    passing: Callable[[pa.Table], Mask] | None = None,
+) -> pa.Table:
+    """The rows of a config about the images of a shard of `image`, with this set's captions or else those in use.
+
+    Only captions that are `passing` count. Cuts the rows' crops.
+    """
     image_ids, leaks = folder.read(shard.file, ["image_id", "leaks"]).columns
     found = [ROWS[config].empty_table()]
     for place, chunk in Layers(folder, source, caption_set).of_images(image_ids.to_pylist()):
+        if passing:
+            chunk = replace(chunk, captions=chunk.captions.filter(passing(chunk.captions)))
         builder = _builder(folder, source, place, chunk)
         leaking = rows_about(chunk.images, image_ids.filter(leaks))["sha256"]
         found.append(next(rows for _, rows in builder.configs(leaking, [config])).drop_columns("split"))

@@ -13,7 +13,6 @@ from mircaps_core.columns import Column, is_in, texts
 from mircaps_core.folder import layout
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
-from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.spreadsheet import csv_bytes
 
 
@@ -56,10 +55,8 @@ def _write_source(job: Job, source: str, ids: Column) -> None:
 
 def _chosen_chunks(job: Job, source: str, ids: Column) -> Iterator[Chunk]:
     grounding = Grounding(job.chosen.folder) if job.options.model_boxes else None
-    for chunk in chunks_in_use(job.chosen.folder, source):
-        chosen = chunk.images["image_id"].filter(is_in(chunk.images["image_id"], ids))
-        tables = (chunk.images, chunk.boxes, chunk.captions.filter(job.chosen.passing_captions(chunk.captions)))
-        chunk = Chunk(*(table.filter(is_in(table["image_id"], chosen)) for table in tables))
+    for chunk in job.chosen.whole_images(source):
+        chunk = chunk.only(chunk.images["image_id"].filter(is_in(chunk.images["image_id"], ids)))
         if grounding:
             chunk = GroundedChunk(grounding, chunk).chunk
         if job.options.only_categories:
