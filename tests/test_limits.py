@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import os
 import struct
@@ -11,6 +12,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import openpyxl
 import pytest
 from PIL import Image
 
@@ -24,6 +26,7 @@ from mircaps_fetch.captions.names import ImageNames
 from mircaps_fetch.labels.coco import read_coco
 from mircaps_fetch.tree import Member, file_member, open_tree
 from tests.builders import coco_json, encoded, jpeg, voc_xml, write, yolo_row
+from tests.fetch.captions.test_found import TABLES
 from tests.fetch.labels.tool_exports import BOX
 
 if sys.platform != "linux":
@@ -60,6 +63,15 @@ def png_claiming(width, height):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
+def workbook_with_a_far_cell():
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for _ in range(1300):
+        book.active.append(["a.jpg"])
+    book.active["XFD1048576"] = "x"
+    book.save(content)
+    return content.getvalue()
+
+
 PAST = {
     "a file's size": ({"c.csv": 2_000_000_001}, "the limit is 2.0 GB"),
     "a caption": ({"c.csv": captions("a" * 20_001)}, "the limit is 20,000"),
@@ -70,6 +82,8 @@ PAST = {
     "missing fields": ({"c.jsonl": "".join(f'{{"k{n % 1000}": 1}}\n' for n in range(20_001))}, "20,000,000 cells"),
     "nested captions": ({"c.json": "[" * 10**6}, "nests too deeply"),
     "nested coco": ({"x.json": '{"images": [], "bbox": ' + "[" * 10**6}, "nests too deeply"),
+    "a far cell of a workbook": ({"c.xlsx": workbook_with_a_far_cell()}, "20,000,000 cells"),
+    "a caption in a text file": ({"text/a.txt": "a " * 10_001}, "the limit is 20,000"),
     "class names": ({"classes.txt": 1_000_001}, "1,000,000 bytes"),
     "a class name": ({"classes.txt": "a" * 1001}, "1,000 characters"),
     "nested yaml": ({"data.yaml": "names: " + "[" * 50 + "]" * 50}, "deeper than 50"),
@@ -166,6 +180,24 @@ def test_the_limit_of_an_images_metadata():
     assert with_a_note(1_000_000).counts == {}
     with pytest.raises(MircapsError, match="1,000,000 characters of note"):
         with_a_note(1_000_001)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("c.xlsx", "cells.LARGEST_WORKBOOK"), ("flat.parquet", "records.LARGEST_FILE")]
+)
+def test_a_table_that_unpacks_past_the_limit_is_refused(monkeypatch, name, limit):
+    monkeypatch.setattr(f"mircaps_fetch.tables.{limit}", 10)
+
+    with pytest.raises(MircapsError, match="unpacks to over 10 bytes"):
+        add(saved(YOLO), "x", captions=write(".", TABLES) / name)
+
+
+def test_a_coco_file_may_be_larger_than_other_files(monkeypatch):
+    labels = coco_json({"images/v1/patch0/a.jpg": [("car", BOX, {"segmentation": [[8, 8, 32, 8, 32, 24]]})]})
+    for module in ("tree", "labels.coco"):
+        monkeypatch.setattr(f"mircaps_fetch.{module}.LARGEST_FILE", 10_000)
+
+    assert add(saved({"patch0/a.jpg": jpeg(0), "objects365.json": labels.ljust(10_001)}), "x").boxes == 1
 
 
 def test_too_many_files_are_refused(monkeypatch):

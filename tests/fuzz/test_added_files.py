@@ -13,11 +13,15 @@ from PIL import Image
 
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.images.reading import decode, read_header
+from mircaps_core.masks import edges_of
 from mircaps_core.report import Report
 from mircaps_fetch import add
+from mircaps_fetch.captions.reading import CaptionFile, read_captions
 from mircaps_fetch.labels.formats import read_labels
-from mircaps_fetch.tree import Unreadable, open_tree
+from mircaps_fetch.tree import Unreadable, file_member, open_tree
 from tests.builders import coco_json, encoded, jpeg, make_image, voc_xml, write, yolo_row
+from tests.fetch.captions.test_found import OF_THE_BOX, OF_THE_IMAGE, TABLES
+from tests.fetch.labels.test_masks import INPUTS, RLE
 from tests.fetch.labels.tool_exports import BOX, TENSORFLOW_CSV, cvat, labelme, studio
 from tests.fuzz.mutations import survivors
 
@@ -35,6 +39,16 @@ LABELS = {
     "project.json": studio(),
     "a.json": labelme(),
     "_annotations.csv": TENSORFLOW_CSV,
+    "cells.csv": 'image,class,bbox,caption\na.jpg,car,"[30, 8, 24, 16]",A car.\n',
+    "runs.json": INPUTS["coco runs"]["x.json"],
+    "rle.json": INPUTS["coco rle without a box"]["x.json"],
+    "mask.xml": INPUTS["cvat mask"]["x.xml"],
+    "brush.json": INPUTS["label studio brush"]["x.json"],
+    "parts/a.json": INPUTS["labelme parts"]["a.json"],
+    "sa1b/a.json": json.dumps(
+        {"image": {"width": 96, "height": 64}, "annotations": [{"bbox": BOX, "segmentation": RLE, "predicted_iou": 1}]}
+    ),
+    "region_descriptions.json": OF_THE_BOX["visual genome"]["region_descriptions.json"],
 }
 CAPTIONS = {
     "captions": "Title\nfile_name,caption_1,caption_2\na.jpg,\"A car, red.\",\"['A bus.', 'Two']\"\n",
@@ -66,6 +80,7 @@ def stored(path, **files):
     for box in boxes:
         assert 0 <= box["x"] < box["x"] + box["width"] <= 96 and 0 <= box["y"] < box["y"] + box["height"] <= 64
         assert box["category"]
+        assert box["mask"] is None or len(edges_of({"size": [64, 96], "counts": box["mask"]}))
     assert set(folder.table("x", "captions")["box"].to_pylist()) <= {0, *(box["box"] for box in boxes)}
     for facts in folder.table("x", "images")["metadata"].to_pylist():
         json.loads(facts, parse_constant=pytest.fail)
@@ -91,6 +106,18 @@ def test_damaged_captions(root, kind):
     path, sample = fresh(YOLO), CAPTIONS[kind].encode()
 
     survivors(sample, 15, lambda data: stored(path, **{kind.split()[0]: write(".", {"given": data}) / "given"}))
+
+
+@pytest.mark.parametrize("name", [*TABLES, "karpathy", "llava"])
+def test_damaged_tables(root, name):
+    sample = TABLES.get(name) or OF_THE_IMAGE[name]["d.json"]
+
+    def read(data):
+        file = write(".", {(given := name if name in TABLES else "d.json"): data}) / given
+        return read_captions(CaptionFile(file_member(file), "image", ""), {})
+
+    for found in survivors(sample if isinstance(sample, bytes) else sample.encode(), 100, read):
+        assert len(found.text) == len(found.record)
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ from mircaps_fetch.labels.model import (
 )
 from mircaps_fetch.labels.outlines import outlined
 from mircaps_fetch.labels.pairing import images_in, read_pairs
-from mircaps_fetch.tree import Member
+from mircaps_fetch.tree import Member, Unreadable
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt", "class_names.txt", "_darknet.labels")
 _NOT_LABELS = re.compile(r"(readme|licen[cs]e).*|(train|val|valid|test|trainval|requirements)\.txt")
 _LARGEST_NAMES_FILE = 1_000_000
 _DEEPEST_YAML = 50
-_FILES_CHECKED_FOR_POSES = 200
+_FILES_CHECKED = 200
 _SLACK = 0.1
 _LONG_ROWS = {"pose": "box", "segment": "polygon", "obb": "turned box"}
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
@@ -42,7 +42,7 @@ class ClassNames(NamedTuple):
 
 def label_files(members: Sequence[Member]) -> list[Member]:
     stems = {image.stem.lower() for image in images_in(members)}
-    return [
+    files = [
         member
         for member in members
         if member.suffix == ".txt"
@@ -51,6 +51,21 @@ def label_files(members: Sequence[Member]) -> list[Member]:
             or not (member.name.lower() in _NAME_LISTS or _NOT_LABELS.fullmatch(member.name.lower()))
         )
     ]
+    # A file of words that is named after no image is a table of captions or the like.
+    others = [file for file in files if file.stem.lower() not in stems]
+    worded = {file.path for file in others[:_FILES_CHECKED] if holds_words(file)}
+    return [file for file in files if file.path not in worded]
+
+
+def holds_words(file: Member) -> bool:
+    """Whether a text file has words, and no row that is mostly numbers."""
+    try:
+        lines = file.read()[:5000].replace(b"\0", b"").decode(errors="ignore").splitlines()
+    except Unreadable:
+        return False
+    rows = [_fields(line) for line in lines]
+    numeric = (sum(map(_is_number, row)) >= max(4, len(row) / 2) for row in rows)
+    return any(letter.isalpha() for row in rows for field in row for letter in field) and not any(numeric)
 
 
 def read_yolo(
@@ -69,7 +84,7 @@ def read_yolo(
         text, names, unusual = label.text(), nearest[label.directory], list[str]()
         names = names._replace(long_rows=long_rows) if long_rows else names
         image.boxes, image.normalised = parse_rows(text, names, unusual), True
-        if unusual and len(unexplained) < _FILES_CHECKED_FOR_POSES and not names.long_rows:
+        if unusual and len(unexplained) < _FILES_CHECKED and not names.long_rows:
             unexplained.append(text)
         passed_over.update(unusual)
 
