@@ -217,7 +217,7 @@ class Filters:
     def files(self, rows: pa.Table) -> ImageFiles:
         """What a model is shown of each row."""
         paths = pc.struct_field(rows["image"], "path")
-        if self.config == "region":
+        if CONFIGS[self.config].of_regions:
             return ImageFiles.at(paths)
         columns = ["image_id", *FILE_COLUMNS]
         images = pa.concat_tables(self.folder.table(source, "images", columns) for source in dict(self.shards))

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from mircaps_core.columns import Column, lists, map_distinct, owners_of, whole
-from mircaps_core.schemas import IMAGE_CELL
+from mircaps_core.columns import Column, Indices, lists, map_distinct, owners_of, whole
+from mircaps_core.schemas import CONFIGS, IMAGE_CELL
 
 _PART = pa.struct({"type": pa.string(), "text": pa.string()})
 _TURNS = pa.list_(pa.struct({"role": pa.string(), "content": pa.list_(_PART)}))
@@ -22,11 +22,9 @@ _ASK_ABOUT = {
     "detail": "Give one further detail about {object}.",
 }
 _SUBJECTS = {
-    "image": ("Describe the image.", "the main object"),
-    "region": ("Describe the object in the image.", "the object"),
+    **{name: (config.prompt, config.prompt_object) for name, config in CONFIGS.items()},
     "region in context": ("Describe the object that the first image cuts out of the second.", "the cut-out object"),
     "region by box": ("Describe the object in the box.", "the object in the box"),
-    "grounded": ("Describe the image in detail, saying where each object is.", ""),
 }
 
 
@@ -37,14 +35,17 @@ def prompt_for(subject: str, aspect: str | None = None) -> str:
     return _ASK_ABOUT.get(aspect or "", general).format(object=name)
 
 
+def each_caption(rows: pa.Table, config: str) -> tuple[Column, Indices, Column]:
+    """Every caption in the rows, the row that it stands in, and its aspect."""
+    if CONFIGS[config].woven:
+        return rows["caption"], np.arange(len(rows)), pa.nulls(len(rows), pa.string())
+    per_row = whole(rows["captions"])
+    return per_row.flatten(), owners_of(per_row), whole(rows["caption_info"]).flatten().field("aspect")
+
+
 def trl_examples(rows: pa.Table, config: str, *, context: bool, prompt: str | None) -> pa.Table:
     """One example per caption. The images stay paths, so no pixel is copied."""
-    if config == "grounded":
-        captions, owners, aspects = rows["caption"], np.arange(len(rows)), pa.nulls(len(rows), pa.string())
-    else:
-        per_row = whole(rows["captions"])
-        captions, owners = per_row.flatten(), owners_of(per_row)
-        aspects = whole(rows["caption_info"]).flatten().field("aspect")
+    captions, owners, aspects = each_caption(rows, config)
     shown = ["image", "context"] if context else ["image"]
 
     def user_turn(aspect: str | None) -> list[dict[str, object]]:

@@ -31,12 +31,6 @@ RESTRICTIONS = {
 # The keys of a source's `counts`, as every version has spelled them.
 COUNTS = ("pictures", "restricted pictures", "boxes", "captions", "region captions", "grounded captions")
 
-# Restricted rows take only the columns named here, so a column that is added to the local rows cannot leak.
-_RESTRICTED_COLUMNS = {
-    "image": ("file_name", "width", "height", "captions", "caption_info", "objects", "labelled_categories", "metadata"),
-    "region": ("region_id", "bbox", "category", "category_id", "captions", "caption_info"),
-    "grounded": ("caption", "spans", "objects", "method"),
-}
 _RESTRICTED_OBJECT_FIELDS = ("region_id", "bbox", "category", "category_id", "origin", "description")
 _PROVENANCE = ("source", "domain", "license", "attribution", "leaks")
 
@@ -97,7 +91,7 @@ def _restricted_schema(config: str) -> pa.Schema:
             return local
         return local.with_type(pa.struct([part for part in local.type if part.name in _RESTRICTED_OBJECT_FIELDS]))
 
-    fields = [field(name) for name in ("image_id", *_RESTRICTED_COLUMNS[config], *_PROVENANCE)]
+    fields = [field(name) for name in ("image_id", *CONFIGS[config].restricted, *_PROVENANCE)]
     return with_features([*fields, pa.field("sha256", pa.string()), pa.field("restriction", pa.string())])
 
 

@@ -1,13 +1,13 @@
 """The columns of the stored tables and of the three configs."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from mircaps_core.categories import CLASS_LABELS
 
-CONFIGS = ("image", "region", "grounded")
 SPLITS = ("train", "validation", "test")
 SOURCE_NAME = r"[a-z0-9][a-z0-9_-]{0,63}"
 DOMAINS = ("general", "cctv")
@@ -191,8 +191,34 @@ def _config_schema(**columns: pa.DataType) -> pa.Schema:
     return with_features({"image": IMAGE_CELL, "image_id": _TEXT, **columns, **_PROVENANCE, "tags": _TAGS})
 
 
-ROWS = {
-    "image": _config_schema(
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All that tells one config from another, but for how `folder.rows` builds its rows."""
+
+    name: str
+    schema: pa.Schema
+    # For messages: what a row stands for, and why there may be none.
+    row: str
+    why_empty: str
+    # A row shows a crop and has a `region_id`, where others show a whole image and list its `objects`.
+    of_regions: bool = False
+    # A row has one `caption` that is woven from others, in place of `captions` and `caption_info`.
+    woven: bool = False
+    # What a model is asked for a caption without an aspect, and what a question about one aspect calls the object.
+    prompt: str
+    prompt_object: str = ""
+    # What a commit compares, to say what it changed.
+    compared: tuple[str, ...]
+    # The only columns of its own that a restricted image's published row has, so that a new one cannot leak.
+    restricted: tuple[str, ...]
+    # About what a published row weighs without its pixels.
+    text_bytes: int
+
+
+IMAGE_FACTS = ("file_name", "license", "attribution", "metadata", "domain")
+IMAGE = Config(
+    name="image",
+    schema=_config_schema(
         file_name=_TEXT,
         width=pa.int32(),
         height=pa.int32(),
@@ -201,11 +227,50 @@ ROWS = {
         labelled_categories=pa.list_(_TEXT),
         metadata=_TEXT,
     ),
-    "region": _config_schema(**_OBJECT, **_CAPTIONS, context=IMAGE_CELL),
-    "grounded": _config_schema(
+    row="image",
+    why_empty="it has no images yet. Run `mircaps fetch`, `mircaps demo` or `mircaps add PATH --name NAME`",
+    prompt="Describe the image.",
+    prompt_object="the main object",
+    compared=(*IMAGE_FACTS, "tags", "captions", "objects"),
+    restricted=(
+        "file_name",
+        "width",
+        "height",
+        "captions",
+        "caption_info",
+        "objects",
+        "labelled_categories",
+        "metadata",
+    ),
+    text_bytes=4000,
+)
+REGION = Config(
+    name="region",
+    schema=_config_schema(**_OBJECT, **_CAPTIONS, context=IMAGE_CELL),
+    row="box that has captions",
+    why_empty="no box has a caption yet. Run `mircaps caption --level region`, or `mircaps add --region-captions`",
+    of_regions=True,
+    prompt="Describe the object in the image.",
+    prompt_object="the object",
+    compared=("region_id", "captions"),
+    restricted=("region_id", "bbox", "category", "category_id", "captions", "caption_info"),
+    text_bytes=1000,
+)
+GROUNDED = Config(
+    name="grounded",
+    schema=_config_schema(
         caption=_TEXT,
         spans=_parallel_lists(start=pa.int32(), end=pa.int32(), region_ids=pa.list_(_TEXT)),
         objects=_parallel_lists(**_OBJECT, origin=_TEXT, description=_TEXT, mask=MASK, mask_origin=_TEXT),
         method=_TEXT,
     ),
-}
+    row="image with a grounded caption",
+    why_empty="no image has boxes yet. Run `mircaps ground`, or `mircaps add` on labelled images",
+    woven=True,
+    prompt="Describe the image in detail, saying where each object is.",
+    compared=("caption", "objects.region_id", "objects.mask"),
+    restricted=("caption", "spans", "objects", "method"),
+    text_bytes=16_000,
+)
+CONFIGS = {config.name: config for config in (IMAGE, REGION, GROUNDED)}
+ROWS = {name: config.schema for name, config in CONFIGS.items()}

@@ -32,10 +32,9 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.in_use import IMPORTED, chunks_in_use
 from mircaps_core.folder.manifest import Shard
-from mircaps_core.folder.readme import WHY_EMPTY
 from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import Folder
-from mircaps_core.schemas import ASPECTS, ROWS, SPLITS
+from mircaps_core.schemas import ASPECTS, CONFIGS, ROWS, SPLITS
 from mircaps_core.shards import ShardFinder, repointed
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ class Matcher:
         self, filters: "Filters", folder: Folder, config: str, splits: Sequence[str], *, with_regions: bool
     ) -> None:
         self._filters, self._folder, self._config, self._splits = filters, folder, config, splits
-        self._by_any_caption = config == "grounded" or (with_regions and config == "image")
+        self._by_any_caption = CONFIGS[config].woven or (with_regions and not CONFIGS[config].of_regions)
         for source in filters.sources or ():
             folder.source(source)
         self._sources = [
@@ -184,11 +183,11 @@ class Matcher:
         shards = [shard for _, shard in self.finder.of(config, self._sources, SPLITS)]
         if not shards and not self.caption_set:
             if not (others := manifest.shards(config)):
-                return f"The {config} config of {self._folder.root} is empty: {WHY_EMPTY[config]}."
+                return f"The {config} config of {self._folder.root} is empty: {CONFIGS[config].why_empty}."
             having = ", ".join(dict.fromkeys(f"{name} ({manifest.sources[name].domain})" for name, _ in others))
             return (
                 f"No {config} row is of the chosen sources and domains. These have {config} rows: {having}. "
-                f"If a source lacks them, {WHY_EMPTY[config]}."
+                f"If a source lacks them, {CONFIGS[config].why_empty}."
             )
         found: dict[str, set[str]] = {}
         for rows in map(self.read, shards):
@@ -223,11 +222,11 @@ class Matcher:
 
     def _with_needed(self, config: str, columns: Sequence[str] = ()) -> list[str]:
         needed = ["image_id", "license"]
-        if config == "region":
+        if CONFIGS[config].of_regions:
             needed += ["region_id", "category"]
         elif "objects" not in columns and (self._filters.categories or self._filters.license):
             needed.append("objects.category")
-        if self._filters.chooses_captions and "caption_info" in ROWS[config].names:
+        if self._filters.chooses_captions and not CONFIGS[config].woven:
             needed.append("caption_info")
         return list(dict.fromkeys([*columns, *needed]))
 

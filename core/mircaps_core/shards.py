@@ -14,7 +14,7 @@ from mircaps_core.folder.packing import ROWS_PER_GROUP, rows_with_set
 from mircaps_core.folder.rows import image_cells
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.progress import progress
-from mircaps_core.schemas import IMAGE_CELL, ROWS
+from mircaps_core.schemas import CONFIGS, IMAGE_CELL, ROWS
 
 
 class ShardFinder:
@@ -54,10 +54,10 @@ class ShardFinder:
         return Shard(config, shard.split, file) if file.rows else None
 
     def _is_rebuilt(self, config: str) -> bool:
-        return bool(self._caption_set or (self._passing and config == "grounded"))
+        return bool(self._caption_set or (self._passing and CONFIGS[config].woven))
 
     def _rebuilt(self, source: str, own: dict[str, Shard], config: str) -> StoredFile:
-        folder, name, passing = self._folder, self._caption_set, self._passing if config == "grounded" else None
+        folder, name, passing = self._folder, self._caption_set, self._passing if CONFIGS[config].woven else None
         of_set, edits = folder.manifest.caption_sets.get(name or ""), folder.manifest.edits(source)
         captions = (name, of_set.parts if of_set else folder.stored(source, "captions"), passing and self._rule)
         unpacked_edits = edits != folder.source(source).packed_edits and edits

@@ -30,6 +30,7 @@ from mircaps_core.chosen import LEAKING, coco_id
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.masks import Rle
+from mircaps_core.schemas import GROUNDED
 from mircaps_core.targets import masked_phrases
 
 PHRASE_MODEL = "google-bert/bert-base-uncased"
@@ -149,7 +150,7 @@ def _read(file: File, rows: Rows, truth: Sequence[_Scene], left_out: Counter[str
 
 
 def _truth_in_dataset(scoring: Scoring, left_out: Counter[str]) -> tuple[Rows, list[_Scene], list[str]]:
-    chosen, scenes = scoring.rows("grounded"), {}
+    chosen, scenes = scoring.rows(GROUNDED.name), {}
     for part in chosen.parts(["image_id", "caption", "spans", "objects"]):
         for row in part.rows.to_pylist():
             if phrases := masked_phrases(row):

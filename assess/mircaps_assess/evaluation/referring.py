@@ -13,6 +13,7 @@ from mircaps_core import masks
 from mircaps_core.chosen import AMBIGUOUS, LEAKING
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
+from mircaps_core.schemas import GROUNDED
 from mircaps_core.targets import referring_objects
 
 _SHAPE = '[{"region_id": "...", "segmentation": RLE}]'
@@ -72,7 +73,7 @@ def _in_file(file: File) -> list[_Target]:
 
 
 def _in_dataset(scoring: Scoring, left_out: Counter[str]) -> list[_Target]:
-    chosen, targets = scoring.rows("grounded"), []
+    chosen, targets = scoring.rows(GROUNDED.name), []
     for part in chosen.parts(["image_id", "objects"]):
         for row in part.rows.to_pylist():
             objects, ambiguous = referring_objects(row, chosen.categories)

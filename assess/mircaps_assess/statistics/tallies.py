@@ -15,7 +15,7 @@ from mircaps_core.categories import CATEGORIES
 from mircaps_core.columns import Column, distinct, is_in, numbers, positions, texts
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.store import Folder
-from mircaps_core.schemas import SPLITS
+from mircaps_core.schemas import GROUNDED, SPLITS
 
 BOX_SIZES = ("small", "medium", "large")
 
@@ -87,7 +87,7 @@ class SourceTally:
     def add_grounded(self, folder: Folder, source: str, only: Column | None) -> None:
         """Of `only` these images, or of all. From the shards, since composed captions are stored nowhere else."""
         columns = ["image_id", "caption", "method", "objects.description", "objects.mask"]
-        for shard in (shard for name, shard in folder.manifest.shards("grounded") if name == source):
+        for shard in (shard for name, shard in folder.manifest.shards(GROUNDED.name) if name == source):
             with folder.parquet(shard.file) as file:
                 for batch in file.iter_batches(_GROUNDED_ROWS_AT_ONCE, columns=columns):
                     rows = batch if only is None else batch.filter(is_in(batch["image_id"], only))

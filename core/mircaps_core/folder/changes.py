@@ -17,16 +17,10 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.manifest import Manifest, Shard
 from mircaps_core.folder.store import Folder
 from mircaps_core.parallel import on_threads
-from mircaps_core.schemas import CONFIGS
+from mircaps_core.schemas import CONFIGS, IMAGE_FACTS
 
 _PLURALS = {"image": "images", "box": "boxes", "caption": "captions", "region caption": "region captions"}
 _PLURALS |= {"mask": "masks", "grounded caption": "grounded captions"}
-_IMAGE_FACTS = ("file_name", "license", "attribution", "metadata", "domain")
-_COMPARED = {
-    "image": ["image_id", *_IMAGE_FACTS, "tags", "captions", "objects"],
-    "region": ["image_id", "region_id", "captions"],
-    "grounded": ["image_id", "caption", "objects.region_id", "objects.mask"],
-}
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -94,7 +88,7 @@ class RowComparison:
             (source, shard), now = item, item in sides[1]
             # Taking a source out is the remedy for its damaged files.
             with suppress(MircapsError, OSError):
-                rows = folder.read(shard.file, _COMPARED[shard.config])
+                rows = folder.read(shard.file, ["image_id", *CONFIGS[shard.config].compared])
                 if source not in in_both:
                     return Counter({(kind, now): len(owners) for kind, owners, _, _ in _items(shard.config, rows)})
                 self.add(shard.config, rows, now=now)
@@ -128,9 +122,9 @@ class RowComparison:
 def _items(config: str, rows: pa.Table) -> Iterator[tuple[str, Indices, Column | None, list[Column | Keys]]]:
     """By kind: each item's row, the region that it belongs to if not to the image, and its values."""
     everyone = np.arange(len(rows))
-    if config != "grounded":
+    if not CONFIGS[config].woven:
         owners, captions = owners_of(rows["captions"]), pc.list_flatten(rows["captions"])
-        if config == "region":
+        if CONFIGS[config].of_regions:
             yield "region captions", owners, rows["region_id"].take(owners), [captions]
             return
         yield "captions", owners, None, [captions]
@@ -140,7 +134,7 @@ def _items(config: str, rows: pa.Table) -> Iterator[tuple[str, Indices, Column |
         {f.name: objects.field(f.name).flatten() for f in objects.type},
     )
     if config == "image":
-        yield "images", everyone, None, [*(rows[name].fill_null("") for name in _IMAGE_FACTS), _tags(rows["tags"])]
+        yield "images", everyone, None, [*(rows[name].fill_null("") for name in IMAGE_FACTS), _tags(rows["tags"])]
         sides = numbers(flat["bbox"].flatten()).reshape(-1, 4).view(np.uint64).T
         label = joined(flat["category"], " ", flat["origin"].fill_null(""), " ", _tags(flat["tags"]))
         yield "boxes", owners, flat["region_id"], [label, *(side ^ (side >> np.uint64(32)) for side in sides)]

@@ -11,11 +11,7 @@ from mircaps_core.folder.store import STORED_NAME, Folder, digest
 from mircaps_core.schemas import CONFIGS, SPLITS
 
 README = "README.md"
-WHY_EMPTY = {
-    "image": "it has no images yet. Run `mircaps fetch`, `mircaps demo` or `mircaps add PATH --name NAME`",
-    "region": "no box has a caption yet. Run `mircaps caption --level region`, or `mircaps add --region-captions`",
-    "grounded": "no image has boxes yet. Run `mircaps ground`, or `mircaps add` on labelled images",
-}
+WHY_EMPTY = {name: config.why_empty for name, config in CONFIGS.items()}
 
 
 def rows_digest(folder: Folder, config: str) -> str:
@@ -94,5 +90,5 @@ def _body(folder: Folder) -> str:
         lines += ["", "This is the demo's model-labelled sample, not MIRCaps. The first real source replaces it."]
     for config in CONFIGS:
         if not manifest.shards(config):
-            lines += ["", f"There is no `{config}` config: {WHY_EMPTY[config]}."]
+            lines += ["", f"There is no `{config}` config: {CONFIGS[config].why_empty}."]
     return "\n".join(lines) + "\n"

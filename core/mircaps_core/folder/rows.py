@@ -1,6 +1,6 @@
 """The rows of the three configs, built from a chunk of the stored tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -37,7 +37,7 @@ class RowBuilder:
         self._folder, self._source, self._grounded_chunk, self._chunk = folder, source, grounded, grounded.chunk
         self._entry = folder.source(source)
 
-    def configs(self, leaking: Column, configs: Sequence[str] = CONFIGS) -> Iterator[tuple[str, pa.Table]]:
+    def configs(self, leaking: Column, configs: Iterable[str] = CONFIGS) -> Iterator[tuple[str, pa.Table]]:
         """Each config's name, and its rows with their `split` as a last column. `leaking` holds image hashes."""
         images = self._chunk.images.append_column("leaks", pa.array(is_in(self._chunk.images["sha256"], leaking)))
         builders = dict(zip(CONFIGS, (self._image, self._region, self._grounded), strict=True))

@@ -10,6 +10,7 @@ from mircaps_card.exports.job import Job
 from mircaps_core import masks
 from mircaps_core.chosen import Part, coco_id
 from mircaps_core.columns import numbers, owners_of, positions, texts, whole
+from mircaps_core.schemas import GROUNDED
 
 
 class _ExportedImage(msgspec.Struct, gc=False):
@@ -107,6 +108,6 @@ def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count
 def _masks_by_region(job: Job, part: Part) -> dict[str, Any]:
     if not job.has_masks:
         return {}
-    objects = whole(job.chosen.beside(part, "grounded", ["objects"])["objects"])
+    objects = whole(job.chosen.beside(part, GROUNDED.name, ["objects"])["objects"])
     ids, found = (objects.field(name).flatten().to_pylist() for name in ("region_id", "mask"))
     return {region_id: mask for region_id, mask in zip(ids, found, strict=True) if mask}

@@ -8,6 +8,7 @@ from mircaps_core import masks
 from mircaps_core.chosen import AMBIGUOUS, coco_id
 from mircaps_core.columns import is_in, texts
 from mircaps_core.errors import MircapsError
+from mircaps_core.schemas import GROUNDED
 from mircaps_core.targets import masked_phrases, referring_objects
 
 Row = dict[str, Any]
@@ -23,7 +24,7 @@ def write_glamm(job: Job) -> None:
     with job.json_files() as files:
         for part in job.parts():
             split = part.shard.split
-            grounded = job.chosen.beside(part, "grounded", ["caption", "spans", "objects"])
+            grounded = job.chosen.beside(part, GROUNDED.name, ["caption", "spans", "objects"])
             rows = [row for row in grounded.to_pylist() if any(row["objects"]["mask"])]
             job.counts["images left out: no mask"] += len(part.rows) - len(rows)
             if not rows:
