@@ -51,8 +51,8 @@ def demo(root: RootOption = None) -> None:
 def add(
     name: Annotated[str, typer.Option(help="The source to create, or to add to.")],
     path: Annotated[
-        Path | None,
-        typer.Argument(help="A folder, zip or tar: images, with any labels. Leave it out to add only captions."),
+        str | None,
+        typer.Argument(help="A folder, archive, video, Parquet file or Hub id. Leave it out to add only captions."),
     ] = None,
     captions: Annotated[list[Path] | None, _files("Image captions: CSV, TSV, JSON Lines or COCO JSON.")] = None,
     region_captions: Annotated[list[Path] | None, _files("Box captions, by index, coordinates or crop name.")] = None,
@@ -69,8 +69,7 @@ def add(
     domain: Annotated[Literal["general", "cctv"] | None, typer.Option(help="Default: general.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Make the source exactly this input.")] = False,
     format: Annotated[
-        Literal["yolo", "coco", "voc", "cvat", "label-studio", "labelme", "csv", "paper", "images"] | None,
-        typer.Option(help="Default: recognised."),
+        str | None, typer.Option(metavar="NAME", help="Such as yolo, coco, voc, mot or images. Default: recognised.")
     ] = None,
     columns: ColumnsOption = None,
     index_from: IndexFromOption = None,
@@ -79,6 +78,13 @@ def add(
     box_frame: Annotated[
         Literal["upright", "stored"] | None, typer.Option(help="How EXIF-rotated images were shown when labelled.")
     ] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="Frames a second from videos. Default: those in which something changed.")
+    ] = None,
+    config: Annotated[str | None, typer.Option(help="Which config of a Hugging Face dataset.")] = None,
+    keep_splits: Annotated[
+        bool, typer.Option("--keep-splits", help="Keep the input's own train, validation and test split.")
+    ] = False,
     dry_run: DryRunOption = False,
     root: RootOption = None,
 ) -> None:

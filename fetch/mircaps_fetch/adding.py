@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mircaps_core.arguments import File, one_or_many
-from mircaps_core.errors import MircapsError, check_choice
+from mircaps_core.errors import MircapsError, check_choice, check_number
 from mircaps_core.folder.commit import writing
 from mircaps_core.folder.manifest import SourceEntry
 from mircaps_core.folder.store import Folder, Root, digest, find_root
@@ -24,8 +24,9 @@ from mircaps_fetch.ingest import BoxFrame, SourceSpec
 from mircaps_fetch.ingest.boxes import named_map
 from mircaps_fetch.ingest.more_captions import store_more_captions
 from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
+from mircaps_fetch.ingest.splitting import find_own_splits, has_own_splits
+from mircaps_fetch.inputs import Given, find_input, open_input
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
-from mircaps_fetch.labels.model import ReadOptions
 from mircaps_fetch.labels.paper import source_directories
 from mircaps_fetch.tables.headers import BBOX_FORMATS
 from mircaps_fetch.tree import Member, file_member, open_tree
@@ -34,7 +35,7 @@ Files = File | Iterable[File] | None
 
 
 def add(
-    path: File | None = None,
+    path: "Given | None" = None,
     name: str = "",
     *,
     captions: Files = None,
@@ -51,17 +52,21 @@ def add(
     index_per_category: bool = False,
     bbox_format: str | None = None,
     box_frame: BoxFrame | None = None,
+    fps: float | None = None,
+    config: str | None = None,
+    keep_splits: bool = False,
     replace: bool = False,
     dry_run: bool = False,
     sample: bool = False,
     root: Root = None,
 ) -> Summary:
-    """Add a folder, zip or tar of images, with any labels in it, to the source `name`.
+    """Add images, with any labels and captions, to the source `name`.
 
     A source remembers how its inputs and caption files are read. An option that is given again overrides.
 
     Args:
-        path: Leave it out to add only captions, to the images that the source holds.
+        path: A folder, zip or tar; a video or Parquet file; a Hub dataset's id; or a `datasets` object. Leave it out
+            to add only captions, to the images that the source holds.
         name: The source to create, or to add to.
         captions: Files of image captions: CSV, TSV, Excel, Parquet or JSON. They replace those in `path`.
         region_captions: Files of box captions, keyed by index, coordinates or crop file name.
@@ -77,6 +82,9 @@ def add(
         index_per_category: The index counts only the boxes of the caption's category.
         bbox_format: `xywh`, `xyxy` or `cxcywh`, where the data does not show how coordinates are written.
         box_frame: `upright` or `stored`: how EXIF-rotated images were shown when they were labelled.
+        fps: Take this many frames a second from videos. By default, those in which something changed.
+        config: Which config of a Hugging Face dataset to add.
+        keep_splits: Keep the input's own train, validation and test split.
         replace: Make the source exactly this input. Otherwise it keeps the images and captions it has.
         dry_run: Only say what would change.
         sample: The data is a model-labelled sample, which the first real source takes out.
@@ -88,20 +96,36 @@ def add(
     _check_name(name)
     check_choice("--domain", domain, DOMAINS)
     check_choice("--format", format, FORMATS)
+    check_number("--fps", fps, above=0, most=1000)
     check_choice("--box-frame", box_frame, ("upright", "stored"))
     given = {"columns": dict(columns or {}), "index_per_category": index_per_category, "bbox_format": bbox_format}
     joining, report = {key: value for key, value in given.items() if value}, Report()
     joining |= {} if index_from is None else {"index_from": index_from}
     options = _join_options(joining)
     if path is None:
-        if any((metadata, labels, class_map, license, attribution, domain, format, box_frame, replace)):
+        if any(
+            (
+                metadata,
+                labels,
+                class_map,
+                license,
+                attribution,
+                domain,
+                format,
+                box_frame,
+                replace,
+                fps,
+                config,
+                keep_splits,
+            )
+        ):
             raise MircapsError(
                 "Without PATH, only captions can be added. For the other options, give the images again."
             )
         return _add_captions(name, _caption_files(captions, region_captions), joining, dry_run, root)
-    licence, path = stated_licence(license) if license else UNKNOWN, _existing(path)
+    licence = stated_licence(license) if license else UNKNOWN
     class_map = {str(old): new for old, new in (class_map or {}).items()}
-    input = digest(os.fsencode(path.resolve()))
+    input = (opened := find_input(path, config)).key
 
     with writing(root, create=True, dry_run=dry_run) as folder, ExitStack() as trees:
         memory = _Memory(folder, name, report)
@@ -112,11 +136,16 @@ def add(
             box_frame=box_frame,
             columns=columns and dict(columns),
             bbox_format=bbox_format,
+            fps=fps,
+            keep_splits=keep_splits,
         )
         ids = memory.update(f"class ids {input}", {old: new for old, new in class_map.items() if old.isdecimal()})
         scratch, skip = folder.root, find_root(root)
-        members = everything = trees.enter_context(open_tree([("", path)], scratch, report, skip=skip))
-        if relabelled := (labels := reading.get("labels")) is not None and labels != str(path.resolve()):
+        members, how = trees.enter_context(open_input(opened, folder, name, skip, report))
+        everything = members
+        if relabelled := (labels := reading.get("labels")) is not None and labels != str(
+            opened.path and opened.path.resolve()
+        ):
             if not os.path.exists(labels):
                 raise MircapsError(f"This input's labels were in {labels}, which is gone. Give --labels again.")
             apart = trees.enter_context(open_tree([("labels", Path(labels))], scratch, report, skip=skip))
@@ -124,17 +153,28 @@ def add(
         files = _caption_files(captions, region_captions, everything)
         facts = [(member, "") for member in _members(metadata, everything)]
         format = reading.get("format")
-        how = ReadOptions(
+        how = dataclasses.replace(
+            how,
             class_names={old: new or old for old, new in ids.items()},
             columns=reading.get("columns", {}),
             bbox_format=reading.get("bbox_format"),
             named=relabelled,
+            fps=reading.get("fps"),
+            given=[*(file.member for file in files), *(member for member, _ in facts)],
             region_captions=[file.member for file in files if file.level == "region"],
         )
         labelled = read_labels(members, report, format, how)
-        if labels and labelled.format == "images" and not format:
+        if opened.datasets:  # which have no path to tell them apart
+            input = digest(sorted(image.member.stamp for image in labelled.images))
+        if keep_splits := reading.get("keep_splits", False):
+            find_own_splits(labelled, members)
+        elif name not in folder.manifest.sources and has_own_splits(labelled):
+            report.notes.append(
+                f"The input's own split was not kept. For that, remove {name} and add it with --keep-splits."
+            )
+        if labels and labelled.format in ("images", "video") and not format:
             raise MircapsError(
-                f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-1])}."
+                f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-2])}."
             )
         for directory, own in source_directories(members).items() if labelled.format == "paper" else ():
             within = directory and f"{directory}/"
@@ -161,6 +201,7 @@ def add(
             box_frame=reading.get("box_frame"),
             box_origin="model" if sample else labelled.origin,
             command="add",
+            keep_splits=keep_splits,
             replace=replace,
             metadata=facts,
             metadata_columns=options.columns,

@@ -40,6 +40,11 @@ _ANY_EXPANSION_BELOW = 10**9
 
 OWN_OUTPUT = "folder skipped: mircaps wrote it (give it as the path to add it)"
 
+VIDEO_SUFFIXES = frozenset((
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".asf",
+    ".ogv", ".3gp", ".mxf", ".dav", ".h264", ".264", ".h265", ".265", ".hevc",
+))  # fmt: skip
+_LABEL_FILES = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow")
 _LARGEST_TAR_HEADER = 10_000_000
 
 # The last three come from names, numbers and methods that make no sense.
@@ -188,7 +193,7 @@ def _members(path: Path, scratch: Path, skip: Path | None, opened: ExitStack, re
         return
     if not path.is_file():
         raise MircapsError(f"There is no folder or archive {path}. Check the path.")
-    if path.suffix.lower() in (".json", ".jsonl", ".xml", ".csv", ".tsv", ".xlsx", ".parquet"):
+    if path.suffix.lower() in (*_LABEL_FILES, *VIDEO_SUFFIXES):
         yield file_member(path)
         return
     container = _Container(opened.enter_context(path.open("rb")))

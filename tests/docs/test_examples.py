@@ -9,10 +9,12 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import datasets
 import pytest
+from huggingface_hub import HfApi
 
 from mircaps_assess.review import export_ratings, open_study
 from mircaps_build import caption, ground
@@ -28,6 +30,8 @@ from tests.builders import add_street, coco_json, encoded, jpeg, rows, street, w
 from tests.dataset_card.folders import copy_of, published_rows
 from tests.docs.pages import CHECKOUT, PAGES, SOURCE_ROOTS, Page
 from tests.docs.shell import interpret
+from tests.fetch.inputs.test_datasets import cars, parquet
+from tests.fetch.inputs.test_video import drive, film
 from tests.standins import sources as miniatures
 from tests.standins.sources import miniature, offer_release, release_files, stored, zipped
 
@@ -99,17 +103,32 @@ def test_sources(reader, world, root):
 
 def test_adding(reader, root):
     page = PAGES["adding"]
-    tables = [block.text for block in page.blocks if block.language == "csv"]
+    tables = [block.text for block in PAGES["formats"].blocks if block.language == "csv"][-2:]
+    write("benchmark", {"test/a.jpg": jpeg(1)})
     labels = coco_json({"pier.jpg": [("boat", [8, 8, 24, 16]), ("person", [60, 20, 16, 40])]})
     write(".", dict(zip(("captions.csv", "regions.csv"), tables, strict=True)))
     write(".", {"harbour.zip": zipped({"pier.jpg": jpeg(0), "labels.json": labels})})
 
     reader.follow(page, csv=lambda _saved_above: None)
 
-    (image,), (ferry,) = rows(root, "image"), rows(root, "region")
+    (kept, image), (ferry,) = rows(root, "image"), rows(root, "region")
+    assert kept["split"] == "test"
     assert (image["captions"], image["license"]) == (["A ferry leaves the pier."], "CC-BY-4.0")
     assert (ferry["category"], ferry["captions"]) == ("watercraft", ["A white ferry with two decks."])
     assert reader.names["summary"].new_images == 0
+
+
+def test_video_and_datasets(reader, hub, root):
+    film("gate.mp4", drive())
+    film("recordings/a.mp4", drive(seed=1))
+    write(".", {"cars.parquet": parquet(cars())})
+    HfApi().create_repo("my-lab/cars", repo_type="dataset")
+    hub.push("my-lab/cars", {"data/test-0.parquet": parquet(cars(2, 10))})
+
+    reader.follow(PAGES["video-and-datasets"])
+
+    counts = Counter(row["source"] for row in rows(root, "image"))
+    assert counts.pop("gate") > 1 and counts == {"yard": 6, "cars": 2, "more_cars": 3, "two_cars": 2}
 
 
 @pytest.mark.usefixtures("able_models")

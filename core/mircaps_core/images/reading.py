@@ -64,6 +64,14 @@ def peek_header(data: bytes) -> Header:
     return _open(data)[1]
 
 
+def suffix_of(data: bytes) -> str:
+    """For an image that has no file name. Bytes that are no image get one too, and fail when they are read."""
+    if not data.startswith(b"\xff\xd8"):
+        with suppress(BadImage):
+            return f".{_open(data)[0].format}".lower()
+    return ".jpg"
+
+
 def decode(data: bytes) -> Pixels:
     """Upright 8-bit RGB pixels, height x width x 3. Raises BadImage if any are missing."""
     image, header = _open(data)

@@ -38,6 +38,8 @@ class SourceSpec:
     reading: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     # For the log.
     command: str = "fetch"
+    # Whether new images take the `split` that they come with.
+    keep_splits: bool = False
     # Whether the source becomes exactly this input, rather than gaining from it.
     replace: bool = False
     # Files of per-image facts, each with the path that its images start with.

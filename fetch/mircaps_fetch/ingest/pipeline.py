@@ -27,13 +27,13 @@ from mircaps_core.printable import Printable, count_lines, split_lines
 from mircaps_core.progress import format_bytes
 from mircaps_core.report import Report
 from mircaps_core.schemas import CONFIGS
-from mircaps_core.splits import assign_splits
 from mircaps_fetch.captions.join import Captions, FileCaptions
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.ingest.captions import Resolved, resolve
 from mircaps_fetch.ingest.images import Incoming, hide_in_copies, read_incoming
 from mircaps_fetch.ingest.merging import Merge
+from mircaps_fetch.ingest.splitting import split_images, with_own_splits
 from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.model import Labelled
 
@@ -56,6 +56,8 @@ class Summary(Printable):
     # Rows of this source, by config and split.
     rows: dict[str, dict[str, int]]
     leaks: int
+    # Held-out images of other sources that leak since this command.
+    leaks_elsewhere: int
     # What was dropped, changed or kept aside, by reason; `report` lists each.
     counts: dict[str, int]
     report: Path
@@ -71,6 +73,8 @@ class Summary(Printable):
         yield from split_lines(self.rows)
         if self.leaks:
             yield f"{self.leaks:,} validation or test images have a near-duplicate in training (the leaks column)."
+        if self.leaks_elsewhere:
+            yield f"{self.leaks_elsewhere:,} held-out images of other sources now have a near-duplicate in training."
         yield from count_lines(self.counts)
         if self.counts and not self.dry_run:
             yield f"Each is listed in {self.report}"
@@ -94,6 +98,7 @@ def ingest_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[
     """As `ingest`, for a source whose tables `store` sets. It returns how many images are new."""
     release_memory()
     reserve_directory(folder, spec)
+    leaks = {name: entry.leaks for name, entry in folder.manifest.sources.items() if name != spec.name}
     with folder.undone_on_failure():
         _begin_source(folder, spec, report)
         new_images = store()
@@ -104,7 +109,8 @@ def ingest_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[
     report.add_all(EXCLUDED_REASON, texts(changes.excluded))
     report.add_all("edited file moved aside", texts(list(map(str, changes.rescued))))
     new_images -= sum(image_id.startswith(f"{spec.name}/") for image_id in changes.excluded)
-    return _summarise(folder, spec.name, format, max(new_images, 0), report, changes)
+    caused = sum(max(0, entry.leaks - leaks[name]) for name, entry in folder.manifest.sources.items() if name in leaks)
+    return _summarise(folder, spec.name, format, max(new_images, 0), caused, report, changes)
 
 
 def count_captions(folder: Folder, source: str) -> tuple[int, int]:
@@ -114,7 +120,9 @@ def count_captions(folder: Folder, source: str) -> tuple[int, int]:
     return int((keys == 0).sum()), int(is_in(of_boxes, folder.table(source, "boxes", ["box"])[0])[run].sum())
 
 
-def _summarise(folder: Folder, source: str, format: str, new_images: int, report: Report, changes: Changes) -> Summary:
+def _summarise(
+    folder: Folder, source: str, format: str, new_images: int, leaks_elsewhere: int, report: Report, changes: Changes
+) -> Summary:
     """Write the report file and sum up the committed source."""
     entry, path, notes = folder.source(source), folder.root / "reports" / f"{source}.csv", list(report.notes)
     notes += [f"There is no {name} config: {WHY_EMPTY[name]}." for name in CONFIGS if not folder.manifest.shards(name)]
@@ -143,6 +151,7 @@ def _summarise(folder: Folder, source: str, format: str, new_images: int, report
         region_captions=region_captions,
         rows={config: folder.manifest.row_counts(config, source) for config in CONFIGS},
         leaks=entry.leaks,
+        leaks_elsewhere=leaks_elsewhere,
         counts=dict(sorted(report.counts.items())),
         report=path,
         notes=notes,
@@ -187,6 +196,8 @@ def _store_tables(
     """Returns how many images are new."""
     source, staging = spec.name, Staging(folder, spec)
     incoming = read_incoming(folder, spec, labelled, staging, report)
+    if spec.keep_splits:
+        incoming.images = with_own_splits(incoming.images, [incoming.listed[at] for at in incoming.kept], report)
     release_memory()
     captions = []
     for file in files:
@@ -218,7 +229,7 @@ def _store_tables(
 
 def _splits(folder: Folder, source: str, images: pa.Table, new_count: int) -> list[str]:
     duplicates = update_duplicates(folder, source, images["sha256"], new_count)
-    return assign_splits(source, images["original_path"].to_pylist(), images["split"].to_pylist(), duplicates)
+    return split_images(folder, source, images, duplicates, new_count)
 
 
 def _decode(

@@ -33,7 +33,7 @@ def _entries(file: Member, report: Report) -> Iterator[Entry]:
     try:
         for element in elements_of(file.read()):
             if element.tag == "track":
-                raise MircapsError(f'{file.path} is "CVAT for video". Export the task as "CVAT for images".')
+                raise MircapsError(f'{file.path} is "CVAT for video". Give --format cvat-video.')
             if element.tag == "image":
                 yield _entry(element)
                 unread.update(f"the tag {tag.get('label')}" for tag in element.iter("tag") if not _captions(tag))

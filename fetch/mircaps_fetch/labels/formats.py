@@ -8,7 +8,20 @@ from functools import partial
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels import box_table, coco, cvat, label_studio, labelme, paper, sa1b, voc, yolo
+from mircaps_fetch.labels import (
+    box_table,
+    clips,
+    coco,
+    cvat,
+    dataset_formats,
+    label_studio,
+    labelme,
+    paper,
+    sa1b,
+    tracks,
+    voc,
+    yolo,
+)
 from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Labelled, LabelledImage, Reader, ReadOptions
 from mircaps_fetch.labels.pairing import beside_images, images_in, leave_out_mask_files
 from mircaps_fetch.tree import Member
@@ -39,21 +52,27 @@ def _read_images(members: Sequence[Member], report: Report, options: ReadOptions
 # The first that finds files is read, but of VOC and YOLO the one that labels more images.
 READERS = {
     "paper": Reader(paper.find, paper.read),
+    "parquet": Reader(dataset_formats.find_parquet, dataset_formats.read_parquet),
     "coco": Reader(coco.find, coco.read_coco),
     "voc": Reader(_find_voc, voc.read_voc),
     "yolo": Reader(_find_yolo, _read_yolo),
     "yolo-box": Reader(_find_nothing, partial(_read_yolo, long_rows="box")),
     "yolo-polygon": Reader(_find_nothing, partial(_read_yolo, long_rows="polygon")),
+    "cvat-video": clips.reader(tracks.is_cvat_video),
     "cvat": Reader(cvat.find, cvat.read),
     "labelme": Reader(labelme.find, labelme.read),
     "sa1b": Reader(sa1b.find, sa1b.read),
     "label-studio": Reader(label_studio.find, label_studio.read),
     "csv": Reader(box_table.find, box_table.read),
+    "mot": clips.reader(tracks.is_mot),
+    "imagefolder": Reader(dataset_formats.find_imagefolder, dataset_formats.read_imagefolder),
+    "webdataset": Reader(dataset_formats.find_webdataset, dataset_formats.read_webdataset),
+    "video": Reader(clips.find_videos, clips.read),
     "images": Reader(_find_nothing, _read_images),
 }
 FORMATS = tuple(READERS)
 # Formats whose own files hold the images.
-_BRINGING_IMAGES: tuple[str, ...] = ()
+_BRINGING_IMAGES = ("parquet", "cvat-video", "mot", "video")
 LONGEST_CLASS_NAME = 1000
 
 _UNSUPPORTED_IMAGES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
@@ -152,8 +171,14 @@ def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) 
 
 def _recognise(members: Sequence[Member], options: ReadOptions) -> str:
     for name, reader in READERS.items():
+        if name == "webdataset":  # which would take any JSON file
+            _refuse_if_unsupported(members)
         if found := reader.find(members, options):
             return "yolo" if name == "voc" and len(_find_yolo(members, options)) > len(found) else name
+    return "images"
+
+
+def _refuse_if_unsupported(members: Sequence[Member]) -> None:
     unread = [member for member in members if member.suffix in _LABELS]
     for member in unread:
         if member.stem.lower() == "annotations" and not member.size:
@@ -169,7 +194,6 @@ def _recognise(members: Sequence[Member], options: ReadOptions) -> str:
                 f"{member.path} is {known or 'a kind of Roboflow export'}, which is not read. Export the labels as "
                 "COCO JSON, YOLO or Pascal VOC. To add the images without them, give --format images."
             )
-    return "images"
 
 
 def _refuse_if_fractions(labelled: Labelled) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
 from mircaps_fetch.tree import Member
+from mircaps_fetch.video import Workspace
 
 MALFORMED = "box dropped: malformed row"
 CROWD = "box dropped: marks a crowd"
@@ -84,6 +86,13 @@ class ReadOptions:
     # Whether the user named the format or the label files, so that a doubtful file is meant as labels.
     named: bool = False
     region_captions: Sequence[Member] = ()
+    # Files that the user gave as captions or metadata, which are no labels.
+    given: Sequence[Member] = ()
+    fps: float | None = None
+    workspace: Workspace = field(default_factory=lambda: Workspace(Path("work")))
+    # A dataset card's `features`, and the `datasets` objects that members of these paths stand for.
+    features: Any = None
+    datasets: Mapping[str, Any] = field(default_factory=dict)
 
 
 NO_OPTIONS = ReadOptions()

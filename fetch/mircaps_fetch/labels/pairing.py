@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.report import Report
+from mircaps_core.splits import split_named_in
 from mircaps_fetch.labels.model import Box, Labelled, LabelledImage, classes_of
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -250,7 +251,8 @@ class Listings:
         return everyone
 
     def add(self, listing: Listing) -> None:
-        path = listing.image.member.path
+        path, image = listing.image.member.path, listing.image
+        image.split = image.split or split_named_in(image.member.directory) or split_named_in(listing.file.path) or ""
         self.found[path] = self._better(self.found[path], listing) if path in self.found else listing
 
     def _better(self, first: Listing, second: Listing) -> Listing:

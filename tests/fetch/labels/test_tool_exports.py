@@ -94,7 +94,10 @@ POSES = "".join(f"0 {x} .5 .2 .3 {x - 0.05} .4 {x + 0.08} .6\n" for x in (0.3, 0
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"x.xml": '<annotations><track id="0"><box frame="0"/></track></annotations>'}, '"CVAT for images"'),
+        (
+            {"x.xml": '<annotations><track id="0"><box frame="0"/></track></annotations>'},
+            "there is no video",
+        ),
         ({"x.xml": cvat()[:-30]}, "not valid XML"),
         ({"x.xml": cvat(name="other.jpg")}, "lists none of the images"),
         ({"x.json": json.dumps([{"label": [{"original_width": 9, "rectanglelabels": []}]}])}, "JSON-MIN"),

@@ -1,0 +1,282 @@
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from huggingface_hub import HfApi
+
+from mircaps_core.errors import MircapsError
+from mircaps_fetch import add
+from tests.builders import encoded, is_red, jpeg, make_image, rows, write
+from tests.standins.hub import Hub
+
+BOX = [56, 8, 24, 16]
+NAMES = ["dog", "car"]
+
+
+def cars(count=3, first=0, bbox=BOX, **more):
+    features = {
+        "image": datasets.Image(),
+        "objects": {
+            "bbox": datasets.Sequence(datasets.Sequence(datasets.Value("float32"))),
+            "category": datasets.Sequence(datasets.ClassLabel(names=NAMES)),
+        },
+        "caption": datasets.Value("string"),
+    }
+    seeds = range(first, first + count)
+    columns = {
+        "image": [{"bytes": jpeg(seed, red=BOX), "path": None} for seed in seeds],
+        "objects": [{"bbox": [bbox], "category": [1]}] * count,
+        "caption": [f"Street {seed}." for seed in seeds],
+    }
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    for name, values in more.items():
+        dataset = dataset.add_column(name, values)
+    return dataset
+
+
+def parquet(dataset):
+    dataset.to_parquet(file := io.BytesIO())
+    return file.getvalue()
+
+
+def table(*records):
+    images = ({"image": {"bytes": jpeg(seed, red=BOX), "path": f"{seed}.jpg"}} for seed in range(len(records)))
+    pq.write_table(pa.Table.from_pylist([image | own for image, own in zip(images, records, strict=True)]), "a.parquet")
+    return "a.parquet"
+
+
+def tar(files):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data := content if isinstance(content, bytes) else content.encode())
+            archive.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def assert_cars(root, seeds=range(3)):
+    found = rows(root, "image")
+    assert sorted(row["captions"] for row in found) == [[f"Street {seed}."] for seed in seeds]
+    for row in found:
+        assert (row["objects"]["category"], row["objects"]["bbox"]) == (["car"], [pytest.approx(BOX, abs=0.01)])
+        assert is_red(row["image"].crop((56, 8, 80, 24)))
+    return found
+
+
+def saved(dataset):
+    dataset.save_to_disk("saved")
+    return "saved"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        cars,
+        lambda: cars().to_iterable_dataset(),
+        lambda: cars(5).select([2, 0, 1]).with_format("numpy"),
+        lambda: write(".", {"a.parquet": parquet(cars())}) / "a.parquet",
+        lambda: write("in", {"data/a.parquet": parquet(cars(2)), "data/b.parquet": parquet(cars(1, 2))}),
+        lambda: saved(cars()),
+    ],
+)
+def test_rows_keep_their_bytes_boxes_and_captions_and_a_second_add_changes_nothing(root, given):
+    add(given(), "x")
+    manifest = (root / "manifest.json").read_bytes()
+
+    assert add(given(), "x").new_images == 0
+    assert (root / "manifest.json").read_bytes() == manifest
+    assert_cars(root)
+    stored = {path.read_bytes() for path in root.glob("datasets/*/images/*.jpg")}
+    assert stored == {jpeg(seed, red=BOX) for seed in range(3)}
+
+
+def test_another_dataset_adds_to_the_source_even_under_the_same_names(root):
+    add(cars(2, image_id=[0, 1]), "x")
+    add(cars(1, 2, image_id=[0]), "x")
+
+    assert {"x/0", "x/1"} < {row["image_id"] for row in assert_cars(root)}
+
+
+def test_a_dataset_of_files_on_disk_keeps_their_names(root):
+    paths = [str(write("in", {f"p{seed}.png": encoded(make_image(seed), "PNG")}) / f"p{seed}.png") for seed in (0, 1)]
+    dataset = datasets.Dataset.from_dict({"img": [*paths, None], "label": [1, 0, 0]})
+
+    summary = add(
+        dataset.cast_column("img", datasets.Image()).cast_column("label", datasets.ClassLabel(names=NAMES)), "x"
+    )
+
+    found = [(row["file_name"], json.loads(row["metadata"])) for row in rows(root, "image")]
+    assert found == [("p0.png", {"label": "car"}), ("p1.png", {"label": "dog"})]
+    assert summary.counts == {"row skipped: it holds no image, or several": 1}
+
+
+def test_a_path_in_a_parquet_file_reaches_nothing_outside_the_input(root):
+    private = write("home", {"private.jpg": jpeg(9)}).resolve() / "private.jpg"
+
+    summary = add(table({}, {"image": {"bytes": None, "path": str(private)}}), "x")
+
+    assert (summary.images, sum(summary.counts.values())) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"objects": [{"bbox": BOX, "label": "car"}]},
+        {"objects": {"bbox": [[56, 8, 80, 24]], "category": ["car"]}},
+        {"annotations": [{"xmin": 56, "ymin": 8, "xmax": 80, "ymax": 24, "name": "car"}]},
+        {"objects": [{"box": {"x": 56, "y": 8, "w": 24, "h": 16}, "category_id": 7, "category_name": "car"}]},
+        {"bboxes": [BOX], "labels": ["car"]},
+        {"bbox": BOX, "category": "car"},
+        {"objects": json.dumps({"bbox": [BOX], "category": ["car"]})},
+    ],
+)
+def test_objects_are_read_in_their_usual_shapes(root, row):
+    add(table(row | {"sentences": [{"raw": "Street 0.", "tokens": ["street"]}]}), "x")
+
+    assert_cars(root, [0])
+
+
+def test_the_area_or_the_user_decides_where_the_values_fit_two_box_formats(root):
+    def read(bbox, area=None, **options):
+        add(table({"objects": [{"bbox": bbox, "area": area, "label": "car"}]}), "x", replace=True, **options)
+        return rows(root, "image")[0]["objects"]["bbox"][0]
+
+    assert read([8, 8, 24, 16]) == read([8, 8, 24, 16], area=300) == [8, 8, 24, 16]
+    assert read([8, 8, 24, 16], area=128) == [8, 8, 16, 8]
+    with pytest.raises(MircapsError, match=r"xywh or as cxcywh.*--bbox-format cxcywh"):
+        read([0.5, 0.5, 0.25, 0.25])
+    assert read([0.5, 0.5, 0.25, 0.25], bbox_format="cxcywh") == [36, 24, 24, 16]
+    assert read([8, 8, 24, 16], bbox_format="xyxy") == [8, 8, 16, 8]
+
+
+def test_rows_of_one_image_are_joined_and_what_is_not_read_is_named(root):
+    same = {"image": {"bytes": jpeg(0), "path": "0.jpg"}, "qa": [{"q": "Why?"}], "license": "CC-BY-4.0"}
+    path = table(*(same | {"bbox": [x, 8, 9, 9], "label": "car", "prompt": f"Car at {x}."} for x in (20, 60)))
+
+    summary = add(path, "x")
+
+    assert (summary.images, summary.boxes, summary.captions) == (1, 2, 0)
+    assert all(
+        words in " ".join(summary.notes) for words in ("Not read in the dataset: qa.", "--columns caption=prompt")
+    )
+    assert add(path, "x", columns={"caption": "prompt"}).captions == 2
+    assert rows(root, "image")[0]["license"] == "CC-BY-4.0"
+
+
+def test_an_objects_caption_and_outline_stay_with_it(root):
+    car = {"bbox": BOX, "label": "car", "caption": "A red car.", "segmentation": [[56, 8, 80, 8, 80, 24]], "iscrowd": 0}
+
+    summary = add(table({"objects": [car, car | {"iscrowd": 1}, car | {"bbox": [1, 2]}]}), "x")
+
+    (region,) = rows(root, "region")
+    assert region["captions"] == ["A red car."] and is_red(region["image"])
+    assert summary.counts["box dropped: marks a crowd"] == summary.counts["box dropped: malformed row"] == 1
+
+
+def test_a_cut_file_and_rows_without_images_are_refused(root):
+    whole = parquet(cars())
+
+    with pytest.raises(MircapsError, match=r"b\.parquet is damaged or incomplete"):
+        add(write("in", {"a.parquet": whole, "b.parquet": whole[:-50], "teaser.png": jpeg(9)}), "x")
+    with pytest.raises(MircapsError, match="Cannot add a list"):
+        add([], "x")
+    with pytest.raises(MircapsError, match="no column of images, only url, caption"):
+        add(datasets.Dataset.from_dict({"url": ["a"], "caption": ["b"]}), "x")
+
+
+CARD = """---
+license: cc-by-4.0
+configs:
+- config_name: day
+  data_files:
+  - {split: train, path: day/train-*}
+  - {split: validation, path: day/validation-*}
+- config_name: night
+  data_dir: night
+dataset_info:
+- config_name: night
+  features:
+  - name: objects
+    sequence:
+    - {name: bbox, sequence: float32}
+    - name: category
+      dtype: {class_label: {names: {'0': dog, '1': car}}}
+---
+"""
+
+
+def metadata_lines(seeds):
+    objects = {"bbox": [BOX], "category": [1]}
+    return "\n".join(json.dumps({"file_name": f"{n}.jpg", "text": f"Street {n}.", "objects": objects}) for n in seeds)
+
+
+def test_a_hub_dataset_is_added_by_its_id_one_config_at_a_time(root, tmp_path):
+    files = {"day/train-0.parquet": parquet(cars(2)), "day/validation-0.parquet": parquet(cars(1, 2))}
+    files |= {"night/test/3.jpg": jpeg(3, red=BOX), "night/test/metadata.jsonl": metadata_lines([3]).encode()}
+    with Hub(tmp_path / "store").serving(tmp_path / "home") as hub:
+        HfApi().create_repo("lab/cars", repo_type="dataset")
+        hub.push("lab/cars", files | {"README.md": CARD.encode(), "teaser.jpg": jpeg(9)})
+        with pytest.raises(MircapsError, match=r"the configs day, night. Choose one with --config"):
+            add("lab/cars", "x")
+        with pytest.raises(MircapsError, match="lab/none is neither a folder here nor a dataset on the Hub"):
+            add("lab/none", "x")
+
+        summary = add("lab/cars", "x", config="day", keep_splits=True)
+        assert not list(tmp_path.glob("home/**/night/*/*.jpg"))
+        served = hub.bytes_served
+        assert add("hf://datasets/lab/cars@main", "x", config="day").new_images == hub.bytes_served - served == 0
+        add("lab/cars", "x", config="night", keep_splits=True)
+
+    found = sorted(assert_cars(root, range(4)), key=lambda row: row["captions"])
+    assert [row["split"] for row in found] == ["train", "train", "validation", "test"]
+    assert "The uploader states 'cc-by-4.0'" in " ".join(summary.notes) and found[0]["license"] == "unknown"
+
+
+def test_an_imagefolder_needs_names_for_its_classes_and_counts_what_has_no_partner(root):
+    images = {f"train/{seed}.jpg": jpeg(seed, red=BOX) for seed in range(3)}
+    path = write("in", images | {"train/metadata.jsonl": metadata_lines([0, 1, 2, 7])})
+
+    with pytest.raises(MircapsError, match=r"class ids 1, and nothing names them.*--map 1=person"):
+        add(path, "x")
+    assert add(path, "x", class_map={1: "car"}).counts == {"label skipped: its image is missing": 1}
+    assert_cars(root)
+    counts = add(write(path, {"train/new.jpg": jpeg(5)}), "x", class_map={1: "car"}).counts
+    assert counts["image kept without labels: the metadata file has no row for it"] == 1
+
+
+def test_a_metadata_csv_may_hold_objects_as_pandas_writes_them(root):
+    lines = [f"{n}.jpg;Street {n}.;\"{{'bbox': [{BOX}], 'category': ['car']}}\";007" for n in range(3)]
+    files = {f"{seed}.jpg": jpeg(seed, red=BOX) for seed in range(3)}
+
+    add(write("in", files | {"metadata.csv": "\ufefffile_name;caption;objects;camera\r\n" + "\r\n".join(lines)}), "x")
+
+    assert assert_cars(root)[0]["metadata"] == '{"camera": "007"}'
+
+
+def test_webdataset_shards_are_read_from_a_folder(root):
+    def sample(key, seed):
+        facts = json.dumps({"objects": [{"bbox": BOX, "category": "car"}], "url": f"a{seed}"})
+        return {f"{key}.jpg": jpeg(seed, red=BOX), f"{key}.json": facts, f"{key}.txt": f"Street {seed}.\n"}
+
+    first = sample("000", 0) | sample("001", 1) | {"001.depth.png": jpeg(8), "000.cls": "5", "002.txt": "Lost."}
+    broken = sample("001", 3) | {"001.json": "{"}
+
+    summary = add(
+        write("in", {"train-0.tar": tar(first), "val-0.tar": tar(sample("000", 2) | broken)}), "x", keep_splits=True
+    )
+
+    assert {"cls": 5, "url": "a0"} in [json.loads(row["metadata"]) for row in assert_cars(root)]
+    assert summary.rows["image"] == {"train": 2, "validation": 1} and "depth.png" in " ".join(summary.notes)
+    assert summary.counts["label skipped: unreadable"] == summary.counts["label skipped: its image is missing"] == 1
+
+
+def test_a_real_imagefolder(root, shared_data):
+    summary = add(Path(shared_data, "tool_exports/imagefolder"), "x", class_map={0: "person", 1: "car"})
+
+    assert (summary.format, summary.images, summary.boxes) == ("imagefolder", 6, 6)
+    assert rows(root, "image")[0]["objects"]["bbox"] == [[83, 174, 112, 157]]
