@@ -46,8 +46,10 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], descr
             yield result
 
 
-def on_threads(function: Callable[[Item], Result], items: Iterable[Item], batch_size: int) -> Iterator[Result]:
-    """`map`, in order. Only a few batches of items and results are held at a time."""
+def on_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], batch_size: int, most: int | None = None
+) -> Iterator[Result]:
+    """`map`, in order. Only a few batches of items and results are in memory at a time: the `most`, if given."""
     threads, waiting = thread_count(), iter(items)
     running: deque[Future[list[Result]]] = deque()
     pool = ThreadPoolExecutor(threads)
@@ -55,7 +57,7 @@ def on_threads(function: Callable[[Item], Result], items: Iterable[Item], batch_
         while (batch := list(islice(waiting, batch_size))) or running:
             if batch:
                 running.append(pool.submit(list, map(function, batch)))
-            if not batch or len(running) > threads * 4:
+            if not batch or len(running) >= (most or threads * 4 + 1):
                 yield from running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

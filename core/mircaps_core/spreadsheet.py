@@ -35,6 +35,8 @@ def without_formula_guard(column: Column) -> Column:
 
 
 def _replace_start(column: Column, pattern: str, replacement: str) -> Column:
-    if not pc.any(pc.match_substring_regex(column, pattern)).as_py():
+    # Both patterns need a first character that is rare, and looking for those is several times quicker.
+    firsts = pc.unique(pc.binary_slice(column.cast(pa.binary()), 0, 1)).drop_null().to_pylist()
+    if not set(b"".join(firsts)).intersection(b"'=+-@\t\r"):
         return column
     return pc.replace_substring_regex(column, pattern, replacement, max_replacements=1)

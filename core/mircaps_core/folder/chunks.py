@@ -22,6 +22,8 @@ IMPORTED_TABLES = ("images", "boxes", "captions")
 # three shards a config, and every shard slows `load_dataset` a little.
 _WEIGHT_OF_AN_IMAGE = 20
 _MOST_WEIGHT = 80_000
+# How many are worked on side by side. With seven captions a box, each may take 100 MB.
+CHUNKS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)

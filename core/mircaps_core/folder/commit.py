@@ -18,7 +18,7 @@ from mircaps_core.folder.duplicates import update_leaks
 from mircaps_core.folder.exclusions import apply_exclusions
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.journal import appending
-from mircaps_core.folder.layout import write_sidecars
+from mircaps_core.folder.layout import sidecars_are_current, write_sidecars
 from mircaps_core.folder.locks import Busy
 from mircaps_core.folder.manifest import FORMAT_VERSION, Commit, Manifest
 from mircaps_core.folder.packing import pack
@@ -150,7 +150,9 @@ def trying(folder: Folder) -> Iterator[None]:
 def repaired(folder: Folder) -> Folder:
     """Needs one of the two locks."""
     with folder.committing():
-        if _is_behind(folder) or folder.manifest.mircaps_format_version != FORMAT_VERSION:
+        # Label files that a killed command had begun to change would otherwise pass for a person's.
+        unfinished = not all(sidecars_are_current(folder, source) for source in folder.manifest.sources)
+        if unfinished or _is_behind(folder) or folder.manifest.mircaps_format_version != FORMAT_VERSION:
             # The command that follows may be the remedy for whatever is damaged. If not, its own commit says so.
             with suppress(MircapsError), folder.undone_on_failure():
                 commit(folder)

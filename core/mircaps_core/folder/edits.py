@@ -126,8 +126,9 @@ def with_edited_captions(chunk: Chunk) -> Chunk:
     places = np.concatenate([np.arange(len(captions)), np.append(touched, len(captions))[rewritten]])
     kept = np.concatenate([np.ones(len(captions), bool), numbers(new.is_valid())])
     kept[gone] = False
-    order = np.flatnonzero(kept)[np.argsort(places[kept], kind="stable")]
-    return replace(chunk, captions=in_order_of(chunk.images, pa.concat_tables([captions, written]).take(order)))
+    both = pa.concat_tables([captions, written])
+    order = np.lexsort((places, image_rows(both, chunk.images)))
+    return replace(chunk, captions=both.take(order[kept[order]]))
 
 
 def _edited_boxes(chunk: Chunk) -> tuple[pa.Table, Column]:

@@ -7,7 +7,7 @@ import msgspec
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder import commit as committing
 from mircaps_core.folder.changes import Changes
-from mircaps_core.folder.commit import LOG, SECONDS_TO_WAIT, state_before, stored_state, writing
+from mircaps_core.folder.commit import LOG, SECONDS_TO_WAIT, repaired, state_before, stored_state, writing
 from mircaps_core.folder.editing import store_edits
 from mircaps_core.folder.journal import whole_lines
 from mircaps_core.folder.manifest import Commit, Manifest, SourceEntry, keep_sidecars, manifest_from
@@ -57,7 +57,7 @@ def undo(root: Root = None, *, commit: int | None = None, pack: bool = True) -> 
         pack: As for `edit`.
     """
     with locked_for_edits(root, SECONDS_TO_WAIT) as folder:
-        change, former = _undoable(folder, commit)
+        change, former = _undoable(repaired(folder) if pack else folder, commit)
         # Edits are also taken back while another command runs.
         if stored_state(former, with_edits=False) == stored_state(folder.manifest, with_edits=False):
             edits = {source: former.edits(source) for source in folder.manifest.lasting}

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, conformed, first_of_each, is_in, joined, numbers, table_of, texts
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.chunks import Chunk, by_chunk, chunk_places, in_order_of, read_chunk
+from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, in_order_of, read_chunk
 from mircaps_core.folder.edits import dropped_images, edits_of, with_edited_boxes, with_edited_captions
 from mircaps_core.folder.generated import Subjects, caption_results
 from mircaps_core.folder.manifest import CaptionUse, ChunkPlace, StoredFile
 from mircaps_core.folder.store import Folder, digest
+from mircaps_core.parallel import on_threads
 from mircaps_core.schemas import BBOX, HUMAN, TABLES
 
 # Raise this when the same tables would give other rows: every folder then repacks when it next changes.
@@ -91,8 +92,8 @@ class Layers:
 
     def of_images(self, image_ids: Iterable[str]) -> Iterator[tuple[ChunkPlace, Chunk]]:
         """Those of these images that the source shows, a chunk's at a time."""
-        for number, own in by_chunk(self.places, image_ids).items():
-            yield self.places[number], self.read(self.places[number], texts(own))
+        wanted = [(self.places[number], texts(own)) for number, own in by_chunk(self.places, image_ids).items()]
+        return on_threads(lambda each: (each[0], self.read(*each)), wanted, 1, CHUNKS_AT_ONCE)
 
     def _generated(self, chunk: Chunk, name: str, parts: list[StoredFile]) -> pa.Table:
         """The set's captions as rows of a `captions` table, whatever order they were written in."""

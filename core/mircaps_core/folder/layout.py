@@ -13,11 +13,12 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from mircaps_core.boxes import Floats, bbox_of, frames_of, region_ids
 from mircaps_core.columns import Indices, joined, lists, numbers, offsets_of, positions, table_of, texts
-from mircaps_core.folder.chunks import IMPORTED_TABLES, Chunk
+from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, IMPORTED_TABLES, Chunk
 from mircaps_core.folder.files import PARTIAL, drafted, names_in, replace_small, write_small
 from mircaps_core.folder.in_use import Layers, content_digest, shown_images
+from mircaps_core.folder.manifest import ChunkPlace
 from mircaps_core.folder.store import Folder, digest
-from mircaps_core.parallel import ahead
+from mircaps_core.parallel import on_threads
 from mircaps_core.schemas import TABLES
 from mircaps_core.spreadsheet import csv_bytes
 
@@ -34,8 +35,7 @@ def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> lis
     A file that someone edited is moved to `edited/` first; returns where such files now are.
     """
     entry, classes = folder.source(source), folder.manifest.class_names
-    wanted = digest(content_digest(folder, source), classes)
-    if entry.laid_out == wanted and not restore:
+    if sidecars_are_current(folder, source) and not restore:
         return []
     writer, directory, layers = (
         _SidecarWriter(folder, source, restore),
@@ -49,17 +49,15 @@ def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> lis
     earlier = entry.csv_ranges if all(map(writer.is_as_written, makers)) else {}
     images, ranges = folder.table(source, "images", ["file_name"]), dict[str, list[tuple[int, int]]]()
 
-    def changed_chunks() -> Iterator[tuple[str, list[tuple[str, bytes]], list[bytes] | None]]:
-        for key, place in zip(entry.shards, layers.places, strict=True):
-            if key in earlier and writer.keep(images[slice(*place.rows["images"])]):
-                yield key, [], None
-            else:
-                chunk = layers.read(place)
-                yield (
-                    key,
-                    list(label_files(chunk, classes)),
-                    [csv_bytes(make(chunk), header=False) for make in makers.values()],
-                )
+    def written(chunk_at: tuple[str, ChunkPlace]) -> tuple[str, list[bytes] | None]:
+        """Writes the chunk's label files, and gives its part of each CSV unless that is as before."""
+        key, place = chunk_at
+        if key in earlier and writer.keep(images[slice(*place.rows["images"])]):
+            return key, None
+        chunk = layers.read(place)
+        for name, text in label_files(chunk, classes):
+            writer.put(name, text)
+        return key, [csv_bytes(make(chunk), header=False) for make in makers.values()]
 
     with ExitStack() as stack:
         files = [stack.enter_context(writer.csv(name)) for name in makers]
@@ -67,9 +65,7 @@ def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> lis
         for file, make in zip(files, makers.values(), strict=True):
             file.write(csv_bytes(make(empty)))
         files[-1].writelines(csv_bytes(rows, header=False) for rows in folder.row_groups(source, "unmatched"))
-        for key, labels, pieces in ahead(changed_chunks(), 2):
-            for name, text in labels:
-                writer.put(name, text)
+        for key, pieces in on_threads(written, zip(entry.shards, layers.places, strict=True), 1, CHUNKS_AT_ONCE):
             ranges[key] = []
             for at, (name, file) in enumerate(zip(makers, files, strict=True)):
                 start = file.tell()
@@ -80,8 +76,12 @@ def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> lis
     with writer.csv(f"{directory.name.lower()}_{METADATA_TABLE}") as file:
         file.write(csv_bytes(shown_images(folder, source, METADATA_COLUMNS)))
     folder.set_table(source, "layout", writer.finish())
-    entry.laid_out, entry.csv_ranges = wanted, ranges
+    entry.laid_out, entry.csv_ranges = digest(content_digest(folder, source), classes), ranges
     return writer.rescued
+
+
+def sidecars_are_current(folder: Folder, source: str) -> bool:
+    return folder.source(source).laid_out == digest(content_digest(folder, source), folder.manifest.class_names)
 
 
 def class_lines(classes: list[str]) -> bytes:

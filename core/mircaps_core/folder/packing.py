@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Mask, is_in, numbers, release_memory, texts, whole
 from mircaps_core.folder.changes import RowComparison
-from mircaps_core.folder.chunks import Chunk, by_chunk, read_chunk, rows_about
+from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, read_chunk, rows_about
 from mircaps_core.folder.crops import NO_CROPS, cut_unlisted_crops, ensure_crops
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.folder.in_use import ROWS_VERSION, Layers, content_digest
@@ -24,8 +24,8 @@ from mircaps_core.progress import progress
 from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, TABLES
 
 ROWS_PER_GROUP = 1000
-# About as many unchanged chunks as can be looked over while one is written.
-_SURVEYED_AHEAD = 4
+# Statistics let a reader skip row groups. Those of long texts would cost much and skip none.
+_FILTERED_BY = ["image_id", "source", "domain", "license", "leaks", "category", "category_id", "method"]
 
 
 class _Packed(NamedTuple):
@@ -60,9 +60,9 @@ def pack(folder: Folder, source: str, comparison: RowComparison) -> None:
         return key, packer.patch(places[number], former[base][1], texts(edited[number]))
 
     if entry.packed == wanted and len(former) == len(places):
-        found = on_threads(patched, enumerate((base, None) for base in former), 1)
+        found = on_threads(patched, enumerate((base, None) for base in former), 1, CHUNKS_AT_ONCE)
     else:
-        found = map(patched, enumerate(ahead(map(packer.survey, places), _SURVEYED_AHEAD)))
+        found = map(patched, enumerate(ahead(map(packer.survey, places), CHUNKS_AT_ONCE)))
     done: dict[str, _Packed] = {}
     with progress(f"{source}: packing", len(places)) as advance:
         for place, (key, result) in zip(places, found, strict=True):
@@ -185,7 +185,11 @@ class _Packer:
             return []
         stem = f"shards/{config}/{self._source}-{split}"
         return [
-            Shard(config, split, self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=True))
+            Shard(
+                config,
+                split,
+                self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=_FILTERED_BY),
+            )
         ]
 
 
