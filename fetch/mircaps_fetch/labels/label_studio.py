@@ -102,7 +102,7 @@ def _images(task: _Task) -> dict[str, list[str]]:
     for key, value in task.data.items():
         addresses = value if isinstance(value, list) else [value]
         names = [unquote(str(address).rpartition("?d=")[2].partition("?")[0]) for address in addresses]
-        if any(map(names_an_image, names)):
+        if any(names_an_image(name) or (key == "image" and isinstance(value, str)) for name in names):
             images[key] = names
     return images
 
