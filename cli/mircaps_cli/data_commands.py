@@ -54,7 +54,7 @@ def add(
         str | None,
         typer.Argument(help="A folder, archive, video, Parquet file or Hub id. Leave it out to add only captions."),
     ] = None,
-    captions: Annotated[list[Path] | None, _files("Image captions: CSV, TSV, JSON Lines or COCO JSON.")] = None,
+    captions: Annotated[list[Path] | None, _files("Image captions: CSV, TSV, Excel, Parquet or JSON.")] = None,
     region_captions: Annotated[list[Path] | None, _files("Box captions, by index, coordinates or crop name.")] = None,
     metadata: Annotated[list[Path] | None, _files("A row of facts for each image.")] = None,
     labels: Annotated[

@@ -19,7 +19,7 @@ RootOption = Annotated[
 ]
 ColumnsOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="MEANING=NAME", help="Name a caption file's columns, as in image=img,caption=text."),
+    typer.Option(metavar="MEANING=NAME", help="Name a table's columns, as in image=img,caption=text."),
 ]
 IndexFromOption = Annotated[
     int | None, typer.Option(metavar="0|1", help="Where box indexes start, if the data does not show it.")
@@ -28,7 +28,7 @@ IndexPerCategoryOption = Annotated[
     bool, typer.Option("--index-per-category", help="Box indexes count within each category.")
 ]
 BboxFormatOption = Annotated[
-    Literal["xywh", "xyxy", "cxcywh"] | None, typer.Option(help="Of region captions, if the data does not show it.")
+    Literal["xywh", "xyxy", "cxcywh"] | None, typer.Option(help="Of a table's boxes, if the data does not show it.")
 ]
 
 

@@ -31,6 +31,8 @@ from mircaps_core.schemas import CONFIGS, HUMAN, IMAGE_CELL, MASK, ROWS
 from mircaps_core.spans import concatenated
 from mircaps_core.text.compose import Composition, SceneObject, Span, compose, opening_of
 
+_MOST_LISTED_CATEGORIES = 1000
+
 
 class RowBuilder:
     def __init__(self, folder: Folder, source: str, grounded: GroundedChunk) -> None:
@@ -67,13 +69,27 @@ class RowBuilder:
         }
 
     def _labelled_categories(self) -> pa.Array:
-        """Those of each image's input, and any that a person has given one of its boxes."""
+        """Those of each image's input, and any that a person has given one of its boxes.
+
+        Of a vocabulary as large as V3Det's, an image lists only the 15 and those of its own boxes.
+        """
         chunk, label_sets = self._chunk, [*self._entry.inputs.values(), []]
+        vast = np.array([len(own) > _MOST_LISTED_CATEGORIES for own in label_sets])
+        label_sets = [
+            sorted(set(own) & set(CLASS_LABELS)) if cut else own for own, cut in zip(label_sets, vast, strict=True)
+        ]
         label_set = positions(chunk.images["input"], texts(list(self._entry.inputs)))
         label_set = np.where(numbers(chunk.images["labelled"]), label_set, len(label_sets) - 1)
-        by_people = np.flatnonzero(numbers(pc.equal(chunk.boxes["origin"], HUMAN).fill_null(False)))
-        categories = chunk.boxes["category"].take(by_people).to_pylist()
-        for image, category in zip(chunk.image_of_box[by_people], categories, strict=True):
+        by_people = numbers(pc.equal(chunk.boxes["origin"], HUMAN).fill_null(False))
+        named = np.flatnonzero(
+            by_people
+            | (
+                vast[label_set[chunk.image_of_box]]
+                & numbers(pc.equal(chunk.boxes["origin"], "source").fill_null(False))
+            )
+        )
+        categories = chunk.boxes["category"].take(named).to_pylist()
+        for image, category in zip(chunk.image_of_box[named], categories, strict=True):
             if category not in (own := label_sets[label_set[image]]):
                 label_set[image] = len(label_sets)
                 label_sets.append(sorted([*own, category]))

@@ -56,6 +56,8 @@ class CaptionRows:
     aspect: Column
     # For the summary.
     notes: Sequence[str] = ()
+    # The records whose only text is in a column that was not read.
+    passed_over: Sequence[int] = ()
 
 
 def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRows:
@@ -85,10 +87,13 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
     others = [at for at in range(len(header)) if at not in {*found.captions, *found.columns.values()}]
     unread = [at for at in others if at not in foreign and _may_hold_captions(header[at], cells.columns[at])]
     record, text, aspect = _one_per_row(cells, found, file)
+    passed_over = np.empty(0, np.int64)
     if unread:
-        # A row whose text is in such a column has no empty caption to report.
+        # A row whose only text is in such a column is counted as that, and not as an empty caption.
         elsewhere = np.any([numbers(pc.not_equal(cells.columns[at], "")) for at in unread], axis=0)
-        present = numbers(pc.not_equal(text, "")) | ~elsewhere[record]
+        filled = numbers(pc.not_equal(text, ""))
+        elsewhere[record[filled]] = False
+        passed_over, present = np.flatnonzero(elsewhere), ~elsewhere[record]
         record, text, aspect = record[present], text.filter(present), aspect.filter(present)
     if "aspect" in keys and len(found.captions) == 1:
         named = map_distinct(keys["aspect"], lambda name: aspect_named(name) or name.lower() or None, pa.string())
@@ -98,7 +103,7 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
     if "crop" in keys and headers.get("index") == "index" and len(pc.unique(keys["index"])) == len(keys["index"]):
         del keys["index"], headers["index"]
     notes = _unread_notes(cells, header, found, unread, foreign, file)
-    return CaptionRows(file, keys, headers, record, text, aspect, notes)
+    return CaptionRows(file, keys, headers, record, text, aspect, notes, passed_over.tolist())
 
 
 def _may_hold_captions(name: str, column: Column) -> bool:

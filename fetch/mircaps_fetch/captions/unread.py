@@ -37,11 +37,10 @@ def name_unread(left: Sequence[Member], labelled: Labelled, options: ReadOptions
         with suppress(MircapsError):
             found = reader.find([*images, *left], ReadOptions(columns=columns))
             found = [file for file in found if file.path not in advised and name != labelled.format]
-            # Where there are boxes already, a table of boxes with captions is about them.
-            if found and not (name == "csv" and "-captions " in (_advice(found[0], columns) or "")):
-                note_unread(
-                    report, "", [first_and_count(found)], f"--format {name}" + ", with PATH as --labels" * options.named
-                )
+            # A table with captions is about the labels that were read, and need not take their place.
+            if found and not (name in ("csv", "imagefolder") and "-captions " in (_advice(found[0], columns) or "")):
+                option = f"--format {name}" + ", with PATH as --labels" * options.named
+                note_unread(report, "", [first_and_count(found)], option)
                 advised.update(file.path for file in found)
     by_suffix: dict[str, list[Member]] = defaultdict(list)
     for file in left:
@@ -97,6 +96,7 @@ def _table_advice(path: str, cells: Cells, columns: Mapping[str, str]) -> str:
         corners = ",".join(map("=".join, zip(("x", "y", "right", "bottom"), sides, strict=True)))
         named = f"image={names[image]},{corners},category={names[words[0]] if words else ''}"
         return f"--format csv --columns {named} if those are the corners of boxes, or else {facts}"
-    if sentences := [names[at] for at in words if first[at].count(" ") > 1 and first[at][0] not in "[{"]:
+    sentences = [names[at] for at in words if first[at].count(" ") > 1 and first[at][0] not in "[{"]
+    if sentences and {"license", "licence"}.isdisjoint(map(squeezed, names)):
         return f"--captions {path} --columns image={names[image]},caption={'+'.join(sentences)}"
     return facts

@@ -47,7 +47,9 @@ LARGEST_COCO_FILE = 10_000_000_000
 
 _FIELDS = {name: re.compile(rb'"%s"\s*:' % name.encode()) for name in ("images", "bbox", "categories", "caption")}
 _RECORDS_LOOKED_AT = 5000
-_NO_LABEL = re.compile(r"(?i).*(url|date|path|file|licen[cs]e|_ids?$)|(area|extra|rotation)$")
+_NO_LABEL = re.compile(
+    r"(?i).*(url|date|path|file|licen[cs]e|_ids?$)|(area|extra|rotation|source|labelled_categories)$"
+)
 
 
 class _CocoImage(msgspec.Struct, gc=False):

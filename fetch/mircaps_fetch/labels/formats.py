@@ -1,6 +1,5 @@
 """The label formats, and recognising which of them a tree is in."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,7 +79,6 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 # Files that are counted as not read.
 COUNTED_SUFFIXES = (*_UNSUPPORTED_IMAGES, *_ARCHIVES)
 _LABELS = (".txt", ".xml", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 # Formats that are not read, each with words that its files hold.
 _UNSUPPORTED_LABELS = {
     "Label Studio's JSON-MIN or CSV export": (b'"original_width"', b'labels"'),
@@ -143,15 +141,8 @@ def caption_texts(beside_images: Sequence[Member]) -> list[Member]:
     for files in by_directory.values():
         filled = [file for file in files if 0 < file.size < 1_000_000]
         looked_at = filled[:: len(filled) // 5 + 1]
-        texts += files if 2 * sum(map(_holds_words, looked_at)) > len(looked_at) else []
+        texts += files if 2 * sum(map(yolo.holds_words, looked_at)) > len(looked_at) else []
     return texts
-
-
-def _holds_words(file: Member) -> bool:
-    lines = file.read()[:5000].replace(b"\0", b"").decode(errors="ignore").splitlines()
-    rows = [re.split(r'[\s,;"]+', line.strip()) for line in lines if not line.startswith("#")]
-    numeric = (sum(bool(_NUMBER.fullmatch(field)) for field in row) >= max(4, len(row) / 2) for row in rows)
-    return any(letter.isalpha() for row in rows for field in row for letter in field) and not any(numeric)
 
 
 def _without(members: Sequence[Member], others: Sequence[Member]) -> list[Member]:

@@ -157,6 +157,14 @@ def test_the_captions_of_an_absent_split_are_passed_over_in_one_count(root):
     assert (summary.captions, summary.counts) == (2, {"file skipped: its captions are of none of these images": 1})
 
 
+def test_an_answer_to_another_question_is_counted_and_is_no_caption(root):
+    turns = chat("<image>\nDescribe this picture.", ONE, "Describe the region [1, 2, 3, 4] of the image.", "A wheel.")
+
+    summary = added({"d.json": json.dumps([turns])})
+
+    assert (summary.captions, summary.counts) == (1, {"row skipped: its text is in a column that was not read": 1})
+
+
 def test_a_text_file_that_fits_two_images_captions_neither(root):
     summary = added({"a.png": encoded(make_image(5), "PNG"), "a.txt": ONE})
 
@@ -190,6 +198,7 @@ def followed(advice):
         (YOLO | {"r.csv": f"file_name,box_index,caption\na.jpg,0,{ONE}"}, "region_captions"),
         (YOLO | {"r.csv": f"file_name,x,y,w,h,caption\na.jpg,8,8,24,16,{ONE}"}, "region_captions"),
         ({"d.json": json.dumps([chat("<image>\nWhat colour is the car?", "The car is red.")])}, "captions"),
+        (YOLO | {"metadata.jsonl": json.dumps({"file_name": "a.jpg", "text": ONE})}, "captions"),
         ({"weather.csv": "a.jpg,3,12,60,50,sunny"}, "boxes"),
         ({"b.csv": "bild;art;links;oben;rechts;unten\na.jpg;car;8;8;32;24"}, "boxes"),
         ({"labels/a.txt": "", "classes.txt": "car", "x.xml": cvat().replace('<tag label="day"/>', "")}, "boxes"),

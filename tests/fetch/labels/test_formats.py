@@ -99,6 +99,13 @@ def test_classes_map_by_name_synonym_and_option_and_others_keep_their_name(root)
     assert summary.counts == {"box dropped: its class is not kept": 1}
 
 
+def test_of_thousands_of_classes_a_row_lists_the_fifteen_and_its_own(root):
+    names = "\n".join(["car", *(f"kind {number}" for number in range(1, 2000))])
+    add(write("in", {"a.jpg": IMAGE_CELL, "a.txt": yolo_row(7, BOX), "classes.txt": names}), "x")
+
+    assert rows(root, "image")[0]["labelled_categories"] == ["car", "kind 7"]
+
+
 def test_a_misspelt_map_is_refused(root):
     with pytest.raises(MircapsError, match=r"--map names cra, but the classes are: car"):
         add(write("in", LAYOUTS["yolo beside"]), "x", class_map={"cra": "vehicle"})
