@@ -118,6 +118,23 @@ def test_adding(reader, root):
     assert reader.names["summary"].new_images == 0
 
 
+def test_changing(reader, root):
+    page = PAGES["changing"]
+    (edits,) = (block.text for block in page.blocks if block.language == "csv")
+    captions = "file_name,caption\npier.jpg,A ferry leaves the pier."
+    write(".", {"harbour/pier.jpg": jpeg(0), "edits.csv": edits, "captions.csv": captions})
+    add("harbour", "harbour", captions="captions.csv")
+
+    reader.follow(page, csv=lambda _saved_above: None)
+
+    assert "Added 1 box, 1 caption and 1 grounded caption. Changed 1 image and 1 caption." in reader.output(
+        "mircaps log"
+    )
+    assert [(row["captions"], row["tags"]) for row in rows(root, "image")] == [
+        (["A ferry leaves the pier."], ["night"])
+    ]
+
+
 def test_video_and_datasets(reader, hub, root):
     film("gate.mp4", drive())
     film("recordings/a.mp4", drive(seed=1))

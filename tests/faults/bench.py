@@ -22,7 +22,7 @@ from tests.faults.processes import run
 
 # These tell of the last run or of the order of the work, or are caches, or are compared by their rows.
 _NOT_RESULTS = re.compile(
-    r"cache/|mircaps/(reports/|downloads/|generated/|assessment/cache/|tables/.*/crops-|ratings/answers.jsonl"
+    r"cache/|mircaps/(history/|reports/|downloads/|generated/|assessment/cache/|tables/.*/crops-|ratings/answers.jsonl"
     r"|manifest.json$|consent.json$|.*\.lock$)"
 )
 
@@ -83,7 +83,7 @@ class Bench:
         """By loader and source, the rows with the hashes of their images. The lock keeps loading from repairing."""
         if not self.root.is_dir():
             return {"stock": {}, "ours": {}}
-        lock = FileLock(self.root / ".lock", timeout=0)
+        lock = FileLock(self.root / "history" / ".lock", timeout=0)
         with suppress(Timeout):
             lock.acquire()
         try:
@@ -96,7 +96,7 @@ class Bench:
             return {}
         # Loading is slow, and its result depends on the shards that the index names and on nothing else.
         text = (self.root / index).read_text()
-        shards = sorted(path for path in self.root.glob("data/*/*.parquet") if path.name in text)
+        shards = sorted(path for path in self.root.glob("shards/*/*.parquet") if path.name in text)
         key = (text if index == "README.md" else read_folder(self.root).manifest.root, *map(_hash, shards))
         if key not in self._loaded:
             self._loaded[key] = [
@@ -159,4 +159,4 @@ def _hash(path):
 
 
 def _configs(index):
-    return {config for config in ("image", "region", "grounded") if f"data/{config}/" in index}
+    return {config for config in ("image", "region", "grounded") if f"shards/{config}/" in index}

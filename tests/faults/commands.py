@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tests.faults.processes import FullDisk, Kill, Pause
 
 # These write nothing, or only read a file of predictions.
-READ_ONLY = {"sources", "recipe", "eval grounded", "eval referring"}
+READ_ONLY = {"log", "sources", "recipe", "eval grounded", "eval referring"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ STARTS = {
     "rated elsewhere": ("captioned", "review --export ratings.json", "!forget_ratings"),
     "removed": ("captioned", "remove yard", "exclude street/p1"),
     "damaged": ("streets", "!damage"),
+    "edited": ("streets", "edit {in}/edits.csv"),
     "moved": ("streets", "!move"),
     "exported": ("streets", "export coco out"),
     "staged": ("streets", f"{_PUBLISH} 0.9.0 --dry-run --out out"),
@@ -78,7 +79,7 @@ CASES = {
     "export mircaps": Case("export mircaps out"),
     "export yolo": Case("export yolo out"),
     "export webdataset": Case("export webdataset out --shard-megabytes 0.004"),
-    "export --overwrite": Case("export internvl out --overwrite --copy", "exported"),
+    "export --overwrite": Case("export internvl out --overwrite", "exported"),
     "train captioner": Case("train captioner " + _VLM),
     "train detector": Case("train detector --model {rt_detr} --image-size 64 " + _TRAIN),
     "train drc": Case("train drc " + _VLM, "grounded"),
@@ -89,6 +90,9 @@ CASES = {
     "publish": Case(f"{_PUBLISH} 1.0.0 --public", done="already has version"),
     "exclude": Case("exclude street/p0"),
     "exclude --undo": Case("exclude --undo street/p1", "removed", done="list lacks"),
+    "edit": Case("edit {in}/edits.csv"),
+    "undo of edits": Case("undo --commit 3", "edited", done="was not taken back"),
+    "undo of an add": Case("undo --commit 2", done="was not taken back"),
     "verify --repair": Case("verify --repair", "damaged"),
     "repair after a move": Case("verify", "moved"),
     "remove": Case("remove yard", done="no source named"),
@@ -101,6 +105,8 @@ PAIRS = [
     ("second add", "remove"),
     ("caption", "add --replace"),
     ("exclude", "caption"),
+    ("second add", "edit"),
+    ("edit", "clean"),
     ("second add", "clean"),
     ("publish", "clean"),
     ("assess", "clean"),

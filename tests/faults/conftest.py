@@ -50,6 +50,8 @@ def _captioner(call):
 def _inputs(directory):
     shutil.make_archive(street(directory / "street", count=3), "gztar", directory / "street")
     street(directory / "yard", count=2, first_seed=20, prefix="y")
+    edits = "street/p0,caption,A street called p0.,A lane.\nstreet/p1,region,,bird 2 2 9 9\nyard/y0,drop,,"
+    write(directory, {"edits.csv": f"id,field,old,new\n{edits}"})
     street(directory / "more", count=2, first_seed=40, prefix="q")
     files = {f"p{seed}.png": encoded(blocks_image(seed), "PNG") for seed in range(2)}
     labels = coco_json({name: [BLOCKS["red"], BLOCKS["blue"]] for name in files}, SIZE)
