@@ -16,7 +16,7 @@ from PIL import Image
 
 from mircaps_build.engines import Ask, Dialogue, Job, Reply, Request, YesNo
 from mircaps_build.grounding.merging import Candidate, distinct_objects
-from mircaps_build.grounding.perception import Segment
+from mircaps_build.grounding.perception import ScoredMask
 from mircaps_core import masks
 from mircaps_core.images.files import ImageFile
 
@@ -84,7 +84,7 @@ class DirectSam:
         self._image = image
         return self
 
-    def from_boxes(self, corners: Any) -> list[Segment]:
+    def from_boxes(self, corners: Any) -> list[ScoredMask]:
         import torch
 
         segments = []
@@ -95,7 +95,7 @@ class DirectSam:
                 output = self._model(pixels, input_boxes=inputs["input_boxes"].float(), multimask_output=False)
             sizes = inputs["original_sizes"], inputs["reshaped_input_sizes"]
             (mask,) = self._processor.post_process_masks(output.pred_masks.float(), *sizes)
-            segments.append(Segment(masks.encode(mask[0, 0].numpy()), float(output.iou_scores)))
+            segments.append(ScoredMask(masks.encode(mask[0, 0].numpy()), float(output.iou_scores)))
         return segments
 
 
@@ -105,8 +105,8 @@ def time_stages(coco: Path, place: int, *, cpu_time: bool) -> None:
 
     from benchmarks.ground_quality import MODEL, SEGMENTER, Photos
     from mircaps_build.grounding.grounder import Grounder
-    from mircaps_build.grounding.image import Item, Picture
-    from mircaps_build.grounding.settings import Settings
+    from mircaps_build.grounding.image import GroundingImage, Instance
+    from mircaps_build.grounding.models import Settings
     from mircaps_build.runs.models import ModelOptions
 
     if cpu_time:
@@ -121,17 +121,19 @@ def time_stages(coco: Path, place: int, *, cpu_time: bool) -> None:
     seconds = {}
     for name, grounder in (("mircaps", ours), ("direct", direct)):
         list(grounder.opened.engine.run([Job(lambda: Image.new("RGB", (64, 64)), _warm_up())]))
-        picture = Picture("", "", ImageFile(coco / "images" / image["file_name"]), image["width"], image["height"])
+        grounded = GroundingImage(
+            "", "", ImageFile(coco / "images" / image["file_name"]), image["width"], image["height"]
+        )
         for label in photos.objects[image["id"]]:
             category, bbox = photos.names[label["category_id"]], label["bbox"]
-            picture.items.append(Item(picture.subject_of(category, bbox), category, bbox, wants_mask=True))
-        seconds[name] = [_timed(grounder, picture, clock)]
-        for item in picture.items:
-            small = grounder.recipe.region.too_small(np.array([item.bbox]), np.array([picture.height]))[0]
+            grounded.items.append(Instance(grounded.subject_of(category, bbox), category, bbox, wants_mask=True))
+        seconds[name] = [_timed(grounder, grounded, clock)]
+        for item in grounded.items:
+            small = grounder.recipe.region.too_small(np.array([item.bbox]), np.array([grounded.height]))[0]
             item.wants_mask, item.wants_description = False, not small
-        picture.wants_scene = True
-        seconds[name].append(_timed(grounder, picture, clock))
-        described = f"{sum(bool(item.brief) for item in picture.items)} of {len(picture.items)} objects described"
+        grounded.wants_scene = True
+        seconds[name].append(_timed(grounder, grounded, clock))
+        described = f"{sum(bool(item.brief) for item in grounded.items)} of {len(grounded.items)} objects described"
         print(f"{name}: masks {seconds[name][0]:.1f} s, words {seconds[name][1]:.1f} s, {described}", flush=True)
     stages = np.divide(seconds["direct"], seconds["mircaps"])
     print(

@@ -19,19 +19,19 @@ import torch
 from benchmarks.labellers_scenes import Scenes, write_small_smolvlm
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Job, Request, open_engine
-from mircaps_build.grounding.drawing import Views
+from mircaps_build.grounding.asking import Lexicon
 from mircaps_build.grounding.grounder import Grounder
+from mircaps_build.grounding.image import Views
+from mircaps_build.grounding.labellers import regions_of
+from mircaps_build.grounding.models import Settings
 from mircaps_build.grounding.scenes.checks import check_scene
-from mircaps_build.grounding.scenes.prompts import scene_prompt
-from mircaps_build.grounding.scenes.reading import read_sentences
+from mircaps_build.grounding.scenes.prompts import read_sentences, scene_prompt
 from mircaps_build.grounding.scenes.writer import SceneWriter
-from mircaps_build.grounding.settings import Settings
-from mircaps_build.grounding.wording import Lexicon
-from mircaps_build.labellers.examples import RegionExamples, SceneExamples, regions_of
-from mircaps_build.labellers.region_inputs import RegionFormat
-from mircaps_build.labellers.region_model import RegionCaptioner, drc_learner, load_drc
+from mircaps_build.labellers.examples import RegionExamples, SceneExamples
 from mircaps_build.runs.models import ModelOptions
 from mircaps_build.training import Training
+from mircaps_build.training.drc import RegionCaptioner, drc_learner, load_drc
+from mircaps_build.training.drc_inputs import RegionFormat
 from mircaps_build.training.run import train
 from mircaps_build.training.vision_language import load_captioner
 
@@ -114,7 +114,7 @@ def speed(options: Any, _: Any, unseen: Scenes) -> None:
             grounder = Grounder(Settings(stages=(stage,), models=ModelOptions(model=options.base), **own))
             if not own:  # left alone, a model this small would not be asked for a scene at all
                 grounder.narrator = SceneWriter(grounder.asking)
-            grounder.load_labellers(describer=bool(own), narrator=bool(own))
+            grounder.load(segmenter=False, detector=False, describer=bool(own), narrator=bool(own))
             assert grounder.opened
             images = [image for image, _ in Scenes(options.work / "unseen", range(UNSEEN, UNSEEN + options.unseen))]
             for image in images:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from benchmarks.caption_models import random_model, smolvlm
-from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_core import masks
 from mircaps_core.images.files import ImageFile
 
@@ -31,11 +31,11 @@ class Scenes:
     def __iter__(self) -> Any:
         return iter(self._scenes)
 
-    def __getitem__(self, at: int) -> tuple[Picture, dict[str, Any]]:
+    def __getitem__(self, at: int) -> tuple[GroundingImage, dict[str, Any]]:
         return self._scenes[at]
 
 
-def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict[str, Any]]:
+def _scene(directory: Path, seed: int, place_first: bool) -> tuple[GroundingImage, dict[str, Any]]:
     random = np.random.default_rng(seed)
     names = list(random.permutation(["ball"] * random.integers(2, 4) + ["kite"]))
     colours = dict(zip(("ball", "kite"), random.choice(COLOURS, 2, replace=False), strict=True))
@@ -50,13 +50,15 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[Picture, dict
         phrase = f"{'An' if colours[name] == 'orange' else 'A'} {colours[name]} {name}"
         said, mask = f"{phrase} is at the {PLACES[cell]}.", masks.encode(np.asarray(shape))
         own = f"{BEARINGS[cell]}: {phrase}." if place_first else said
-        items.append(Item(at, name, (x, y, SIZE, SIZE), mask=mask, brief=own, description=own))
+        items.append(Instance(at, name, (x, y, SIZE, SIZE), mask=mask, brief=own, description=own))
         for column, value in zip(spans.values(), (len(caption), len(caption) + len(phrase), [str(at)]), strict=True):
             column.append(value)
         caption += f"{said} "
     image.save(path := directory / f"{seed}.png", compress_level=1)
     row = {"caption": caption.strip(), "spans": spans, "objects": {"region_id": [item.id for item in items]}}
-    return Picture(str(seed), f"{seed:064x}", ImageFile(path), SIDE, SIDE, items=items), row | {"method": "model"}
+    return GroundingImage(str(seed), f"{seed:064x}", ImageFile(path), SIDE, SIDE, items=items), row | {
+        "method": "model"
+    }
 
 
 def write_small_smolvlm(directory: Path) -> None:

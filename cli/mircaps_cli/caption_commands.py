@@ -11,8 +11,8 @@ from mircaps_cli.printing import print_counts
 from mircaps_core.errors import MircapsError
 
 if TYPE_CHECKING:
+    from mircaps_build.captioning.run import CaptionSummary
     from mircaps_build.captioning.sets import SetSummary
-    from mircaps_build.captioning.summary import CaptionSummary
 
 app = typer.Typer()
 
@@ -93,7 +93,7 @@ def recipe() -> None:
 
 
 def _print_dry_run(summary: "CaptionSummary") -> None:
-    from mircaps_build.runs.estimate import format_duration
+    from mircaps_build.runs.runner import format_duration
 
     print(
         f"Would write up to {summary.most_captions:,} captions to the set {summary.set_name}; "
@@ -105,7 +105,7 @@ def _print_dry_run(summary: "CaptionSummary") -> None:
 
 
 def _print_run(summary: "CaptionSummary") -> None:
-    from mircaps_build.runs.estimate import format_duration
+    from mircaps_build.runs.runner import format_duration
 
     if summary.images or summary.boxes:
         print(

@@ -73,7 +73,7 @@ def ground(
 
 
 def _print_dry_run(summary: "GroundSummary") -> None:
-    from mircaps_build.runs.estimate import format_duration
+    from mircaps_build.runs.runner import format_duration
 
     print(f"Would work on {summary.images:,} images" + (", and make:" if summary.images else "."))
     print_counts(+summary.wanted)
@@ -84,7 +84,7 @@ def _print_dry_run(summary: "GroundSummary") -> None:
 
 
 def _print_run(summary: "GroundSummary") -> None:
-    from mircaps_build.runs.estimate import format_duration
+    from mircaps_build.runs.runner import format_duration
 
     if summary.images:
         print(f"Worked on {summary.images:,} images in {format_duration(summary.seconds)}.")

@@ -13,7 +13,7 @@ from mircaps_build.engines import Reply, Request
 from mircaps_build.engines.completions import read_reply
 from mircaps_build.engines.interface import YesNo
 from mircaps_build.grounding.discovery import tags_in
-from mircaps_build.grounding.scenes.reading import read_sentences
+from mircaps_build.grounding.scenes.prompts import read_sentences
 from mircaps_core.spans import from_denseworld, from_glamm
 from mircaps_fetch.hosts.remote_file import Address
 from mircaps_fetch.hosts.replies import HostReply

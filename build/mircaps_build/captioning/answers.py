@@ -29,7 +29,7 @@ class Reason(StrEnum):
     ERROR = "failed: no answer"
 
     @property
-    def settled(self) -> bool:
+    def final(self) -> bool:
         """Whether the model has had its say. If not, the next run asks again."""
         return not self.startswith("failed")
 

@@ -15,7 +15,7 @@ from mircaps_build.verification.verifier import Calibration, Verifier, calibrati
 
 
 @dataclass(frozen=True)
-class Outcome:
+class AspectOutcome:
     """An aspect's caption, or the reason why it has none. `attempts` counts over all runs.
 
     A `shortened` caption is an answer less a closing clause that failed its check.
@@ -30,15 +30,15 @@ class Outcome:
     shortened: bool = False
 
     @property
-    def settled(self) -> bool:
-        return self.reason is None or self.reason.settled
+    def final(self) -> bool:
+        return self.reason is None or self.reason.final
 
 
 @dataclass
 class Described:
     """What a dialogue added, by aspect, and how many answers it turned down on the way."""
 
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, AspectOutcome] = field(default_factory=dict)
     rejected: Counter[Reason] = field(default_factory=Counter)
 
 
@@ -59,14 +59,14 @@ class Captioner:
             recipe, verifier is not None, calibration, recipe.is_small(writer) or recipe.is_small(verifier or "")
         )
 
-    def describe(self, key: int, level: str, facts: Facts, earlier: Mapping[str, Outcome]) -> Dialogue[Described]:
-        """Ask for the aspects that `earlier` runs did not settle. `key` names the subject, and seeds its retries."""
+    def describe(self, key: int, level: str, facts: Facts, earlier: Mapping[str, AspectOutcome]) -> Dialogue[Described]:
+        """Ask for the aspects that `earlier` runs did not finish. `key` names the subject, and seeds its retries."""
         return _Description(self, key, level, facts, earlier).run()
 
 
 class _Description:
     def __init__(
-        self, captioner: Captioner, key: int, level: str, facts: Facts, earlier: Mapping[str, Outcome]
+        self, captioner: Captioner, key: int, level: str, facts: Facts, earlier: Mapping[str, AspectOutcome]
     ) -> None:
         self._recipe, self._key, self._level, self._facts = captioner.recipe, key, level, facts
         self._verifier = Verifier(captioner.calibration, facts.known, summary_first=True) if captioner.verify else None
@@ -76,20 +76,18 @@ class _Description:
         self._seen: list[str] = []
 
     def run(self) -> Dialogue[Described]:
-        wanted = [
-            name for name in self._recipe.aspects if not (name in self._outcomes and self._outcomes[name].settled)
-        ]
+        wanted = [name for name in self._recipe.aspects if not (name in self._outcomes and self._outcomes[name].final)]
         if not self._facts.name:
             first = next(iter(self._recipe.aspects))
             if first in wanted:
                 wanted.remove(first)
                 yield from self._write((yield from self._applicable([first])))
-            if (opening := self._outcomes[first]).settled:
+            if (opening := self._outcomes[first]).final:
                 self._name_after(opening.text)
             else:
                 # The others depend on it, so they fail with it and are asked again with it.
                 for name in wanted:
-                    self._record(name, Outcome(reason=opening.reason, detail=opening.detail))
+                    self._record(name, AspectOutcome(reason=opening.reason, detail=opening.detail))
                 return self._new
         yield from self._write((yield from self._applicable(wanted)))
         return self._new
@@ -108,22 +106,22 @@ class _Description:
         for name in wanted:
             aspect = self._aspects[name]
             if aspect.skip:
-                self._record(name, Outcome(reason=Reason.NOT_APPLICABLE))
+                self._record(name, AspectOutcome(reason=Reason.NOT_APPLICABLE))
             elif not any(fillable(aspect.prompt.splitlines(), values)):
-                self._record(name, Outcome(reason=Reason.UNKNOWN_FACT))
+                self._record(name, AspectOutcome(reason=Reason.UNKNOWN_FACT))
             elif aspect.applies and self._small:
-                self._record(name, Outcome(reason=Reason.NOT_APPLICABLE))
+                self._record(name, AspectOutcome(reason=Reason.NOT_APPLICABLE))
             elif question := next(fillable([aspect.applies], values), None):
                 questions[name] = YesNo(question)
         for name, reply in zip(questions, (yield list(questions.values())), strict=True):
             if reply.finish == "error":
-                self._record(name, Outcome(reason=Reason.ERROR, detail=reply.error))
+                self._record(name, AspectOutcome(reason=Reason.ERROR, detail=reply.error))
             elif reply.yes is False:
-                self._record(name, Outcome(reason=Reason.NOT_APPLICABLE))
+                self._record(name, AspectOutcome(reason=Reason.NOT_APPLICABLE))
         return [name for name in wanted if name not in self._new.outcomes]
 
     def _write(self, wanted: list[str]) -> Dialogue[None]:
-        dropped: dict[str, Outcome] = {}
+        dropped: dict[str, AspectOutcome] = {}
         for _ in self._recipe.tries:
             requests = {name: self._request(name) for name in wanted}
             replies = yield list(requests.values())
@@ -137,12 +135,12 @@ class _Description:
             # The engine has already retried an error as far as that can help.
             final = (None, Reason.NOT_APPLICABLE, Reason.ERROR)
             wanted = [name for name in wanted if self._outcomes[name].reason not in final]
-            dropped |= {name: self._outcomes[name] for name in wanted if self._outcomes[name].settled}
-        # A sentence that was judged and dropped settles the aspect, even if the last try was no sentence at all.
+            dropped |= {name: self._outcomes[name] for name in wanted if self._outcomes[name].final}
+        # A sentence that was judged and dropped finishes the aspect, even if the last try was no sentence at all.
         for name in dropped.keys() & set(wanted):
             self._record(name, replace(dropped[name], attempts=self._attempts(name)))
 
-    def _verified(self, verifier: Verifier, tried: dict[str, Outcome]) -> Dialogue[dict[str, Outcome]]:
+    def _verified(self, verifier: Verifier, tried: dict[str, AspectOutcome]) -> Dialogue[dict[str, AspectOutcome]]:
         """Check the captions. One that fails over a thing in a closing clause is checked again without that clause."""
         judged = {}
         while sentences := {name: outcome.text for name, outcome in tried.items() if outcome.text}:
@@ -177,14 +175,16 @@ class _Description:
             answer_start=next(fillable(aspect.starts(retry=retry), values), ""),
         )
 
-    def _read(self, name: str, request: Request, reply: Reply) -> Outcome:
+    def _read(self, name: str, request: Request, reply: Reply) -> AspectOutcome:
         sentence = sentence_of(reply)
         reason = self._fault(name, sentence, reply.finish)
         # An error says nothing about the sampling, so the next run makes the same try again.
-        outcome = Outcome(sentence, attempts=self._attempts(name) + (reason != Reason.ERROR), sampling=request.sampling)
+        outcome = AspectOutcome(
+            sentence, attempts=self._attempts(name) + (reason != Reason.ERROR), sampling=request.sampling
+        )
         return _rejected(outcome, reason, reply.error or reply.text) if reason else self._unless_repeat(outcome)
 
-    def _unless_repeat(self, outcome: Outcome) -> Outcome:
+    def _unless_repeat(self, outcome: AspectOutcome) -> AspectOutcome:
         if outcome.text and repeats(outcome.text, self._captions(), self._names()):
             return _rejected(outcome, Reason.REPEAT, outcome.text)
         return outcome
@@ -200,9 +200,9 @@ class _Description:
     def _attempts(self, name: str) -> int:
         return self._outcomes[name].attempts if name in self._outcomes else 0
 
-    def _record(self, name: str, outcome: Outcome) -> None:
+    def _record(self, name: str, outcome: AspectOutcome) -> None:
         self._outcomes[name] = self._new.outcomes[name] = outcome
 
 
-def _rejected(outcome: Outcome, reason: Reason, detail: str) -> Outcome:
+def _rejected(outcome: AspectOutcome, reason: Reason, detail: str) -> AspectOutcome:
     return replace(outcome, text=None, reason=reason, detail=detail[:300])

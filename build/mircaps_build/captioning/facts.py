@@ -21,7 +21,7 @@ _SHARES = (
 )  # fmt: skip
 
 
-class Box(NamedTuple):
+class BoxFacts(NamedTuple):
     """`share` is the part of the visible image that the box covers."""
 
     category: str
@@ -56,14 +56,14 @@ class Facts:
         return values
 
 
-def region_facts(recipe: Recipe, box: Box, metadata: str | None) -> Facts:
+def region_facts(recipe: Recipe, box: BoxFacts, metadata: str | None) -> Facts:
     name, kind = _name(recipe, box), _kind(recipe, box, metadata)
     largest = f"pair of {name}" if is_plural(name) else name
     share = next((words for limit, words in _SHARES if box.share < limit), "nearly all")
     return Facts(name, kind, largest, share, known=(name, box.category, *things_in(f"A {kind}")))
 
 
-def image_facts(recipe: Recipe, boxes: Sequence[Box], metadata: str | None) -> Facts:
+def image_facts(recipe: Recipe, boxes: Sequence[BoxFacts], metadata: str | None) -> Facts:
     """An image is about its largest box, or about all of that category where none stands out."""
     if not boxes:
         return Facts()
@@ -85,12 +85,12 @@ def image_facts(recipe: Recipe, boxes: Sequence[Box], metadata: str | None) -> F
     return facts
 
 
-def _name(recipe: Recipe, box: Box) -> str:
+def _name(recipe: Recipe, box: BoxFacts) -> str:
     name = recipe.names.get(_plain(box.source_class or "").lower()) or recipe.names.get(box.category)
     return name or _plain(box.category)
 
 
-def _kind(recipe: Recipe, box: Box, metadata: str | None) -> str:
+def _kind(recipe: Recipe, box: BoxFacts, metadata: str | None) -> str:
     if (sources := recipe.kinds.get(box.category)) is None:
         return ""
     if kind := sources.classes.get(_plain(box.source_class or "").lower()):

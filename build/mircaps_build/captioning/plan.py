@@ -1,4 +1,4 @@
-"""What a run has to do. Held as a few numbers for each image and box; subjects are made only as workers take them."""
+"""What a run has to do. Kept as a few numbers for each image and box; subjects are made only as workers take them."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_build.captioning.answers import Reason
-from mircaps_build.captioning.dialogue import Outcome
-from mircaps_build.captioning.facts import Box, image_facts, region_facts
+from mircaps_build.captioning.dialogue import AspectOutcome
+from mircaps_build.captioning.facts import BoxFacts, image_facts, region_facts
 from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.captioning.step import Subject
 from mircaps_core.boxes import bbox_of, region_ids, visible_sides
@@ -71,15 +71,15 @@ class SourcePlan:
             self.withheld &= self.wanted
 
     def find_pending(self, set_name: str) -> None:
-        """Leave out what the set has settled, and keep at hand what it holds of the subjects that it has begun."""
-        settled, begun = np.zeros(len(self.wanted), np.uint32), np.zeros(len(self.wanted), bool)
+        """Leave out what the set has finished, and keep at hand what it holds of the subjects that it has begun."""
+        final, begun = np.zeros(len(self.wanted), np.uint32), np.zeros(len(self.wanted), bool)
         exists = set_name in self._folder.manifest.caption_sets
         for rows in set_rows(self._folder, set_name, ["subject", "rank", "settled"]) if exists else ():
             at = self.subjects.find(rows["subject"])
             bits = numbers(rows["settled"]).astype(np.uint32) << numbers(rows["rank"]).astype(np.uint32)
-            np.bitwise_or.at(settled, at[at >= 0], bits[at >= 0])
+            np.bitwise_or.at(final, at[at >= 0], bits[at >= 0])
             begun[at[at >= 0]] = True
-        self.pending = self.askable & (settled != 2 ** len(self._recipe.aspects) - 1)
+        self.pending = self.askable & (final != 2 ** len(self._recipe.aspects) - 1)
         if (begun := begun & self.pending).any():
             pieces = set_rows(self._folder, set_name, _EARLIER_COLUMNS)
             own = (rows.filter(np.append(begun, False)[self.subjects.find(rows["subject"])]) for rows in pieces)
@@ -94,14 +94,16 @@ class SourcePlan:
     def pending_subjects(self) -> Iterator[Subject]:
         """An image's follow one another."""
         earlier_keys, directory = numbers(self._earlier["subject"]), self._folder.images_dir(self.source)
-        for picture in np.unique(self.subjects.images[self.pending]).tolist():
-            (image,) = self.images.slice(picture, 1).to_pylist()
-            first, end = self._box_offsets[picture : picture + 2].tolist()
+        for owner in np.unique(self.subjects.images[self.pending]).tolist():
+            (image,) = self.images.slice(owner, 1).to_pylist()
+            first, end = self._box_offsets[owner : owner + 2].tolist()
             rows = self._boxes.slice(first, end - first).to_pylist()
             shares = self._shares[first:end].tolist()
-            boxes = [Box(row["category"], row["source_class"], share) for row, share in zip(rows, shares, strict=True)]
+            boxes = [
+                BoxFacts(row["category"], row["source_class"], share) for row, share in zip(rows, shares, strict=True)
+            ]
             file = ImageFile.of(directory / image["file_name"], image)
-            for place, at in enumerate([picture, *range(len(self.images) + first, len(self.images) + end)], -1):
+            for place, at in enumerate([owner, *range(len(self.images) + first, len(self.images) + end)], -1):
                 if not self.pending[at]:
                     continue
                 key = self.subjects.keys[at]
@@ -133,11 +135,11 @@ def share_limit(plans: list[SourcePlan], limit: int) -> None:
         plan.keep_images(int(np.count_nonzero(chosen % len(plans) == turn)))
 
 
-def _outcomes(rows: pa.Table) -> dict[str, Outcome]:
-    """Each aspect's first settled outcome, or else its last."""
-    found: dict[str, Outcome] = {}
+def _outcomes(rows: pa.Table) -> dict[str, AspectOutcome]:
+    """Each aspect's first final outcome, or else its last."""
+    found: dict[str, AspectOutcome] = {}
     for row in rows.to_pylist():
-        if row["aspect"] not in found or not found[row["aspect"]].settled:
+        if row["aspect"] not in found or not found[row["aspect"]].final:
             reason = row["reason"] and Reason(row["reason"])
-            found[row["aspect"]] = Outcome(row["text"], None, reason, row["detail"], row["attempts"])
+            found[row["aspect"]] = AspectOutcome(row["text"], None, reason, row["detail"], row["attempts"])
     return found

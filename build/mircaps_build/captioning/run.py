@@ -1,36 +1,54 @@
 """`mircaps caption`."""
 
 import os
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from mircaps_build.captioning.answers import Reason
 from mircaps_build.captioning.plan import SourcePlan, leave_out_copies, share_limit
 from mircaps_build.captioning.recipe import LEVELS, Recipe, load_recipe
-from mircaps_build.captioning.sets import check_use, chosen_sources, set_name_for, summarise_sets
+from mircaps_build.captioning.sets import SetSummary, check_use, set_name_for, summarise_sets
 from mircaps_build.captioning.step import CaptionStep, Result, Subject
-from mircaps_build.captioning.summary import CaptionSummary, left_out, write_report
 from mircaps_build.engines import EngineInfo
-from mircaps_build.executors import Executor, Needs, open_executor
-from mircaps_build.runs.estimate import confirm_long_run, trial_rate
+from mircaps_build.executors import Announce, Executor, Needs
 from mircaps_build.runs.models import ModelOptions, Models, origin_of
-from mircaps_build.runs.restricted import HOW_TO_SEND, withheld_hashes
+from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
+from mircaps_build.runs.runner import Round, RunOptions, RunSummary, Stage, chosen_sources, run_stage
 from mircaps_build.runs.storage import shared_paths
+from mircaps_core.columns import joined, numbers, table_of
 from mircaps_core.errors import MircapsError, check_choice, check_number
-from mircaps_core.folder.clean import superseded_bytes_worth_cleaning
-from mircaps_core.folder.commit import commit, writing
+from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.generated import choose_use, fold_set, has_own_captions, set_directory, sets_in_use, use_of
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
-from mircaps_core.folder.result_log import ResultLog
-from mircaps_core.folder.store import Folder, Root, read_folder
-from mircaps_core.progress import format_bytes, progress
+from mircaps_core.folder.store import Folder, Root
+from mircaps_core.report import REPORT_COLUMNS
+from mircaps_core.spreadsheet import csv_parts
+
+_ROWS_AT_A_TIME = 65_536
+
+
+@dataclass
+class CaptionSummary(RunSummary):
+    """`missing` and `failed` count aspects."""
+
+    set_name: str
+    model: str
+    # What there was to do when the run began, and the most captions that could come of it.
+    images: int
+    boxes: int
+    most_captions: int
+    already_done: int
+    # Images and boxes that were not shown to the model, by reason.
+    left_out: dict[str, int]
+    new_captions: int = 0
+    caption_set: SetSummary | None = None
 
 
 def caption(
@@ -74,25 +92,22 @@ def caption(
     check_number("--limit", limit, least=1)
     check_use(use)
     prompts, options = load_recipe(recipe), ModelOptions(**model_options)
-    with (
-        open_executor(ray, options.device) as executor,
-        nullcontext(read_folder(root)) if dry_run else writing(root) as folder,
-    ):
-        plans = [
-            SourcePlan(folder, name, prompts, [level] if level else LEVELS) for name in chosen_sources(folder, sources)
-        ]
-        if not plans:
-            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        run = _Run(folder, plans, prompts, Models(options.named(executor)), set_name, announce)
-        summary = run.plan(use, limit)
-        if summary.images or summary.boxes:
-            run.ask(executor, dry_run=dry_run, yes=yes, confirm=confirm)
-        if not dry_run:
-            run.publish(use)
-        return summary
+
+    def plan(folder: Folder, executor: Executor) -> Captioning:
+        levels = [level] if level else LEVELS
+        plans = [SourcePlan(folder, name, prompts, levels) for name in chosen_sources(folder, sources)]
+        return Captioning(folder, plans, prompts, Models(options.named(executor)), set_name, use, limit)
+
+    run = RunOptions(
+        root=root, ray=ray, device=options.device, dry_run=dry_run, yes=yes, confirm=confirm, announce=announce
+    )
+    return run_stage(plan, run).summary
 
 
-class _Run:
+class Captioning(Stage[Subject, Result]):
+    doing = "captioning"
+    summary: CaptionSummary
+
     def __init__(
         self,
         folder: Folder,
@@ -100,21 +115,22 @@ class _Run:
         recipe: Recipe,
         models: Models,
         set_name: str | None,
-        announce: Callable[[str], None],
+        use: CaptionUse | None,
+        limit: int | None,
     ) -> None:
-        self._folder, self._plans, self._recipe, self._models, self._announce = folder, plans, recipe, models, announce
+        self.folder, self._plans, self._recipe, self._options, self._use = folder, plans, recipe, models.options, use
         self._identity = models.identity | {"recipe": recipe.digest}
         self._name = set_name_for(folder, self._identity, set_name)
+        self._plan(limit)
 
     @property
     def _set(self) -> CaptionSet | None:
-        return self._folder.manifest.caption_sets.get(self._name)
+        return self.folder.manifest.caption_sets.get(self._name)
 
-    def plan(self, use: CaptionUse | None, limit: int | None) -> CaptionSummary:
-        plans = self._plans
-        restricted = withheld_hashes(self._folder, self._models.options)
+    def _plan(self, limit: int | None) -> None:
+        plans, restricted = self._plans, withheld_hashes(self.folder, self._options)
         for plan in plans:
-            if (use or (self._set and use_of(self._folder, self._set, plan.source))) == "fill":
+            if (self._use or (self._set and use_of(self.folder, self._set, plan.source))) == "fill":
                 plan.keep_to_gaps(self._name)
             plan.withhold(restricted)
         withheld = any(plan.withheld.any() for plan in plans)
@@ -129,83 +145,39 @@ class _Run:
         images = sum(int((plan.pending & ~plan.of_box).sum()) for plan in plans)
         boxes = sum(int((plan.pending & plan.of_box).sum()) for plan in plans)
         counts: Counter[str] = Counter()
-        for reason, subjects in chain.from_iterable(map(left_out, plans)):
+        for reason, subjects in chain.from_iterable(map(_left_out, plans)):
             counts[reason] += len(subjects)
         most = (images + boxes) * len(self._recipe.aspects)
-        self._summary = CaptionSummary(self._name, self._identity["model"], images, boxes, most, done, +counts)
-        self._summary.notes += [HOW_TO_SEND] * withheld
-        return self._summary
+        self.summary = CaptionSummary(self._name, self._identity["model"], images, boxes, most, done, +counts)
+        self.summary.notes += [HOW_TO_SEND] * withheld
 
-    def ask(self, executor: Executor, *, dry_run: bool, yes: bool, confirm: Callable[[str], bool] | None) -> None:
-        summary, settings = self._summary, self._set.settings if self._set else {}
+    def rounds(self) -> Iterator[Round[Subject]]:
+        if count := self.summary.images + self.summary.boxes:
+            yield Round(chain.from_iterable(plan.pending_subjects() for plan in self._plans), count, cost=count)
+
+    def step(self, announce: Announce) -> tuple[CaptionStep, Needs]:
+        summary, options, settings = self.summary, self._options, self._set.settings if self._set else {}
         images = f"{summary.images:,} image" + "s" * (summary.images != 1)
         boxes = f"{summary.boxes:,} box" + "es" * (summary.boxes != 1)
-        self._announce(f"Model: {summary.model}. To describe: {images}, {boxes}.")
+        announce(f"Model: {summary.model}. To describe: {images}, {boxes}.")
         # A set stays with the weights that it began with, wherever the Hub's branch has moved since.
         revisions = [settings.get(role, {}).get("revision") for role in ("writer", "verifier")]
-        step, options = CaptionStep(self._models.options, self._recipe, revisions), self._models.options
-        left = summary.images + summary.boxes
-        paths = shared_paths(self._folder, (plan.source for plan in self._plans), *options.loaded)
-        needs = Needs(items=left, gpu=options.runs_here, paths=paths, batch=options.batch)
-        subjects = chain.from_iterable(plan.pending_subjects() for plan in self._plans)
+        paths = shared_paths(self.folder, (plan.source for plan in self._plans), *options.loaded)
+        needs = Needs(items=summary.images + summary.boxes, gpu=options.runs_here, paths=paths, batch=options.batch)
+        return CaptionStep(options, self._recipe, revisions), needs
 
-        def opened(models: tuple[EngineInfo, EngineInfo]) -> None:
-            if not dry_run:
-                self._enter_set(*models)
-
-        with (
-            executor.start(step, needs, self._announce, opened) as workers,
-            ResultLog(self._folder.root / set_directory(self._name)) as log,
-        ):
-            start = time.monotonic()
-
-            def keep(_: Subject, result: Result) -> None:
-                nonlocal left
-                if not dry_run:
-                    log.append(result.rows)
-                self._count(result)
-                left -= 1
-
-            if dry_run or not yes:
-                rate = trial_rate(lambda some: workers.run(some, keep, lambda _: None), subjects, workers.count)
-                summary.estimated_seconds = rate * left + time.monotonic() - start
-                if dry_run:
-                    return
-                confirm_long_run(rate * left, confirm)
-            with progress("captioning", left) as advance:
-                workers.run(subjects, keep, lambda _: advance(1))
-            summary.seconds = time.monotonic() - start
-
-    def publish(self, use: CaptionUse | None) -> None:
-        """Fold the log in, put the set to use where that is asked for or harmless, and repack."""
-        folder, summary = self._folder, self._summary
-        if caption_set := self._set:
-            fold_set(folder, self._name)
-            # A set that has written nothing for a source must not take the place of the next one.
-            described = summarise_sets(folder, [self._name])[0].sources
-            for source in (plan.source for plan in self._plans):
-                alone = not has_own_captions(folder, source) and not sets_in_use(folder, source)
-                if use or (alone and source not in caption_set.use and source in described):
-                    choose_use(folder, self._name, source, use or "alone")
-            commit(folder)
-            if superseded := superseded_bytes_worth_cleaning(folder):
-                summary.notes.append(f"`mircaps clean` would free {format_bytes(superseded)}, once no job reads it.")
-            (summary.caption_set,) = summarise_sets(folder, [self._name])
-        write_report(folder, self._plans, summary)
-
-    def _enter_set(self, writer: EngineInfo, verifier: EngineInfo) -> None:
-        """The manifest lists the set before its first result is logged, so that no log is ever an orphan."""
-        if self._set is None:
-            settings = {
-                "identity": self._identity,
-                "recipe": self._recipe.digest,
-                "recipe_content": msgspec.to_builtins(self._recipe),
-                "writer": asdict(writer),
-                "verifier": asdict(verifier) if self._models.options.verify else {},
-            }
-            self._folder.manifest.caption_sets[self._name] = CaptionSet(origin_of(writer), settings)
-            self._folder.save_manifest()
-        settings = self._folder.manifest.caption_sets[self._name].settings
+    def register(self, models: tuple[EngineInfo, EngineInfo]) -> None:
+        writer, verifier = models
+        settings = {
+            "identity": self._identity,
+            "recipe": self._recipe.digest,
+            "recipe_content": msgspec.to_builtins(self._recipe),
+            "writer": asdict(writer),
+            "verifier": asdict(verifier) if self._options.verify else {},
+        }
+        settings = self.folder.manifest.caption_sets.setdefault(
+            self._name, CaptionSet(origin_of(writer), settings)
+        ).settings
         for role, info in (("writer", writer), ("verifier", verifier)):
             if (revision := settings.get(role, {}).get("revision")) and info.revision not in (None, revision):
                 raise MircapsError(
@@ -213,10 +185,70 @@ class _Run:
                     "Run the command again, and every worker will ask for that one."
                 )
 
-    def _count(self, result: Result) -> None:
-        summary = self._summary
+    def rows(self, result: Result) -> Iterator[tuple[str, Sequence[Mapping[str, Any]]]]:
+        summary = self.summary
         summary.rejected.update({str(reason): count for reason, count in result.rejected.items()})
         for row in result.rows:
             summary.new_captions += row["text"] is not None
             if row["reason"] == Reason.ERROR:
                 summary.last_error = row["detail"]
+        yield set_directory(self._name), result.rows
+
+    def compact(self) -> None:
+        if self._set:
+            fold_set(self.folder, self._name)
+
+    def conclude(self) -> None:
+        """Put the set to use where that is asked for or harmless."""
+        folder = self.folder
+        if caption_set := self._set:
+            # A set that has written nothing for a source must not take the place of the next one.
+            described = summarise_sets(folder, [self._name])[0].sources
+            for source in (plan.source for plan in self._plans):
+                alone = not has_own_captions(folder, source) and not sets_in_use(folder, source)
+                if self._use or (alone and source not in caption_set.use and source in described):
+                    choose_use(folder, self._name, source, self._use or "alone")
+
+    def report(self) -> None:
+        if self._set:
+            (self.summary.caption_set,) = summarise_sets(self.folder, [self._name])
+        self.summary.report = self.folder.root / "reports" / "captions" / f"{self._name}.csv"
+        replace_file(self.summary.report, csv_parts(self._uncaptioned()))
+
+    def _uncaptioned(self) -> Iterator[pa.Table]:
+        """List what the command covers that has no caption, earlier runs included, and count it."""
+        yield REPORT_COLUMNS.empty_table()
+        for plan in self._plans:
+            for reason, subjects in _left_out(plan):
+                for start in range(0, len(subjects), _ROWS_AT_A_TIME):
+                    items = plan.item_ids(subjects[start : start + _ROWS_AT_A_TIME])
+                    yield table_of(REPORT_COLUMNS, reason=reason, item=items, detail="")
+            for rows, at in _without_caption(self.folder, self._name, plan):
+                reasons, details = joined("caption ", rows["reason"]), rows["detail"].fill_null("")
+                self.summary.missing.update(reasons.to_pylist())
+                self.summary.failed += int(np.count_nonzero(~numbers(rows["settled"])))
+                yield table_of(
+                    REPORT_COLUMNS, reason=reasons, item=plan.item_ids(at), detail=joined(rows["aspect"], ": ", details)
+                )
+
+
+def _left_out(plan: SourcePlan) -> Iterator[tuple[str, np.ndarray]]:
+    """Each reason for not showing subjects to the model, with those that it holds for."""
+    yield "box skipped: too small to describe", np.flatnonzero(plan.wanted & plan.too_small)
+    yield f"image skipped: {WITHHELD}", np.flatnonzero(plan.withheld & ~plan.of_box)
+    yield f"box skipped: {WITHHELD}", np.flatnonzero(plan.withheld & plan.of_box & ~plan.too_small)
+
+
+def _without_caption(folder: Folder, name: str, plan: SourcePlan) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """The rows that are the last word on an aspect and hold no caption, with their subjects."""
+    askable, seen = np.append(plan.askable, False), np.zeros(len(plan.wanted), np.uint32)
+    columns = ["subject", "aspect", "rank", "reason", "detail", "settled"]
+    parts = folder.manifest.caption_sets[name].parts if name in folder.manifest.caption_sets else []
+    for rows in (folder.read(part, columns) for part in reversed(parts)):
+        at = plan.subjects.find(rows["subject"])
+        rows, at = rows.filter(askable[at]), at[askable[at]]
+        bits = np.uint32(1) << numbers(rows["rank"]).astype(np.uint32)
+        listed = ((seen[at] & bits) == 0) & numbers(rows["reason"].is_valid())
+        np.bitwise_or.at(seen, at, bits)
+        if listed.any():
+            yield rows.filter(listed), at[listed]

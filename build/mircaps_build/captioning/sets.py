@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from mircaps_build.runs.models import public_name
-from mircaps_core.arguments import one_or_many
+from mircaps_build.runs.runner import chosen_sources
 from mircaps_core.columns import runs
 from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.commit import commit, open_folder, writing
@@ -103,14 +103,6 @@ def set_name_for(folder: Folder, identity: dict[str, Any], asked: str | None) ->
             "Use the same options to continue it, or give another name with --set."
         )
     return asked
-
-
-def chosen_sources(folder: Folder, sources: Iterable[str] | str) -> list[str]:
-    """These sources, or all. Raises MircapsError for one that the folder lacks."""
-    names = sorted(set(one_or_many(sources)) or folder.manifest.sources)
-    for name in names:
-        folder.source(name)
-    return names
 
 
 def check_use(use: str | None) -> None:

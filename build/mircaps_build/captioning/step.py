@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mircaps_build.captioning.answers import Reason
-from mircaps_build.captioning.dialogue import Captioner, Described, Outcome
+from mircaps_build.captioning.dialogue import AspectOutcome, Captioner, Described
 from mircaps_build.captioning.facts import Facts
 from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.engines import Dialogue, EngineInfo, Job, Sampling
@@ -23,7 +23,7 @@ class Subject(NamedTuple):
     file: ImageFile
     columns: dict[str, Any]
     facts: Facts
-    earlier: dict[str, Outcome]
+    earlier: dict[str, AspectOutcome]
 
     @property
     def level(self) -> str:
@@ -86,7 +86,7 @@ class CaptionStep:
                 "aspect": aspect,
                 "rank": rank,
                 "sampling": _spelled(outcome.sampling) + " shortened" * outcome.shortened,
-                "settled": outcome.settled,
+                "settled": outcome.final,
             }
             | {name: getattr(outcome, name) for name in ("text", "score", "reason", "detail", "attempts")}
             for rank, aspect in enumerate(self.recipe.aspects)

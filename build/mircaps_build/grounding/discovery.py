@@ -13,11 +13,10 @@ from PIL import Image, ImageFilter
 from mircaps_build.captioning.answers import sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
 from mircaps_build.grounding.asking import Asking
-from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.merging import Candidate, distinct_objects
 from mircaps_build.grounding.perception import Detection, Detector, Embedding
+from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import is_part, things_in
 from mircaps_core import masks
 from mircaps_core.boxes import Floats, fit_to_frame
@@ -40,10 +39,10 @@ _SAME_OBJECT_IOU = 0.5
 _DEPTH_MAP_SIDE = 64
 
 
-class Found(NamedTuple):
+class FoundObject(NamedTuple):
     """`score` is the detector's, and None for an object that only the segmenter found."""
 
-    item: Item
+    item: Instance
     score: float | None
     mask_score: float | None
 
@@ -51,8 +50,8 @@ class Found(NamedTuple):
 class Discovery(NamedTuple):
     """`labelled` are detections that repeat a source's box. Results are kept by image, and a copy may lack it."""
 
-    new: list[Found]
-    labelled: list[Found]
+    new: list[FoundObject]
+    labelled: list[FoundObject]
 
 
 class NoAnswer(MircapsError):
@@ -60,7 +59,7 @@ class NoAnswer(MircapsError):
 
 
 class Discoverer:
-    """Segment-everything needs a chat model that `names_masks`. With `categories`, there are no tags either."""
+    """ScoredMask-everything needs a chat model that `names_masks`. With `categories`, there are no tags either."""
 
     def __init__(
         self, detector: Detector, categories: Sequence[str], asking: Callable[[], Asking], *, names_masks: bool
@@ -68,17 +67,21 @@ class Discoverer:
         self._detector, self._categories, self._asking = detector, list(categories), asking
         self._names_masks = names_masks
 
-    def discover(self, image: Picture, views: Views, embed: Callable[[], Embedding] | None) -> Errand[Discovery]:
+    def discover(self, image: GroundingImage, views: Views, embed: Callable[[], Embedding] | None) -> Task[Discovery]:
         """The objects that `image.items` lack; as boxes alone without `embed`. Raises NoAnswer."""
         names = self._categories
         if not names and self._detector.vocabulary is None:
             (tags,) = yield [Job(views.whole, _ask(Request(_TAGS, 120)))]
             names = list(dict.fromkeys([*_STANDING_TAGS, *tags_in(_answered(tags))]))
         detections = [each for each in self._detector.detect(views.whole(), names) if self._wants(each.category)]
-        found = boxes = [Found(_item(image, each.category, each.corners), each.score, None) for each in detections]
+        found = boxes = [
+            FoundObject(_item(image, each.category, each.corners), each.score, None) for each in detections
+        ]
         if embed is not None:
             found = [
-                Found(_item(image, each.category, each.corners or each.bounds, each.mask), each.score, each.mask_score)
+                FoundObject(
+                    _item(image, each.category, each.corners or each.bounds, each.mask), each.score, each.mask_score
+                )
                 for each in self._segmented(image, embed(), detections)
             ]
             found = yield from self._named(image, views, found)
@@ -90,7 +93,9 @@ class Discoverer:
     def _wants(self, category: str) -> bool:
         return not self._categories or category in self._categories
 
-    def _segmented(self, image: Picture, embedding: Embedding, detections: Sequence[Detection]) -> list[Candidate]:
+    def _segmented(
+        self, image: GroundingImage, embedding: Embedding, detections: Sequence[Detection]
+    ) -> list[Candidate]:
         known = [Candidate(item.mask, item.category) for item in image.items if item.mask and not item.discovered]
         segments = embedding.from_boxes(np.array([each.corners for each in detections]).reshape(-1, 4))
         candidates = [
@@ -102,7 +107,7 @@ class Discoverer:
             candidates += [Candidate(each.mask, mask_score=each.score) for each in embedding.everything(taken)]
         return distinct_objects(refined(embedding, distinct_objects(candidates, known)), known)
 
-    def _named(self, image: Picture, views: Views, found: list[Found]) -> Errand[list[Found]]:
+    def _named(self, image: GroundingImage, views: Views, found: list[FoundObject]) -> Task[list[FoundObject]]:
         unnamed = [each.item for each in found if not each.item.category]
         names = yield [Job(partial(views.cut_out, item), _ask(Request(_NAME, 10, stop="sentence"))) for item in unnamed]
         # A hole in a cut-out sky has the shape of an aircraft. What the detector knows, it alone may name.
@@ -174,13 +179,15 @@ def _answered(reply: Reply) -> Reply:
     return reply
 
 
-def _item(image: Picture, category: str | None, corners: Sequence[float], mask: masks.Rle | None = None) -> Item:
+def _item(
+    image: GroundingImage, category: str | None, corners: Sequence[float], mask: masks.Rle | None = None
+) -> Instance:
     bbox = fit_to_frame(np.array([corners], np.float64), np.array([image.frame], np.float64)).bbox[0].tolist()
-    return Item(image.subject_of(category or "", bbox), category or "", bbox, discovered=True, mask=mask)
+    return Instance(image.subject_of(category or "", bbox), category or "", bbox, discovered=True, mask=mask)
 
 
-def _without_duplicates(found: Sequence[Found], known: Sequence[Item]) -> list[Found]:
-    kept: list[Found] = []
+def _without_duplicates(found: Sequence[FoundObject], known: Sequence[Instance]) -> list[FoundObject]:
+    kept: list[FoundObject] = []
     for each in sorted(found, key=lambda each: -(each.score or 0)):
         if not _repeats(each.item, known):
             kept.append(each)
@@ -189,12 +196,12 @@ def _without_duplicates(found: Sequence[Found], known: Sequence[Item]) -> list[F
     return list({each.item.subject: each for each in kept}.values())
 
 
-def _repeats(item: Item, known: Sequence[Item]) -> bool:
+def _repeats(item: Instance, known: Sequence[Instance]) -> bool:
     """By the rule that packing applies, so that the scene is written about the objects that its row will have."""
     own = pa.Table.from_pylist([box_row(item)])
     others = pa.Table.from_pylist(list(map(box_row, known)), own.schema)
     return bool(duplicates(own, np.zeros(1, np.int64), others, np.array([0, len(known)]))[0])
 
 
-def box_row(item: Item) -> dict[str, Any]:
+def box_row(item: Instance) -> dict[str, Any]:
     return {**dict(zip(BBOX, map(float, item.bbox), strict=True)), "category": item.category}

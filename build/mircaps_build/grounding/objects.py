@@ -8,13 +8,11 @@ from typing import Protocol
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
-from mircaps_build.grounding.asking import Asking
-from mircaps_build.grounding.drawing import OUTLINE_COLOUR, Views
-from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.image import Item
-from mircaps_build.grounding.wording import sentences_in, speaks_of_marks
+from mircaps_build.grounding.asking import Asking, sentences_in, speaks_of_marks
+from mircaps_build.grounding.image import OUTLINE_COLOUR, Instance, Views
+from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
-from mircaps_build.verification.verifier import Verdict, Verifier
+from mircaps_build.verification.verifier import Verification, Verifier
 
 ABOUT_THE_VIEW = "dropped: speaks of the outline or the crop"
 UNREADABLE = "dropped: quotes text, which a model this small invents"
@@ -47,7 +45,7 @@ _GROUND = re.compile(
 
 
 @dataclass(frozen=True)
-class Description:
+class ObjectDescription:
     """`text` is `brief` and then the details that passed. `reason` says why either is missing."""
 
     brief: str | None = None
@@ -57,12 +55,14 @@ class Description:
     detail: str | None = None
 
     @property
-    def settled(self) -> bool:
+    def final(self) -> bool:
         return self.reason != Reason.ERROR
 
 
 class Describer(Protocol):
-    def describe(self, views: Views, items: Sequence[Item], keep: Callable[[Item, Description], None]) -> Errand[None]:
+    def describe(
+        self, views: Views, items: Sequence[Instance], keep: Callable[[Instance, ObjectDescription], None]
+    ) -> Task[None]:
         """Pass each item's description to `keep` as soon as it exists."""
 
 
@@ -76,10 +76,12 @@ class ObjectDescriber:
     def __init__(self, asking: Asking) -> None:
         self._asking, self._lexicon, self._small = asking, asking.lexicon, asking.captioner.small
 
-    def describe(self, views: Views, items: Sequence[Item], keep: Callable[[Item, Description], None]) -> Errand[None]:
-        def one(item: Item) -> Errand[None]:
+    def describe(
+        self, views: Views, items: Sequence[Instance], keep: Callable[[Instance, ObjectDescription], None]
+    ) -> Task[None]:
+        def one(item: Instance) -> Task[None]:
             (briefs,) = yield [Job(partial(views.cut_out, item), self._briefs(item))]
-            if isinstance(briefs, Description):
+            if isinstance(briefs, ObjectDescription):
                 return keep(item, briefs)
             (reply,) = yield [Job(partial(views.outlined, item), self._detail(item, briefs[0]))]
             (description,) = yield [Job(partial(views.close_up, item), self.checked(item, reply, briefs))]
@@ -87,7 +89,7 @@ class ObjectDescriber:
 
         yield [one(item) for item in items]
 
-    def checked(self, item: Item, reply: Reply, briefs: Sequence[str] = ()) -> Dialogue[Description]:
+    def checked(self, item: Instance, reply: Reply, briefs: Sequence[str] = ()) -> Dialogue[ObjectDescription]:
         """The first of `briefs` that holds, and the sentences of `reply` that do. Run it on `Views.close_up`.
 
         Without `briefs`, as for a model that describes an object in one step, the reply's first sentence is the brief.
@@ -96,10 +98,10 @@ class ObjectDescriber:
         if not briefs:
             briefs, sentences = sentences[:1], sentences[1:]
         verifier = self._verifier(item, [*briefs, *sentences])
-        brief = Description(reason=reason, detail=_quoted(reply))
+        brief = ObjectDescription(reason=reason, detail=_quoted(reply))
         for candidate in briefs:
             brief = yield from self._verified_brief(item, candidate, verifier)
-            if brief.brief or not brief.settled:
+            if brief.brief or not brief.final:
                 break
         if not brief.brief:
             return brief
@@ -107,7 +109,7 @@ class ObjectDescriber:
         for sentence in sentences:
             if not repeats(sentence, [brief.brief, *new], self._lexicon.stems(item.category)):
                 new.append(sentence)
-        verdicts = (yield from verifier.check(new)) if verifier else [Verdict()] * len(new)
+        verdicts = (yield from verifier.check(new)) if verifier else [Verification()] * len(new)
         if error := next((verdict.error for verdict in verdicts if verdict.error), None):
             return replace(brief, reason=Reason.ERROR, detail=error)
         passed = {sentence: verdict.score for sentence, verdict in zip(new, verdicts, strict=True) if verdict.passed}
@@ -116,9 +118,9 @@ class ObjectDescriber:
             reason = INCONSISTENT if new else Reason.REPEAT if sentences else reason or Reason.EMPTY
             return replace(brief, reason=reason, detail=_quoted(reply))
         scores = [score for score in (brief.score, *passed.values()) if score is not None]
-        return Description(brief.brief, " ".join([brief.brief, *passed]), min(scores, default=None))
+        return ObjectDescription(brief.brief, " ".join([brief.brief, *passed]), min(scores, default=None))
 
-    def _briefs(self, item: Item) -> Dialogue[list[str] | Description]:
+    def _briefs(self, item: Instance) -> Dialogue[list[str] | ObjectDescription]:
         """Up to two, since the cut-out is gone by the time one fails its check; or else the reason for none."""
         a_name = with_article(self._lexicon.name(item.category))
         prompt = (_SMALL_BRIEF if self._small else _BRIEF).format(a_name=a_name)
@@ -128,20 +130,20 @@ class ObjectDescriber:
             sampling = self._asking.sampling(item.subject, 2 * attempt)
             replies = yield [Request(prompt, _BRIEF_TOKENS, sampling, "sentence", start) for start in starts]
             if failed := next((reply for reply in replies if reply.finish == "error"), None):
-                return Description(reason=Reason.ERROR, detail=failed.error)
+                return ObjectDescription(reason=Reason.ERROR, detail=failed.error)
             read = [self._read_brief(item, reply) for reply in replies]
             self._asking.rejected.update(f"brief caption {reason}" for _, reason in read if reason)
             if usable := list(dict.fromkeys(brief for brief, reason in read if not reason)):
                 return usable
-        return Description(reason=read[-1][1], detail=_quoted(replies[-1]))
+        return ObjectDescription(reason=read[-1][1], detail=_quoted(replies[-1]))
 
-    def _read_brief(self, item: Item, reply: Reply) -> tuple[str, str | None]:
+    def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, str | None]:
         brief = _FILLER.sub("", sentence_of(reply))
         if ground := _GROUND.search(brief):
             brief = without_clause_about(brief, ground[0]) or brief
         return brief, fault_of(brief, reply.finish) or self._misfit(item, brief)
 
-    def _misfit(self, item: Item, brief: str) -> str | None:
+    def _misfit(self, item: Instance, brief: str) -> str | None:
         if reason := ABOUT_THE_VIEW if _GROUND.search(brief) else self._unverifiable(brief):
             return reason
         return None if self._lexicon.is_about(brief, item.category) else Reason.UNNAMED
@@ -151,27 +153,27 @@ class ObjectDescriber:
             return ABOUT_THE_VIEW
         return UNREADABLE if self._small and _QUOTE.search(sentence) else None
 
-    def _verified_brief(self, item: Item, brief: str, verifier: Verifier | None) -> Dialogue[Description]:
+    def _verified_brief(self, item: Instance, brief: str, verifier: Verifier | None) -> Dialogue[ObjectDescription]:
         """A caption that names one thing too many may hold without that clause."""
-        (verdict,) = (yield from verifier.check([brief])) if verifier else [Verdict()]
+        (verdict,) = (yield from verifier.check([brief])) if verifier else [Verification()]
         shorter = verdict.doubted and without_clause_about(brief, verdict.doubted)
         if verifier and shorter and not (fault_of(shorter, "stop") or self._misfit(item, shorter)):
             brief, (verdict,) = shorter, (yield from verifier.check([shorter]))
         if verdict.passed:
-            return Description(brief, brief, verdict.score)
+            return ObjectDescription(brief, brief, verdict.score)
         if verdict.error:
-            return Description(reason=Reason.ERROR, detail=verdict.error)
+            return ObjectDescription(reason=Reason.ERROR, detail=verdict.error)
         self._asking.rejected[f"brief caption {Reason.UNVERIFIED}"] += 1
-        return Description(reason=Reason.UNVERIFIED, detail=brief)
+        return ObjectDescription(reason=Reason.UNVERIFIED, detail=brief)
 
-    def _detail(self, item: Item, brief: str) -> Dialogue[Reply]:
+    def _detail(self, item: Instance, brief: str) -> Dialogue[Reply]:
         name = self._lexicon.name(item.category)
         prompt, tokens = (_SMALL_DETAIL, _SMALL_DETAIL_TOKENS) if self._small else (_DETAIL, _DETAIL_TOKENS)
         prompt = prompt.format(name=name, brief=brief, colour=OUTLINE_COLOUR)
         (reply,) = yield [Request(prompt, tokens, answer_start=f"The {name}")]
         return reply
 
-    def _usable_sentences(self, item: Item, reply: Reply) -> tuple[list[str], str | None]:
+    def _usable_sentences(self, item: Instance, reply: Reply) -> tuple[list[str], str | None]:
         """With the reason why the last of the others was dropped."""
         sentences = list(sentences_in(_FILLER.sub("", sentence_of(reply))))
         reason: str | None = Reason.ERROR if reply.finish == "error" else None
@@ -190,7 +192,7 @@ class ObjectDescriber:
                 usable.append(sentence)
         return usable, reason
 
-    def _verifier(self, item: Item, sentences: Sequence[str]) -> Verifier | None:
+    def _verifier(self, item: Instance, sentences: Sequence[str]) -> Verifier | None:
         """That the object is there is taken from a source's label, but not from a detector."""
         name = self._lexicon.name(item.category).lower()
         things = (thing for sentence in sentences for thing in things_in(sentence))

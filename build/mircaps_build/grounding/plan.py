@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from mircaps_build.captioning.plan import SourcePlan, share_limit
 from mircaps_build.captioning.recipe import Recipe
-from mircaps_build.grounding.image import Item, Picture
-from mircaps_build.grounding.settings import Settings
+from mircaps_build.grounding.image import GroundingImage, Instance
+from mircaps_build.grounding.models import Settings
 from mircaps_build.runs.restricted import withheld_hashes
 from mircaps_core.boxes import Floats, bbox_of
 from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of
@@ -101,7 +101,7 @@ class ChunkPlan:
         )
         return costs
 
-    def images(self, folder: Folder, chosen: Indices) -> Iterator[Picture]:
+    def images(self, folder: Folder, chosen: Indices) -> Iterator[GroundingImage]:
         """These images, with all that is stored about their objects."""
         chunk, offsets, bbox = self.chunk, self.chunk.box_offsets, bbox_of(self.chunk.boxes)
         box_captions = _Captions(*chunk.box_captions, len(chunk.boxes))
@@ -111,7 +111,7 @@ class ChunkPlan:
             masks = iter(self.results.rows("masks", ["counts"], boxes)["counts"].to_pylist())
             described = iter(self.results.rows("descriptions", ["brief", "text"], boxes).to_pylist())
             for at, image in zip(some.tolist(), chunk.images.take(some).to_pylist(), strict=True):
-                picture = Picture(
+                grounded = GroundingImage(
                     **{name: image[name] for name in ("image_id", "sha256", "width", "height")},
                     file=ImageFile.of(folder.images_dir(self.source) / image["file_name"], image),
                     wants_discovery=bool(self.wants["discoveries"][at]),
@@ -120,20 +120,20 @@ class ChunkPlan:
                 )
                 for box in range(offsets[at], offsets[at + 1]):
                     counts, description = next(masks), next(described)
-                    item = Item(
+                    item = Instance(
                         subject=int(self.results.subjects["masks"][box]),
                         category=chunk.boxes["category"][box].as_py(),
                         bbox=bbox[box].tolist(),
                         discovered=bool(self.discovered[box]),
-                        mask={"size": [picture.height, picture.width], "counts": counts} if counts else None,
+                        mask={"size": [grounded.height, grounded.width], "counts": counts} if counts else None,
                         brief=description["brief"],
                         description=description["text"],
                         captions=box_captions.of(box),
                         wants_mask=bool(self.wants["masks"][box]),
                         wants_description=bool(self.wants["descriptions"][box]),
                     )
-                    picture.items.append(item)
-                yield picture
+                    grounded.items.append(item)
+                yield grounded
 
 
 def plan_chunks(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from mircaps_build.grounding.plan import ChunkPlan
 from mircaps_build.runs.restricted import WITHHELD
+from mircaps_build.runs.runner import RunSummary
 from mircaps_core.boxes import region_ids
 from mircaps_core.columns import Mask, numbers
 from mircaps_core.folder.files import replace_file
@@ -35,27 +35,18 @@ class MethodCount:
 
 
 @dataclass
-class GroundSummary:
+class GroundSummary(RunSummary):
     # What there was to do when the run began: images, and results by kind. Discovery adds objects to describe.
     images: int = 0
     wanted: Counter[str] = field(default_factory=Counter)
-    estimated_seconds: float | None = None
-    seconds: float = 0.0
-    # This run's results by kind, and the answers that it repaired or turned down on the way, by reason.
+    # This run's results, by kind.
     made: Counter[str] = field(default_factory=Counter)
-    rejected: Counter[str] = field(default_factory=Counter)
-    # Results that got no answer. The next run asks for them again.
-    failed: int = 0
-    last_error: str | None = None
     # What the images that the command covers have now, earlier runs included.
     objects: int = 0
     discovered: int = 0
     masks: int = 0
     descriptions: int = 0
     methods: dict[str, MethodCount] = field(default_factory=dict)
-    missing: Counter[str] = field(default_factory=Counter)
-    report: Path | None = None
-    notes: list[str] = field(default_factory=list)
 
 
 def take_stock(folder: Folder, plans: Sequence[ChunkPlan], kinds: Sequence[Kind], summary: GroundSummary) -> None:

@@ -1,54 +1,22 @@
-"""What the two models are shown, built by the same code in training and in use."""
+"""Training examples from the grounded rows, built by the code that shows them to the models in use."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from PIL import Image
 
 from mircaps_build.captioning.recipe import load_recipe
-from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.grounding.asking import Lexicon
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
+from mircaps_build.grounding.labellers import MOST_SCENE_OBJECTS, passes_over, regions_of
 from mircaps_build.grounding.scenes.prompts import scene_prompt
-from mircaps_build.grounding.scenes.writer import neighbourhoods
-from mircaps_build.grounding.wording import Lexicon
-from mircaps_build.training.examples import Captioned, reading
-from mircaps_core import masks
-from mircaps_core.boxes import crop_windows
+from mircaps_build.training.examples import CaptionExample, Regions, reading
 from mircaps_core.chosen import Filters
 from mircaps_core.columns import positions, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.files import FILE_COLUMNS, ImageFile
 from mircaps_core.spans import composition_of, marked_text
-
-MOST_REGIONS, MOST_SCENE_OBJECTS = 8, 45
-
-
-class Regions(NamedTuple):
-    """One pass of DRC. The masks have the image's size."""
-
-    image: Image.Image
-    names: Sequence[str]
-    crops: Sequence[Image.Image]
-    masks: Sequence[Image.Image]
-    descriptions: Sequence[str]
-
-
-def passes_over(items: Sequence[Item]) -> list[Sequence[Item]]:
-    return list(neighbourhoods(items, MOST_REGIONS)) if items else []
-
-
-def regions_of(views: Views, items: Sequence[Item], lexicon: Lexicon) -> Regions:
-    image = views.whole()
-    return Regions(
-        image,
-        [lexicon.name(item.category) for item in items],
-        [views.cut_out(item) for item in items],
-        [_mask(item, image.size) for item in items],
-        [item.description or "" for item in items],
-    )
 
 
 class GroundedImages:
@@ -69,11 +37,11 @@ class GroundedImages:
             raise MircapsError("No chosen training image is grounded. Run `mircaps ground`, or choose others.")
         self._rows = pa.concat_tables(tables)
 
-    def __iter__(self) -> Iterator[tuple[Picture, dict[str, Any]]]:
+    def __iter__(self) -> Iterator[tuple[GroundingImage, dict[str, Any]]]:
         for batch in self._rows.to_batches(1000):
             yield from map(_opened, batch.to_pylist())
 
-    def __getitem__(self, at: int) -> tuple[Picture, dict[str, Any]]:
+    def __getitem__(self, at: int) -> tuple[GroundingImage, dict[str, Any]]:
         return _opened(self._rows.slice(at, 1).to_pylist()[0])
 
 
@@ -116,30 +84,30 @@ class SceneExamples:
     def __len__(self) -> int:
         return len(self._places)
 
-    def __getitem__(self, at: int) -> Captioned:
+    def __getitem__(self, at: int) -> CaptionExample:
         image, row = self._images[self._places[at]]
         numbers = {region_id: number for number, region_id in enumerate(row["objects"]["region_id"], 1)}
         prompt = scene_prompt(image, image.items, self._lexicon, whole=True, as_json=False)
         with reading(image.file):
             marked = Views(image).numbered(image.items, whole=True)
-        return Captioned(marked, prompt, marked_text(composition_of(row), numbers, brackets=True))
+        return CaptionExample(marked, prompt, marked_text(composition_of(row), numbers, brackets=True))
 
 
-def _opened(row: dict[str, Any]) -> tuple[Picture, dict[str, Any]]:
+def _opened(row: dict[str, Any]) -> tuple[GroundingImage, dict[str, Any]]:
     objects = zip(*(row["objects"][name] for name in ("category", "bbox", "mask", "description")), strict=True)
     items = [
-        Item(at, category, bbox, mask=mask if mask and mask["counts"] else None, description=description)
+        Instance(at, category, bbox, mask=mask if mask and mask["counts"] else None, description=description)
         for at, (category, bbox, mask, description) in enumerate(objects)
     ]
     file = ImageFile.of(row["image"]["path"], row)
-    return Picture(row["image_id"], "", file, row["width"], row["height"], items=items), row
+    return GroundingImage(row["image_id"], "", file, row["width"], row["height"], items=items), row
 
 
-def _described(image: Picture) -> list[Sequence[Item]]:
+def _described(image: GroundingImage) -> list[Sequence[Instance]]:
     return passes_over([item for item in image.items if item.description and image.shows(item)])
 
 
-def _unfit(image: Picture, row: dict[str, Any], composed: bool) -> str | None:
+def _unfit(image: GroundingImage, row: dict[str, Any], composed: bool) -> str | None:
     if row["method"].startswith("scm"):
         return "an SCM wrote them"
     if row["method"] != "model" and not composed:
@@ -149,14 +117,3 @@ def _unfit(image: Picture, row: dict[str, Any], composed: bool) -> str | None:
     linked = {region_id for ids in row["spans"]["region_ids"] for region_id in ids}
     is_whole = linked and linked == set(row["objects"]["region_id"]) and all(map(image.shows, image.items))
     return None if is_whole else "they do not link, or do not show, every object"
-
-
-def _mask(item: Item, frame: tuple[int, int]) -> Image.Image:
-    """Without a mask, the box."""
-    shape = Image.new("L", frame)
-    if item.mask:
-        bounds = masks.bounds(item.mask)
-        shape.paste(Image.fromarray(masks.decode_window(item.mask, bounds)), bounds[:2])
-    else:
-        shape.paste(255, tuple(crop_windows(np.array([item.bbox], np.float64), np.array([frame]))[0].tolist()))
-    return shape

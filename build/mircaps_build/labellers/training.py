@@ -42,7 +42,7 @@ def train_drc(
     )
 
     def load(dtype: "torch.dtype") -> "Learner":
-        from mircaps_build.labellers.region_model import drc_learner
+        from mircaps_build.training.drc import drc_learner
 
         return drc_learner(str(training.model), dtype, max_pixels, **own)
 

@@ -1,15 +1,32 @@
 """Which model writes, which verifies, and where they run."""
 
 import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import PurePath
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
-from mircaps_build.engines import KEY_VARIABLE, Endpoints, Engine, EngineInfo, default_model, open_engine
-from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, REQUESTS_TO_A_SERVER
+from PIL import Image
+
+from mircaps_build.engines import (
+    KEY_VARIABLE,
+    Ask,
+    Dialogue,
+    Endpoints,
+    Engine,
+    EngineInfo,
+    Job,
+    Reply,
+    Request,
+    YesNo,
+    default_model,
+    open_engine,
+)
+from mircaps_build.engines.intake import advance
+from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, REQUESTS_TO_A_SERVER, T
 from mircaps_build.executors import Executor
-from mircaps_build.runs.pairing import PairedEngine
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError
 
@@ -159,3 +176,58 @@ def public_name(model: str) -> str:
 def origin_of(info: EngineInfo) -> str:
     """A row's `origin`, as in `model:OpenGVLab/InternVL3_5-14B-HF@226b96d5912e`. A server tells no revision."""
     return f"model:{public_name(info.model)}" + (f"@{info.revision[:12]}" if info.revision else "")
+
+
+class PairedEngine:
+    """Sends each `Request` to the writer and each `YesNo` to the verifier.
+
+    Jobs flow through the writer and then the verifier, and go round again until they end. Those that come round go
+    ahead of new ones, so only about as many are under way as the two engines hold.
+    """
+
+    def __init__(self, writer: Engine, verifier: Engine) -> None:
+        self._writer, self._verifier = writer, verifier
+        self.info = writer.info
+
+    def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
+        new = map(_Passing, jobs)
+        come_round: deque[_Passing[T]] = deque()
+
+        def for_writer() -> Iterator[Job[_Passing[T]]]:
+            while job := come_round.popleft() if come_round else next(new, None):
+                yield job.visit(Request)
+
+        while True:
+            for job in self._verifier.run(written.visit(YesNo) for written in self._writer.run(for_writer())):
+                if job.asks:
+                    come_round.append(job)
+                else:
+                    yield job.result
+            if not come_round:
+                return
+
+
+class _Passing(Generic[T]):
+    """A job between engines. `asks` is its present round, and is empty once it has its `result`."""
+
+    result: T
+
+    def __init__(self, job: Job[T]) -> None:
+        self._dialogue = job.dialogue
+        self._load: Callable[[], Image.Image] = cache(job.load)
+        self._replies: dict[int, Reply] = {}
+        self.asks: Sequence[Ask] = self._advance(None)
+
+    def visit(self, kind: type[Ask]) -> "Job[_Passing[T]]":
+        return Job(self._load, self._ask_all(kind))
+
+    def _ask_all(self, kind: type[Ask]) -> "Dialogue[_Passing[T]]":
+        while own := [at for at, ask in enumerate(self.asks) if isinstance(ask, kind) and at not in self._replies]:
+            replies = yield [self.asks[at] for at in own]
+            self._replies.update(zip(own, replies, strict=True))
+            if len(self._replies) == len(self.asks):
+                self.asks = self._advance([self._replies.pop(at) for at in range(len(self.asks))])
+        return self
+
+    def _advance(self, replies: list[Reply] | None) -> Sequence[Ask]:
+        return advance(self._dialogue, replies, partial(setattr, self, "result"))

@@ -1,6 +1,6 @@
 """Training examples, held as Arrow columns and opened one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,10 +18,20 @@ from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage
 
 
-class Captioned(NamedTuple):
+class CaptionExample(NamedTuple):
     image: Image.Image
     prompt: str
     caption: str
+
+
+class Regions(NamedTuple):
+    """One pass of DRC. The masks have the image's size."""
+
+    image: Image.Image
+    names: Sequence[str]
+    crops: Sequence[Image.Image]
+    masks: Sequence[Image.Image]
+    descriptions: Sequence[str]
 
 
 class Boxed(NamedTuple):
@@ -66,10 +76,10 @@ class CaptionExamples:
     def __len__(self) -> int:
         return len(self._owners)
 
-    def __getitem__(self, at: int) -> Captioned:
+    def __getitem__(self, at: int) -> CaptionExample:
         prompt = self._prompt or prompt_for(self._config, self._aspects[at].as_py())
         row = self._owners[at]
-        return Captioned(open_image(self._files[row]), prompt, self._captions[at].as_py())
+        return CaptionExample(open_image(self._files[row]), prompt, self._captions[at].as_py())
 
 
 class BoxExamples:

@@ -13,7 +13,7 @@ from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines import Request
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.loading import processor_class
-from mircaps_build.training.examples import Captioned
+from mircaps_build.training.examples import CaptionExample
 from mircaps_build.training.fitting import Learner
 from mircaps_core.errors import MircapsError
 
@@ -28,7 +28,7 @@ _MOST_BLIP_TOKENS = 512
 
 
 class Encoding(Protocol):
-    def __call__(self, example: Captioned) -> Inputs:
+    def __call__(self, example: CaptionExample) -> Inputs:
         """A batch of one, with `labels`."""
 
 
@@ -77,7 +77,7 @@ class ChatEncoding:
         ends = [token for token in tokens if token in self._chat.end_tokens]
         self._end = ends[-1] if ends else processor.tokenizer.eos_token_id
 
-    def __call__(self, example: Captioned) -> Inputs:
+    def __call__(self, example: CaptionExample) -> Inputs:
         chat, answered = self._chat, Request(example.prompt, answer_start=example.caption)
         inputs = dict(chat.inputs([chat.fit(example.image)], [answered]))
         asked, whole = chat.tokens_after_image(Request(example.prompt)), chat.tokens_after_image(answered)
@@ -108,7 +108,7 @@ class BlipEncoding:
             self._end = ends[0] if isinstance(ends, list) else ends
         self._room = min(_MOST_BLIP_TOKENS, text.max_position_embeddings) - len(self._start) - 1
 
-    def __call__(self, example: Captioned) -> Inputs:
+    def __call__(self, example: CaptionExample) -> Inputs:
         words = self._processor.tokenizer.encode(example.caption, add_special_tokens=False, split_special_tokens=True)
         # A caption that is cut has no end, or the model would learn to stop in mid-sentence.
         tokens = torch.tensor([[*self._start, *[*words, self._end][: self._room + 1]]])
@@ -123,5 +123,5 @@ def _with_labels(inputs: Inputs, answer_start: int) -> Inputs:
     return inputs | {"labels": labels}
 
 
-def _collate(encode: Encoding, pad_token: int, examples: Sequence[Captioned]) -> Inputs:
+def _collate(encode: Encoding, pad_token: int, examples: Sequence[CaptionExample]) -> Inputs:
     return padded(list(map(encode, examples)), pad_token)

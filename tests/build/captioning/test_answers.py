@@ -1,7 +1,7 @@
 import pytest
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
-from mircaps_build.captioning.facts import Box, image_facts, region_facts
+from mircaps_build.captioning.facts import BoxFacts, image_facts, region_facts
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Reply
 
@@ -60,9 +60,9 @@ def test_a_repeat_is_found_whatever_its_word_forms(sentence, repeated):
 
 
 def test_an_image_is_about_its_largest_box_or_about_a_crowd():
-    recipe, crowd = load_recipe(), [Box("person", "person", 0.1)] * 9
+    recipe, crowd = load_recipe(), [BoxFacts("person", "person", 0.1)] * 9
 
-    assert image_facts(recipe, [*crowd, Box("bus", "bus", 0.5)], None).objects == "a bus and many people"
+    assert image_facts(recipe, [*crowd, BoxFacts("bus", "bus", 0.5)], None).objects == "a bus and many people"
     facts = image_facts(recipe, crowd, None).placeholders()
     assert [facts[key] for key in ("name", "is", "largest", "share")] == [
         "people", "are", "largest person", "about a tenth",
@@ -79,4 +79,4 @@ def test_an_image_is_about_its_largest_box_or_about_a_crowd():
     ],
 )
 def test_a_kind_comes_from_the_class_or_the_metadata(box, metadata, kind):
-    assert region_facts(load_recipe(), Box(*box, 0.5), metadata).placeholders().get("a_kind") == kind
+    assert region_facts(load_recipe(), BoxFacts(*box, 0.5), metadata).placeholders().get("a_kind") == kind

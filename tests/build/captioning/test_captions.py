@@ -106,7 +106,7 @@ def test_metadata_and_source_classes_reach_the_prompts_of_their_own_boxes(add_ca
     prompts = [call.prompt for call in server.calls if aspect_of(call) == "colour"]
     assert sum("The bird is an Indigo Bunting {name}." in prompt for prompt in prompts) == 2
     assert sum("The ship is a warship." in prompt for prompt in prompts) == 1
-    assert sum("The image shows a bird, a ship and a car." in prompt for prompt in prompts) == 1
+    assert sum("The picture shows a bird, a ship and a car." in prompt for prompt in prompts) == 1
 
 
 def test_tiny_and_thin_boxes_are_skipped_and_counted(add_cars, run, server):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from mircaps_build import caption_sets, use_caption_set
-from mircaps_build.runs import estimate, restricted
+from mircaps_build.runs import restricted, runner
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
 from mircaps_core.folder.verify import verify
@@ -232,7 +232,7 @@ def test_limit_takes_from_each_source_and_a_higher_one_goes_on(add_cars, run, sh
 def test_a_dry_run_counts_and_estimates_but_stores_nothing(root, add_cars, run, server, monkeypatch):
     add_cars(count=6)
     before = files_in(root)
-    monkeypatch.setattr(estimate, "_SECONDS_OF_A_FAIR_BATCH", 0)
+    monkeypatch.setattr(runner, "_SECONDS_OF_A_FAIR_BATCH", 0)
 
     summary = run(dry_run=True)
 
@@ -243,8 +243,8 @@ def test_a_dry_run_counts_and_estimates_but_stores_nothing(root, add_cars, run, 
 
 def test_a_long_run_asks_first_and_keeps_its_trial(add_cars, run, monkeypatch):
     add_cars(count=12)
-    monkeypatch.setattr(estimate, "_SECONDS_OF_A_FAIR_BATCH", 0)
-    monkeypatch.setattr(estimate, "LONG_RUN_SECONDS", 0)
+    monkeypatch.setattr(runner, "_SECONDS_OF_A_FAIR_BATCH", 0)
+    monkeypatch.setattr(runner, "LONG_RUN_SECONDS", 0)
     questions = []
 
     for confirm in (None, questions.append):

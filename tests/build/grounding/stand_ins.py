@@ -6,7 +6,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from mircaps_build.grounding.perception import Detection, Segment
+from mircaps_build.grounding.perception import Detection, ScoredMask
 from mircaps_core import masks
 from mircaps_core.folder.store import read_folder
 from mircaps_core.spans import composition_of
@@ -66,7 +66,7 @@ class _ColourEmbedding:
         for left, top, right, bottom in np.asarray(corners, int):
             windows = [masks.decode_window(block, (left, top, right, bottom)) for block in self._blocks]
             found.append(
-                Segment(masks.encode_window(max(windows, key=np.sum), left, top, self._blocks[0]["size"]), 0.9)
+                ScoredMask(masks.encode_window(max(windows, key=np.sum), left, top, self._blocks[0]["size"]), 0.9)
             )
         return found
 
@@ -74,7 +74,7 @@ class _ColourEmbedding:
         return self.from_boxes(corners)
 
     def everything(self, taken):
-        return [Segment(block, 0.95) for block in self._blocks]
+        return [ScoredMask(block, 0.95) for block in self._blocks]
 
 
 class BlockDetector:

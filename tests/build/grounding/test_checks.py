@@ -5,11 +5,11 @@ import pytest
 
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Reply
-from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.grounding.asking import Lexicon
+from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_build.grounding.scenes.checks import Fault, check_scene, ids_in
-from mircaps_build.grounding.scenes.composing import compose_scene
-from mircaps_build.grounding.scenes.reading import read_sentences
-from mircaps_build.grounding.wording import Lexicon
+from mircaps_build.grounding.scenes.prompts import read_sentences
+from mircaps_build.grounding.scenes.writer import compose_scene
 from mircaps_core.images.files import ImageFile
 from mircaps_core.spans import concatenated
 from mircaps_core.text.cleanse import cleanse
@@ -19,7 +19,7 @@ LEXICON = Lexicon(load_recipe())
 
 
 def item(number, category, x, brief, more=""):
-    return Item(number, category, (x, 40, 10, 10), brief=brief, description=f"{brief} {more}".strip())
+    return Instance(number, category, (x, 40, 10, 10), brief=brief, description=f"{brief} {more}".strip())
 
 
 ITEMS = [
@@ -175,9 +175,9 @@ def test_a_composed_crowd_names_every_object_by_a_phrase_that_agrees_with_it():
         brief = rng.choice([None, f"A small {LEXICON.name(category)} with {number} spots."])
         details = brief and f"{brief} The {LEXICON.name(category)} is near a wall."
         bbox = [rng.uniform(1, 400) for _ in range(4)]
-        items.append(Item(number, category, bbox, brief=brief, description=details))
+        items.append(Instance(number, category, bbox, brief=brief, description=details))
 
-    scene = compose_scene(Picture("p", "", ImageFile(""), 800, 800), items, LEXICON)
+    scene = compose_scene(GroundingImage("p", "", ImageFile(""), 800, 800), items, LEXICON)
 
     assert len(ids_in([scene])) == 300
     assert scene.caption == cleanse(scene.caption)

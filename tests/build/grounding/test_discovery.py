@@ -4,7 +4,7 @@ import pytest
 from mircaps_build.engines import Reply
 from mircaps_build.grounding.discovery import inner_points, refined, tags_in
 from mircaps_build.grounding.merging import Candidate
-from mircaps_build.grounding.perception import Segment
+from mircaps_build.grounding.perception import ScoredMask
 from mircaps_core import masks
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.errors import MircapsError
@@ -150,7 +150,7 @@ def test_refinement_takes_a_surer_mask_of_the_same_object_and_no_other():
 
     class Embedding:
         def from_points(self, points, corners):
-            return [Segment(strip(0, 22), 0.9), Segment(strip(30, 35), 0.99), Segment(strip(60, 81), 0.5)]
+            return [ScoredMask(strip(0, 22), 0.9), ScoredMask(strip(30, 35), 0.99), ScoredMask(strip(60, 81), 0.5)]
 
     candidates = [Candidate(strip(left, left + 20), mask_score=0.8) for left in (0, 30, 60)]
 

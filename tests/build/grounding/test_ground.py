@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from mircaps_build import ground
-from mircaps_build.runs import estimate, restricted
+from mircaps_build.runs import restricted, runner
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
@@ -220,8 +220,8 @@ def test_a_limit_takes_from_each_source_and_a_dry_run_stores_nothing(tmp_path, r
 
 def test_a_long_run_is_refused_after_its_trial_which_is_kept(tmp_path, root, models, monkeypatch):
     add_blocks(tmp_path / "in", root, seeds=range(7))
-    monkeypatch.setattr(estimate, "LONG_RUN_SECONDS", 0)
-    monkeypatch.setattr(estimate, "_SECONDS_OF_A_FAIR_BATCH", 0)
+    monkeypatch.setattr(runner, "LONG_RUN_SECONDS", 0)
+    monkeypatch.setattr(runner, "_SECONDS_OF_A_FAIR_BATCH", 0)
 
     with pytest.raises(MircapsError, match="--yes"):
         models.ground(stages="masks", yes=False)

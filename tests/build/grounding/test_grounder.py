@@ -2,9 +2,9 @@ import pickle
 from dataclasses import replace
 
 from mircaps_build.grounding.grounder import Grounder
+from mircaps_build.grounding.models import Settings
 from mircaps_build.grounding.plan import plan_chunks, scope_of
 from mircaps_build.grounding.scenes.writer import SceneWriter
-from mircaps_build.grounding.settings import Settings
 from mircaps_build.runs.models import ModelOptions
 from mircaps_core.folder.grounding import directory_of
 from mircaps_core.folder.result_log import ResultLog

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.image import Item, Picture
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_core.images.files import ImageFile
 from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_image, packed, pixels_of
 from tests.standins.chat_server import Answer
@@ -95,8 +94,8 @@ def test_hidden_rows_are_in_no_view(tmp_path):
     image.paste((255, 255, 0), (0, 140, *SIZE))
     image.paste((0, 0, 0), (200, 0, 320, 60))
     image.save(tmp_path / "p.png")
-    views = Views(Picture("p", "", ImageFile(tmp_path / "p.png", hidden_bottom=60), *SIZE))
-    item = Item(1, "car", BLOCKS["red"][1])
+    views = Views(GroundingImage("p", "", ImageFile(tmp_path / "p.png", hidden_bottom=60), *SIZE))
+    item = Instance(1, "car", BLOCKS["red"][1])
 
     for view in (views.cut_out(item), views.close_up(item), views.outlined(item), views.numbered([item], whole=False)):
         assert pixels_of(view, "red").any()

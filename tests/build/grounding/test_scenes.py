@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mircaps_build.grounding.image import Item
+from mircaps_build.grounding.image import Instance
 from mircaps_build.grounding.scenes.writer import neighbourhoods
 from mircaps_fetch import add
 from tests.build.grounding.stand_ins import (
@@ -168,7 +168,7 @@ def test_a_crowd_of_300_is_named_in_full_by_requests_that_fit_a_small_context(tm
 def test_parts_are_as_few_as_possible_and_hold_neighbours():
     rng = np.random.default_rng(0)
     for count in (16, 31, 46, 299):
-        items = [Item(at, "person", (*rng.uniform(0, 1000, 2), 5, 5)) for at in range(count)]
+        items = [Instance(at, "person", (*rng.uniform(0, 1000, 2), 5, 5)) for at in range(count)]
         groups = list(neighbourhoods(items, 15))
         assert sorted(item.subject for group in groups for item in group) == list(range(count))
         assert (len(groups), max(map(len, groups)) <= 15) == (-(-count // 15), True)

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mircaps_build.labellers.examples import Regions
+from mircaps_build.training.examples import Regions
 from mircaps_core.errors import MircapsError
 
 pytest.importorskip("peft")
 
 import torch
 
-from mircaps_build.labellers.id_patches import LAYOUTS, MARKS, IdPatches
-from mircaps_build.labellers.region_inputs import RegionFormat
-from mircaps_build.labellers.region_model import RegionCaptioner, load_drc
+from mircaps_build.training.drc import RegionCaptioner, load_drc
+from mircaps_build.training.drc_inputs import LAYOUTS, MARKS, IdPatches, RegionFormat
 from mircaps_build.training.vision_language import IGNORED, load_model
 from tests.build.engines.tiny_models import DEVICE, noise
 from tests.build.training.tiny_checkpoints import write_checkpoint

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from mircaps_assess.evaluation import ModelRun, Scoring, evaluate_captions, evaluate_detection
 from mircaps_build.training import Training, train_captioner, train_detector
-from mircaps_build.training.examples import BoxExamples, Captioned, CaptionExamples
+from mircaps_build.training.examples import BoxExamples, CaptionExample, CaptionExamples
 from mircaps_cli.main import app
 from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
@@ -74,7 +74,7 @@ def test_each_family_learns_to_say_what_it_sees(colours, tmp_path, family):
 def test_the_loss_counts_the_caption_and_its_end_alone(smolvlm):
     learner = load_captioner(smolvlm, torch.float32, 64 * 64, train_vision=False)
     small, tiled = Image.new("RGB", (20, 20), "red"), Image.new("RGB", (64, 64), "blue")
-    examples = [Captioned(small, "Why", "A bus."), Captioned(tiled, "Describe the bus.", "It says <image>.")]
+    examples = [CaptionExample(small, "Why", "A bus."), CaptionExample(tiled, "Describe the bus.", "It says <image>.")]
 
     batch = learner.collate(examples)
 

@@ -12,7 +12,7 @@ from mircaps_core.masks import Rle
 DEFAULT_DETECTOR = "google/owlv2-base-patch16-ensemble"
 
 
-class Segment(NamedTuple):
+class ScoredMask(NamedTuple):
     """`score` is the segmenter's own estimate of the mask's IoU with the object."""
 
     mask: Rle
@@ -30,13 +30,13 @@ class Detection(NamedTuple):
 class Embedding(Protocol):
     """An image that has been encoded, once, and can be prompted any number of times."""
 
-    def from_boxes(self, corners: Floats) -> list[Segment]:
+    def from_boxes(self, corners: Floats) -> list[ScoredMask]:
         """A mask within each box."""
 
-    def from_points(self, points: Floats, corners: Floats) -> list[Segment]:
+    def from_points(self, points: Floats, corners: Floats) -> list[ScoredMask]:
         """A mask within each box for its points, given as [box, point, x and y]."""
 
-    def everything(self, taken: Sequence[Rle]) -> list[Segment]:
+    def everything(self, taken: Sequence[Rle]) -> list[ScoredMask]:
         """The sure and stable masks at a grid of points outside `taken`. They may overlap."""
 
 

@@ -1,4 +1,4 @@
-"""Segment Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
+"""ScoredMask Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,13 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device, choose_dtype
-from mircaps_build.engines.local.linear import can_pack
-from mircaps_build.grounding.perception import Segment
+from mircaps_build.engines.local.linear import Linear, attend_one_head, can_pack
+from mircaps_build.grounding.perception import ScoredMask
 from mircaps_build.grounding.perception.loading import origin_of, running
-from mircaps_build.grounding.perception.sam_attention import speed_up
 from mircaps_core import masks
 from mircaps_core.boxes import Floats
 from mircaps_core.masks import Rle
@@ -24,7 +23,7 @@ from mircaps_core.masks import Rle
 Logits = NDArray[np.float32]
 
 _MEAN, _DEVIATION = np.array([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]], np.float32)
-# Segment-everything keeps SAM's published thresholds. Specks, and masks of the whole frame, are no objects.
+# ScoredMask-everything keeps SAM's published thresholds. Specks, and masks of the whole frame, are no objects.
 _LEAST_SCORE, _LEAST_STABILITY = 0.88, 0.95
 _SHARES_OF_THE_FRAME = (0.003, 0.9)
 
@@ -77,20 +76,20 @@ class SamEmbedding:
         # From the image's pixels to the decoder's, which are four to each feature's side.
         self._to_logits = self._scale * 4 * features.shape[-1] / sam.side
 
-    def from_boxes(self, corners: Floats) -> list[Segment]:
+    def from_boxes(self, corners: Floats) -> list[ScoredMask]:
         return self._within(None, corners)
 
-    def from_points(self, points: Floats, corners: Floats) -> list[Segment]:
+    def from_points(self, points: Floats, corners: Floats) -> list[ScoredMask]:
         return self._within(points, corners)
 
-    def everything(self, taken: Sequence[Rle]) -> list[Segment]:
+    def everything(self, taken: Sequence[Rle]) -> list[ScoredMask]:
         """A mask at a point that is already covered would be suppressed as a part, so such points are not asked."""
         grid = self._sam.grid
         cells = np.random.default_rng(0).permutation(grid * grid)
         points = (np.column_stack(np.divmod(cells, grid)) + 0.5) / grid * self._frame
         pixels = points[:, 0].astype(np.int64) * self._size[0] + points[:, 1].astype(np.int64)
         open_points = np.ones(len(points), bool)
-        found: list[Segment] = []
+        found: list[ScoredMask] = []
         while True:
             for mask in taken:
                 open_points &= np.searchsorted(masks.edges_of(mask), pixels, "right") % 2 == 0
@@ -101,13 +100,13 @@ class SamEmbedding:
             new = [each for answer in self._decode(points[batch, None], None) for each in self._stable(*answer)]
             found, taken = found + new, [each.mask for each in new]
 
-    def _within(self, points: Floats | None, corners: Floats) -> list[Segment]:
+    def _within(self, points: Floats | None, corners: Floats) -> list[ScoredMask]:
         return [
-            Segment(self._enlarged(logits[0], box), float(scores[0]))
+            ScoredMask(self._enlarged(logits[0], box), float(scores[0]))
             for (logits, scores), box in zip(self._decode(points, corners), corners, strict=True)
         ]
 
-    def _stable(self, logits: Logits, scores: Logits) -> Iterator[Segment]:
+    def _stable(self, logits: Logits, scores: Logits) -> Iterator[ScoredMask]:
         width, height = np.ceil(self._to_logits * self._frame).astype(int)
         for own, score in zip(logits, scores.tolist(), strict=True):
             seen = own[:height, :width]
@@ -116,7 +115,7 @@ class SamEmbedding:
             if sized and score >= _LEAST_SCORE and (seen > 1).sum() >= _LEAST_STABILITY * (seen > -1).sum():
                 columns, rows = np.flatnonzero(inside.any(axis=0)), np.flatnonzero(inside.any(axis=1))
                 corners = np.array([columns[0] - 1, rows[0] - 1, columns[-1] + 2, rows[-1] + 2])
-                yield Segment(self._enlarged(own, corners / np.tile(self._to_logits, 2)), score)
+                yield ScoredMask(self._enlarged(own, corners / np.tile(self._to_logits, 2)), score)
 
     def _decode(self, points: Floats | None, corners: Floats | None) -> Iterator[tuple[Logits, Logits]]:
         """For each prompt, masks at low resolution and their scores: one for a box, and three for a bare point."""
@@ -149,3 +148,54 @@ class SamEmbedding:
         part = np.minimum(np.array([left, top, right, bottom]) * np.tile(self._to_logits, 2), len(logits))
         window = Image.fromarray(logits).resize((right - left, bottom - top), Image.Resampling.BILINEAR, tuple(part))
         return masks.encode_window(np.asarray(window) > 0, left, top, self._size)
+
+
+# The scores of this many queries stay in the cache.
+_QUERIES_AT_ONCE = 128
+
+
+def speed_up(encoder: Any) -> None:
+    for layer in encoder.layers:
+        layer.mlp.lin1, layer.mlp.lin2 = Linear(layer.mlp.lin1), Linear(layer.mlp.lin2)
+        if layer.attn.use_rel_pos:
+            layer.attn = FusedAttention(layer.attn)
+
+
+class FusedAttention(nn.Module):
+    """The bias is a term for the key's row plus one for its column. As further channels of the query, against a
+    one-hot row and column in the key, both come out of the product that gives the scores."""
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj = Linear(attention.qkv), Linear(attention.proj)
+        self._heads, self._scale = attention.num_attention_heads, attention.scale
+        side = (len(attention.rel_pos_h) + 1) // 2
+        offsets = torch.arange(side)[:, None] - torch.arange(side) + side - 1
+        self._by_row, self._by_column = attention.rel_pos_h.detach()[offsets], attention.rel_pos_w.detach()[offsets]
+        one_hot = torch.eye(side, dtype=attention.rel_pos_h.dtype)
+        self._places = torch.cat([one_hot.repeat_interleave(side, 0), one_hot.repeat(side, 1)], 1)
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
+        windows, side, _, channels = hidden_states.shape
+        query, key, value = (
+            self.qkv(hidden_states).view(windows, side * side, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+        )
+        grid = query.unflatten(2, (side, side))
+        rows = torch.einsum("bnhwc,hkc->bnhwk", grid, self._by_row).flatten(2, 3)
+        columns = torch.einsum("bnhwc,wkc->bnhwk", grid, self._by_column).flatten(2, 3)
+        query = torch.cat([query * self._scale, rows, columns], -1)
+        key = torch.cat([key, self._places.expand(windows, self._heads, -1, -1)], -1)
+        attend = _attend_by_head if side * side > 4 * _QUERIES_AT_ONCE else _attend
+        output = torch.stack([attend(*window) for window in zip(query, key, value, strict=True)])
+        return self.proj(output.transpose(1, 2).reshape(windows, side, side, channels)), None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return (query @ key.mT).softmax(-1) @ value
+
+
+def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    heads = zip(query, key, value.mT.contiguous(), strict=True)
+    return torch.stack(
+        [torch.cat([attend_one_head(some, k, v) for some in q.split(_QUERIES_AT_ONCE)]) for q, k, v in heads]
+    )

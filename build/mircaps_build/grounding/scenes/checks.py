@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats
-from mircaps_build.grounding.image import Item
-from mircaps_build.grounding.wording import Lexicon, speaks_of_marks
+from mircaps_build.grounding.asking import Lexicon, speaks_of_marks
+from mircaps_build.grounding.image import Instance
 from mircaps_build.verification.things import content_words, is_part, is_plural, things_in, words_of
 from mircaps_core.text.compose import Composition, Span
 
@@ -37,8 +37,8 @@ class Finding:
 
 
 @dataclass
-class Checked:
-    """The sentences that hold, their spans now naming `Item.id`s."""
+class CheckedScene:
+    """The sentences that hold, their spans now naming `Instance.id`s."""
 
     sentences: list[Composition] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -81,13 +81,17 @@ def ids_in(sentences: Iterable[Composition]) -> set[str]:
     return {id_ for sentence in sentences for span in sentence.spans for id_ in span.region_ids}
 
 
-def check_scene(sentences: Sequence[Composition], items: Sequence[Item], width: int, lexicon: Lexicon) -> Checked:
+def check_scene(
+    sentences: Sequence[Composition], items: Sequence[Instance], width: int, lexicon: Lexicon
+) -> CheckedScene:
     """`sentences` name `items` by number, from 1. `width` is the whole image's, which "on the left" refers to."""
-    return _Checker(sentences, items, width, lexicon).run()
+    return _SceneChecker(sentences, items, width, lexicon).run()
 
 
-class _Checker:
-    def __init__(self, sentences: Sequence[Composition], items: Sequence[Item], width: int, lexicon: Lexicon) -> None:
+class _SceneChecker:
+    def __init__(
+        self, sentences: Sequence[Composition], items: Sequence[Instance], width: int, lexicon: Lexicon
+    ) -> None:
         self._sentences, self._width, self._lexicon = sentences, width, lexicon
         self._items = {str(number): item for number, item in enumerate(items, 1)}
         self._rightly_named = {
@@ -99,8 +103,8 @@ class _Checker:
             and lexicon.agrees(sentence.caption[span.start : span.end], self._items[number].category)
         }
 
-    def run(self) -> Checked:
-        checked, mentioned = Checked(), set[str]()
+    def run(self) -> CheckedScene:
+        checked, mentioned = CheckedScene(), set[str]()
         for sentence in self._sentences:
             linked, findings = self._linked(sentence)
             if fault := self._fault_of(linked, checked.sentences, mentioned):
@@ -145,7 +149,7 @@ class _Checker:
     def _if_it_tells_apart(self, thing: re.Match[str]) -> str:
         return thing[0] if any(thing[1] in _brief(item).lower() for item in self._items.values()) else ""
 
-    def _meant(self, phrase: str, clause: str, numbers: Sequence[str]) -> tuple[list[Item], Fault | None]:
+    def _meant(self, phrase: str, clause: str, numbers: Sequence[str]) -> tuple[list[Instance], Fault | None]:
         """The objects that the phrase names. None at all, without a fault, for a word such as "it"."""
         fitting = [item for item in self._items.values() if self._lexicon.agrees(phrase, item.category)]
         given = [self._items[number] for number in numbers if number in self._items]
@@ -169,8 +173,8 @@ class _Checker:
         return self._only_match(agreeing or fitting, clause), fault or Fault.WRONG_COUNT
 
     def _unless_swapped(
-        self, item: Item, fitting: Sequence[Item], clause: str, fault: Fault | None
-    ) -> tuple[list[Item], Fault | None]:
+        self, item: Instance, fitting: Sequence[Instance], clause: str, fault: Fault | None
+    ) -> tuple[list[Instance], Fault | None]:
         if self._misplaced(item, clause) or _other_sex(item, clause):
             return self._only_match(fitting, clause), Fault.SWAPPED
         if _other_colour(item, clause):
@@ -180,7 +184,7 @@ class _Checker:
                 return self._only_match(better, clause), Fault.SWAPPED
         return [item], fault
 
-    def _only_match(self, items: Sequence[Item], clause: str) -> list[Item]:
+    def _only_match(self, items: Sequence[Instance], clause: str) -> list[Instance]:
         """The one object that the clause can mean, if there is just one."""
         possible = [item for item in items if not (self._misplaced(item, clause) or _other_sex(item, clause))]
         possible = [item for item in possible if not _other_colour(item, clause)]
@@ -189,7 +193,7 @@ class _Checker:
             possible = [item for item in possible if _support(item, clause) == best]
         return possible if len(possible) == 1 else []
 
-    def _misplaced(self, item: Item, clause: str) -> bool:
+    def _misplaced(self, item: Instance, clause: str) -> bool:
         sides = set(_SIDE.findall(clause))
         offset = (item.bbox[0] + item.bbox[2] / 2) / self._width - 0.5
         return (sides == {"left"} and offset > _CLEARLY) or (sides == {"right"} and offset < -_CLEARLY)
@@ -214,7 +218,7 @@ def _count_of(phrase: str) -> int | None:
     return 1 if stated or not head.endswith(("sheep", "craft", "deer", "fish")) else None
 
 
-def _brief(item: Item) -> str:
+def _brief(item: Instance) -> str:
     return item.brief or " ".join(item.captions)
 
 
@@ -222,17 +226,17 @@ def _colours(text: str) -> frozenset[str]:
     return _COLOURS & set(re.findall("[a-z]+", text.lower().replace("grey", "gray")))
 
 
-def _other_colour(item: Item, clause: str) -> bool:
+def _other_colour(item: Instance, clause: str) -> bool:
     said, own = _colours(clause), _colours(_brief(item))
     return bool(said and own and said.isdisjoint(own))
 
 
-def _other_sex(item: Item, clause: str) -> bool:
+def _other_sex(item: Instance, clause: str) -> bool:
     said, own = ({word for thing in things_in(text)[:1] for word in thing.split()} for text in (clause, _brief(item)))
     return bool((said & _MALE and own & _FEMALE) or (said & _FEMALE and own & _MALE))
 
 
-def _takes_in_a_look_alike(phrase: str, named: Sequence[Item], fitting: Sequence[Item]) -> bool:
+def _takes_in_a_look_alike(phrase: str, named: Sequence[Instance], fitting: Sequence[Instance]) -> bool:
     """Whether "two women" has a man's id, or "two red cars" a blue one's while a red one is left out."""
     if len(things_in(phrase)) > 1:
         return False
@@ -240,7 +244,7 @@ def _takes_in_a_look_alike(phrase: str, named: Sequence[Item], fitting: Sequence
     return any(_other_sex(item, phrase) or (has_rival and _other_colour(item, phrase)) for item in named)
 
 
-def _support(item: Item, clause: str) -> tuple[int, int]:
+def _support(item: Instance, clause: str) -> tuple[int, int]:
     """How many of the clause's words the object's description has, and how many its brief caption."""
     words = content_words(clause)
     return len(words & content_words(item.description or _brief(item))), len(words & content_words(_brief(item)))

@@ -1,12 +1,19 @@
-"""What the scene's writer is told. Every prompt is bounded, however many objects the image has."""
+"""What the scene's writer is told, and how its answer is read. Prompts are bounded, however many the objects."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from mircaps_build.grounding.image import Item, Picture
-from mircaps_build.grounding.scenes.checks import Checked
-from mircaps_build.grounding.wording import Lexicon
-from mircaps_core.spans import concatenated, marked_text
-from mircaps_core.text.compose import Composition
+import msgspec
+
+from mircaps_build.captioning.answers import sentence_of
+from mircaps_build.engines import Reply
+from mircaps_build.grounding.asking import Lexicon, sentences_in
+from mircaps_build.grounding.image import GroundingImage, Instance
+from mircaps_build.grounding.scenes.checks import CheckedScene
+from mircaps_core.spans import cleansed, concatenated, marked_text, read_marked_text
+from mircaps_core.text.compose import Composition, Span
 from mircaps_core.text.places import place
 
 _WHOLE = "The objects in this picture are outlined and numbered."
@@ -39,7 +46,13 @@ _MOST_COMPLAINTS = 5
 
 
 def scene_prompt(
-    image: Picture, items: Sequence[Item], lexicon: Lexicon, *, whole: bool, as_json: bool, short: bool = False
+    image: GroundingImage,
+    items: Sequence[Instance],
+    lexicon: Lexicon,
+    *,
+    whole: bool,
+    as_json: bool,
+    short: bool = False,
 ) -> str:
     """For `Views.numbered(items, whole=whole)`. `short` leaves out the details, for a model with little context."""
     listing = _listing(image, items, lexicon, short=short)
@@ -47,8 +60,8 @@ def scene_prompt(
 
 
 def merge_prompt(
-    image: Picture,
-    items: Sequence[Item],
+    image: GroundingImage,
+    items: Sequence[Instance],
     parts: Sequence[Sequence[Composition]],
     lexicon: Lexicon,
     *,
@@ -62,7 +75,7 @@ def merge_prompt(
     return f"{_WHOLE if whole else _PART}\n{listing}\n\n{paragraphs}\n\n{_MERGE} {_RULES}\n{form}"
 
 
-def complaints(checked: Checked, items: Sequence[Item]) -> str:
+def complaints(checked: CheckedScene, items: Sequence[Instance]) -> str:
     """What to add to a prompt when the last answer to it left objects out."""
     mentioned = checked.mentioned
     omitted = ", ".join(str(number) for number, item in enumerate(items, 1) if item.id not in mentioned)
@@ -71,7 +84,7 @@ def complaints(checked: Checked, items: Sequence[Item]) -> str:
     return f"\nAn earlier answer did not link these objects: {omitted}.{faults} Link every object this time."
 
 
-def _listing(image: Picture, items: Sequence[Item], lexicon: Lexicon, *, short: bool) -> str:
+def _listing(image: GroundingImage, items: Sequence[Instance], lexicon: Lexicon, *, short: bool) -> str:
     lines, most = [], _MOST_SHORT_WORDS if short else _MOST_WORDS
     for number, item in enumerate(items, 1):
         said = " ".join((item.description or " ".join(item.captions)).split()[:most])[: most * _MOST_CHARACTERS_A_WORD]
@@ -79,7 +92,70 @@ def _listing(image: Picture, items: Sequence[Item], lexicon: Lexicon, *, short: 
     return "\n".join(lines)
 
 
-def _named(image: Picture, item: Item, lexicon: Lexicon) -> str:
+def _named(image: GroundingImage, item: Instance, lexicon: Lexicon) -> str:
     x, y, width, height = item.bbox
     corners = (x / image.width, y / image.height, (x + width) / image.width, (y + height) / image.height)
     return f"{lexicon.name(item.category)[:80]}, {place(corners)}"
+
+
+_JSON_SENTENCE = re.compile(r'\{\s*"(?:text|mentions)"')
+# Several times what any request allows, in case a server ignores the limit.
+_MOST_CHARACTERS = 40_000
+
+
+class _JsonMention(msgspec.Struct):
+    phrase: str
+    ids: list[int]
+
+
+class _JsonSentence(msgspec.Struct):
+    text: str
+    mentions: list[_JsonMention] = []
+
+
+def answer_schema(count: int) -> str:
+    """Allows only the numbers 1 to `count`, and bounds the lists so that a loop must end."""
+
+    def record(**fields: object) -> object:
+        return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+    def listing(item: object, least: int, most: int) -> object:
+        return {"type": "array", "items": item, "minItems": least, "maxItems": most}
+
+    number = {"type": "integer", "enum": list(range(1, count + 1))}
+    mention = record(phrase={"type": "string"}, ids=listing(number, 1, count))
+    sentence = record(text={"type": "string"}, mentions=listing(mention, 0, count))
+    return json.dumps(record(sentences=listing(sentence, 1, 2 * count + 4)))
+
+
+def read_sentences(reply: Reply) -> list[Composition]:
+    """From JSON or from DenseWorld's text, whichever was asked for. What is whole of a cut-off answer is kept."""
+    text = reply.text.rpartition("</think>")[2][:_MOST_CHARACTERS]
+    if _JSON_SENTENCE.search(text):
+        return list(_from_json(text))
+    sentences = list(sentences_in(sentence_of(Reply(text, "stop"))))
+    return [cleansed(read_marked_text(each)) for each in sentences[: -1 if reply.finish == "length" else None]]
+
+
+def _from_json(text: str) -> Iterator[Composition]:
+    for start in _JSON_SENTENCE.finditer(text):
+        with suppress(ValueError, RecursionError, msgspec.ValidationError):
+            written = msgspec.convert(
+                json.JSONDecoder().raw_decode(text, start.start())[0], _JsonSentence, strict=False
+            )
+            written.text.encode()  # JSON can carry half a character, which no file can
+            yield _located(written)
+
+
+def _located(written: _JsonSentence) -> Composition:
+    """Phrases are looked for after cleansing, the longest first. One that the sentence lacks links nothing."""
+    caption = sentence_of(Reply(read_marked_text(written.text).caption, "stop"))
+    spans: list[Span] = []
+    for mention in sorted(written.mentions, key=lambda each: -len(each.phrase)):
+        if words := re.findall(r"\w+", mention.phrase):
+            pattern = r"(?<![\w-])" + r"\W+".join(words) + r"(?![\w-])"
+            for found in re.finditer(pattern, caption, re.IGNORECASE):
+                if all(found.end() <= span.start or span.end <= found.start() for span in spans):
+                    spans.append(Span(*found.span(), list(dict.fromkeys(map(str, mention.ids)))))
+                    break
+    return Composition(caption, sorted(spans))

@@ -9,18 +9,14 @@ from typing import Protocol
 import numpy as np
 
 from mircaps_build.engines import Dialogue, Job, Request
-from mircaps_build.grounding.asking import Asking
-from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.image import Item, Picture
-from mircaps_build.grounding.scenes.checks import Checked, Fault, Finding, check_scene, ids_in
-from mircaps_build.grounding.scenes.composing import compose_scene
-from mircaps_build.grounding.scenes.prompts import complaints, merge_prompt, scene_prompt
-from mircaps_build.grounding.scenes.reading import answer_schema, read_sentences
-from mircaps_build.grounding.wording import Lexicon
+from mircaps_build.grounding.asking import Asking, Lexicon, sentences_in
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
+from mircaps_build.grounding.scenes.checks import CheckedScene, Fault, Finding, check_scene, ids_in
+from mircaps_build.grounding.scenes.prompts import answer_schema, complaints, merge_prompt, read_sentences, scene_prompt
+from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in
 from mircaps_core.spans import concatenated
-from mircaps_core.text.compose import Composition
+from mircaps_core.text.compose import MOST_OBJECTS, Composition, SceneObject, Span, compose
 
 MOST_IN_ONE_PASS = 15
 
@@ -45,13 +41,13 @@ class Scene:
 class _Part:
     """The best that the model wrote about some objects."""
 
-    items: Sequence[Item]
+    items: Sequence[Instance]
     sentences: list[Composition] = field(default_factory=list)
     error: str | None = None
 
 
 class Narrator(Protocol):
-    def write(self, image: Picture, views: Views) -> Errand[Scene]: ...
+    def write(self, image: GroundingImage, views: Views) -> Task[Scene]: ...
 
 
 class Composer:
@@ -60,7 +56,7 @@ class Composer:
     def __init__(self, lexicon: Lexicon) -> None:
         self._lexicon = lexicon
 
-    def write(self, image: Picture, views: Views) -> Errand[Scene]:
+    def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
         yield []
         return Scene(compose_scene(image, image.items, self._lexicon), "composed")
 
@@ -71,7 +67,7 @@ class SceneWriter:
     def __init__(self, asking: Asking, most_in_one_pass: int = MOST_IN_ONE_PASS) -> None:
         self._asking, self._lexicon, self._most = asking, asking.lexicon, most_in_one_pass
 
-    def write(self, image: Picture, views: Views) -> Errand[Scene]:
+    def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
         shown = [item for item in image.items if image.shows(item)]
         groups = list(neighbourhoods(shown, self._most)) if shown else []
         whole = len(groups) == 1
@@ -92,7 +88,7 @@ class SceneWriter:
         rest = compose_scene(image, omitted, self._lexicon)
         return Scene(concatenated([*sentences, rest]), "model+composed" if sentences else "composed", error)
 
-    def _draft(self, image: Picture, items: Sequence[Item], whole: bool) -> Dialogue[_Part]:
+    def _draft(self, image: GroundingImage, items: Sequence[Instance], whole: bool) -> Dialogue[_Part]:
         prompt = partial(scene_prompt, image, items, self._lexicon, whole=whole, as_json=self._asking.constrains_json)
         part = yield from self._best(image, items, prompt(), _TRIES, _TOKENS_AN_OBJECT)
         if _overflowed(part):
@@ -100,7 +96,7 @@ class SceneWriter:
         # No later run would find more room.
         return _Part(items, part.sentences) if _overflowed(part) else part
 
-    def _merged(self, image: Picture, views: Views, parts: Sequence[_Part], shown: int) -> Errand[_Part]:
+    def _merged(self, image: GroundingImage, views: Views, parts: Sequence[_Part], shown: int) -> Task[_Part]:
         """The parts as one paragraph if the model loses no object by it, else one after another."""
         sentences = [sentence for part in parts for sentence in part.sentences]
         mentioned = ids_in(sentences)
@@ -118,7 +114,9 @@ class SceneWriter:
             self._asking.rejected["merge turned down: it lost objects, so its parts stand"] += 1
         return _Part(items, sentences)
 
-    def _best(self, image: Picture, items: Sequence[Item], prompt: str, tries: int, tokens: int) -> Dialogue[_Part]:
+    def _best(
+        self, image: GroundingImage, items: Sequence[Instance], prompt: str, tries: int, tokens: int
+    ) -> Dialogue[_Part]:
         """Ask until every object is linked, each time saying what was wrong."""
         schema = answer_schema(len(items)) if self._asking.constrains_json else ""
         room = min(_TOKENS + tokens * len(items), _MOST_TOKENS)
@@ -139,12 +137,12 @@ class SceneWriter:
             advice = complaints(checked, items)
         return best
 
-    def _verification(self, items: Sequence[Item]) -> Callable[[Checked], Dialogue[str | None]]:
+    def _verification(self, items: Sequence[Instance]) -> Callable[[CheckedScene], Dialogue[str | None]]:
         """Takes out the sentences that the pixels do not bear out, and returns the error if it could not judge."""
         phrases = (thing for item in items for thing in things_in(item.description or ""))
         verifier = self._asking.verifier([*phrases, *(self._lexicon.name(item.category) for item in items)])
 
-        def verify(checked: Checked) -> Dialogue[str | None]:
+        def verify(checked: CheckedScene) -> Dialogue[str | None]:
             if verifier is None or not checked.mentioned:
                 return None
             verdicts = yield from verifier.check([sentence.caption for sentence in checked.sentences])
@@ -156,7 +154,7 @@ class SceneWriter:
         return verify
 
 
-def neighbourhoods(items: Sequence[Item], most: int) -> Iterator[Sequence[Item]]:
+def neighbourhoods(items: Sequence[Instance], most: int) -> Iterator[Sequence[Instance]]:
     """As few groups of at most `most` as there can be, of like size, each near the next. Cuts cross the longer side."""
     if len(items) <= most:
         yield items
@@ -188,3 +186,37 @@ def _first_error(parts: Sequence[_Part]) -> str | None:
 
 def _overflowed(part: _Part) -> bool:
     return _FULL_CONTEXT.search((part.error or "").lower()) is not None
+
+
+def compose_scene(image: GroundingImage, items: Sequence[Instance], lexicon: Lexicon) -> Composition:
+    """A sentence for each described object, followed by its details if it is among the most prominent."""
+    objects = [
+        SceneObject(item.id, item.category, item.bbox, [item.brief] if item.brief else item.captions) for item in items
+    ]
+    caption, spans = compose(image.width, image.height, (), objects, most=len(objects))
+    waiting = {item.id: item for item in items}
+    parts: list[Composition] = []
+    done = 0
+    for span in [span for span in spans if len(span.region_ids) == 1]:
+        item = waiting.pop(span.region_ids[0], None)
+        if item and len(parts) < 2 * MOST_OBJECTS and (details := _details(item, lexicon)).caption:
+            end = span.start + len(next(sentences_in(caption[span.start :])))
+            # After a sentence that goes on to another object, the details would seem to be of that one.
+            if end >= span.end and not any(span.end <= other.start < end for other in spans):
+                parts += [_between(caption, spans, done, end), details]
+                done = end + 1
+    return concatenated([*parts, _between(caption, spans, done, len(caption))])
+
+
+def _between(caption: str, spans: Sequence[Span], start: int, end: int) -> Composition:
+    inside = [span for span in spans if start <= span.start < end]
+    return Composition(caption[start:end], [Span(s.start - start, s.end - start, s.region_ids) for s in inside])
+
+
+def _details(item: Instance, lexicon: Lexicon) -> Composition:
+    """The description after its brief caption. Its opening words are linked if they are plainly the object's name."""
+    text = (item.description or "").removeprefix(item.brief or "").strip()
+    subject = re.match(
+        rf"The {re.escape(lexicon.name(item.category))}(?= (?:is|are|has|have|in|on|with|appears)\b)", text
+    )
+    return Composition(text, [Span(0, subject.end(), [item.id])] if subject else [])

@@ -11,25 +11,25 @@ from mircaps_build.engines.intake import advance
 
 T = TypeVar("T")
 
-# Yields jobs or other errands, which run side by side, and is sent their results in the same order.
-Errand: TypeAlias = Generator[Sequence["Job[Any] | Errand[Any]"], list[Any], T]
+# Yields jobs or other tasks, which run side by side, and is sent their results in the same order.
+Task: TypeAlias = Generator[Sequence["Job[Any] | Task[Any]"], list[Any], T]
 _Delivery: TypeAlias = Callable[[], None]
 
 
-def run_errands(engine: Callable[[], Engine], errands: Iterable[Errand[T]], finished: Callable[[T], None]) -> None:
-    """Call `finished` with each errand's result. `engine` is not called unless there is a job for it.
+def run_tasks(engine: Callable[[], Engine], tasks: Iterable[Task[T]], finished: Callable[[T], None]) -> None:
+    """Call `finished` with each task's result. `engine` is not called unless there is a job for it.
 
-    A new errand begins only when no job is waiting, so just enough images are open to keep the engine full.
+    A new task begins only when no job is waiting, so just enough images are open to keep the engine full.
     """
     waiting: deque[Job[_Delivery]] = deque()
-    new = iter(errands)
+    new = iter(tasks)
 
     def jobs() -> Iterator[Job[_Delivery]]:
         while True:
             if waiting:
                 yield waiting.popleft()
-            elif (errand := next(new, None)) is not None:
-                _advance(errand, None, finished, waiting)
+            elif (task := next(new, None)) is not None:
+                _advance(task, None, finished, waiting)
             else:
                 return
 
@@ -40,15 +40,15 @@ def run_errands(engine: Callable[[], Engine], errands: Iterable[Errand[T]], fini
 
 
 def _advance(
-    errand: Errand[T], results: list[Any] | None, finished: Callable[[T], None], waiting: deque[Job[_Delivery]]
+    task: Task[T], results: list[Any] | None, finished: Callable[[T], None], waiting: deque[Job[_Delivery]]
 ) -> None:
-    steps = advance(errand, results, finished)
+    steps = advance(task, results, finished)
     gathered: dict[int, Any] = {}
 
     def gather(place: int, result: Any) -> None:
         gathered[place] = result
         if len(gathered) == len(steps):
-            _advance(errand, [gathered[at] for at in range(len(steps))], finished, waiting)
+            _advance(task, [gathered[at] for at in range(len(steps))], finished, waiting)
 
     # To the front, so that what was begun is finished, and stored, first.
     for place, step in reversed(list(enumerate(steps))):

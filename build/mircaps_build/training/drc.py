@@ -14,9 +14,8 @@ from mircaps_build.engines.local.cpu_vision import speed_up
 from mircaps_build.engines.local.devices import NO_MEMORY, choose_device, choose_dtype, is_out_of_memory
 from mircaps_build.engines.local.families import FAMILIES
 from mircaps_build.engines.local.linear import can_pack
-from mircaps_build.labellers.examples import Regions
-from mircaps_build.labellers.id_patches import LAYER, LAYOUTS, Marking
-from mircaps_build.labellers.region_inputs import ID_TOKENS, MOST_TOKENS_AN_OBJECT, RegionFormat
+from mircaps_build.training.drc_inputs import ID_TOKENS, LAYER, LAYOUTS, MOST_TOKENS_AN_OBJECT, Marking, RegionFormat
+from mircaps_build.training.examples import Regions
 from mircaps_build.training.fitting import Learner
 from mircaps_build.training.vision_language import VISION_ENCODERS, load_model
 from mircaps_core.errors import MircapsError

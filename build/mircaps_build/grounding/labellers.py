@@ -6,23 +6,28 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+from PIL import Image
 from xxhash import xxh3_64_hexdigest
 
 from mircaps_build.engines import Engine, Job, Reply, open_engine
 from mircaps_build.engines.intake import UNREADABLE, failure, why_unreadable
 from mircaps_build.extras import require_extra
-from mircaps_build.grounding.asking import Asking
-from mircaps_build.grounding.drawing import Views
-from mircaps_build.grounding.errands import Errand
-from mircaps_build.grounding.image import Item, Picture
-from mircaps_build.grounding.objects import Description, ObjectDescriber
-from mircaps_build.grounding.scenes.writer import Scene, SceneWriter
-from mircaps_build.labellers.examples import MOST_SCENE_OBJECTS, passes_over, regions_of
+from mircaps_build.grounding.asking import Asking, Lexicon
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
+from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
+from mircaps_build.grounding.scenes.writer import Scene, SceneWriter, neighbourhoods
+from mircaps_build.grounding.tasks import Task
+from mircaps_build.training.examples import Regions
 from mircaps_build.training.output import RECORD, trained_with
+from mircaps_core import masks
+from mircaps_core.boxes import crop_windows
 from mircaps_core.errors import MircapsError
 
 if TYPE_CHECKING:
-    from mircaps_build.labellers.region_model import RegionCaptioner
+    from mircaps_build.training.drc import RegionCaptioner
+
+MOST_REGIONS, MOST_SCENE_OBJECTS = 8, 45
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Labeller:
 
     def region_captioner(self, device: str | None, dtype: str | None) -> "RegionCaptioner":
         require_extra("build", "Running DRC")
-        from mircaps_build.labellers.region_model import RegionCaptioner
+        from mircaps_build.training.drc import RegionCaptioner
 
         return RegionCaptioner(self.directory, device, dtype, self.max_pixels)
 
@@ -58,16 +63,16 @@ class RegionDescriber:
 
     def __init__(self, model: "RegionCaptioner", asking: Asking) -> None:
         self._model, self._asking, self._checks = model, asking, ObjectDescriber(asking)
-        self._replies: dict[Item, Reply] = {}
+        self._replies: dict[Instance, Reply] = {}
 
-    def read_ahead(self, images: Iterable[tuple[Views, Sequence[Item]]]) -> None:
+    def read_ahead(self, images: Iterable[tuple[Views, Sequence[Instance]]]) -> None:
         """Write about many images in shared batches, before `describe` is called for each."""
         waiting = [(views, group) for views, items in images for group in passes_over(items)]
         # A batch lasts as long as its longest answer.
         waiting.sort(key=lambda each: -len(each[1]))
         while waiting:
             some, waiting = waiting[: self._model.batch], waiting[self._model.batch :]
-            passes, items = [], list[Item]()
+            passes, items = [], list[Instance]()
             for views, group in some:
                 try:
                     passes.append(regions_of(views, group, self._asking.lexicon))
@@ -77,8 +82,10 @@ class RegionDescriber:
             replies = [reply for row in self._model.describe(passes) for reply in row] if passes else []
             self._replies.update(zip(items, replies, strict=True))
 
-    def describe(self, views: Views, items: Sequence[Item], keep: Callable[[Item, Description], None]) -> Errand[None]:
-        def one(item: Item) -> Errand[None]:
+    def describe(
+        self, views: Views, items: Sequence[Instance], keep: Callable[[Instance, ObjectDescription], None]
+    ) -> Task[None]:
+        def one(item: Instance) -> Task[None]:
             checks = self._checks.checked(item, self._replies.pop(item))
             if self._asking.captioner.verify:
                 (description,) = yield [Job(partial(views.close_up, item), checks)]
@@ -91,11 +98,37 @@ class RegionDescriber:
 
 
 class SceneMerger:
-    """Stage 3 by SCM. Its errands need an engine that sends requests to that model."""
+    """Stage 3 by SCM. Its tasks need an engine that sends requests to that model."""
 
     def __init__(self, asking: Asking) -> None:
         self._writer = SceneWriter(asking, MOST_SCENE_OBJECTS)
 
-    def write(self, image: Picture, views: Views) -> Errand[Scene]:
+    def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
         scene = yield from self._writer.write(image, views)
         return replace(scene, method=scene.method.replace("model", "scm"))
+
+
+def passes_over(items: Sequence[Instance]) -> list[Sequence[Instance]]:
+    return list(neighbourhoods(items, MOST_REGIONS)) if items else []
+
+
+def regions_of(views: Views, items: Sequence[Instance], lexicon: Lexicon) -> Regions:
+    image = views.whole()
+    return Regions(
+        image,
+        [lexicon.name(item.category) for item in items],
+        [views.cut_out(item) for item in items],
+        [_mask(item, image.size) for item in items],
+        [item.description or "" for item in items],
+    )
+
+
+def _mask(item: Instance, frame: tuple[int, int]) -> Image.Image:
+    """Without a mask, the box."""
+    shape = Image.new("L", frame)
+    if item.mask:
+        bounds = masks.bounds(item.mask)
+        shape.paste(Image.fromarray(masks.decode_window(item.mask, bounds)), bounds[:2])
+    else:
+        shape.paste(255, tuple(crop_windows(np.array([item.bbox], np.float64), np.array([frame]))[0].tolist()))
+    return shape
