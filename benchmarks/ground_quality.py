@@ -18,7 +18,7 @@ from mircaps_build import ground
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.grounding.asking import Lexicon, sentences_in
 from mircaps_core.categories import category_of
-from mircaps_core.folder.grounding import Results
+from mircaps_core.folder.grounding import Grounding
 from mircaps_core.folder.store import read_folder
 from mircaps_core.images.drawing import show
 from mircaps_core.spans import composition_of
@@ -116,7 +116,7 @@ def report_discovery(photos: Photos, root: Path) -> None:
     """A match is one to one, at mask IoU 0.5. As in COCO's own evaluation, a mask within a crowd counts for nothing."""
     folder, rows = read_folder(root), grounded_rows(root)
     labels = sum(len(photos.objects[coco_id(row)]) for row in folder.table("coco", "images").to_pylist())
-    print(f"discovery in {len(Results(folder, 'discoveries'))} images, which have {labels} COCO objects")
+    print(f"discovery in {len(Grounding(folder)['discoveries'])} images, which have {labels} COCO objects")
     for title, by_name in (("same category", True), ("any name", False)):
         matched = found = 0
         for row in rows:

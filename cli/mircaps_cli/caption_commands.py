@@ -130,5 +130,7 @@ def _print_set(summary: "SetSummary") -> None:
     print(f"  {summary.origin}, recipe {summary.settings['recipe']}, {checked}")
     for source, own in summary.sources.items():
         print(f"  {source}: {own.captions:,} captions, {own.region_captions:,} region captions; {_USES[own.use]}")
-    if any(own.use is None for own in summary.sources.values()):
-        print(f"  To use it, run: mircaps sets {summary.name} --use replace|fill [--source NAME]")
+    if any(own.use != "replace" for own in summary.sources.values()):
+        print(
+            f"  To show it in place of other captions, run: mircaps sets {summary.name} --use replace [--source NAME]"
+        )

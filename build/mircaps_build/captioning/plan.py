@@ -13,8 +13,8 @@ from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.captioning.step import Subject
 from mircaps_core.boxes import bbox_of, region_ids, visible_sides
 from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of
-from mircaps_core.folder.generated import set_rows, subjects_of
-from mircaps_core.folder.in_use import stretches_of
+from mircaps_core.folder.generated import caption_results
+from mircaps_core.folder.in_use import chunks_in_use, shown_tables, subjects_of
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.files import FILE_COLUMNS, ImageFile, visible_heights
 from mircaps_core.schemas import BBOX, GENERATED_CAPTIONS
@@ -29,8 +29,8 @@ class SourcePlan:
 
     def __init__(self, folder: Folder, source: str, recipe: Recipe, levels: Collection[str]) -> None:
         self.source, self._folder, self._recipe = source, folder, recipe
-        self.images = folder.table(source, "images", _IMAGE_COLUMNS)
-        self._boxes = folder.table(source, "boxes", _BOX_COLUMNS)
+        images, boxes = shown_tables(folder, source)
+        self.images, self._boxes = images.select(_IMAGE_COLUMNS), boxes.select(_BOX_COLUMNS)
         self.subjects = subjects_of(folder, source)
         self.of_box: Mask = self.subjects.boxes != 0
         self.wanted: Mask = np.where(self.of_box, "region" in levels, "image" in levels)
@@ -49,8 +49,10 @@ class SourcePlan:
 
     def keep_to_gaps(self, set_name: str) -> None:
         """Want only the subjects that have no caption from anywhere else."""
-        stretches = stretches_of(self._folder, self.source, without=set_name)
-        images, boxes = zip(*((each.captioned_images(), each.captioned_boxes()) for each in stretches), strict=True)
+        images, boxes = [np.zeros(0, bool)], []
+        for chunk in chunks_in_use(self._folder, self.source, without=set_name):
+            images.append(is_in(chunk.images["image_id"], chunk.image_captions[0]["image_id"]))
+            boxes.append(is_in(chunk.boxes["box"], chunk.captions["box"]))
         self.wanted &= ~np.concatenate([*images, *boxes])
 
     def withhold(self, hashes: Column) -> None:
@@ -74,14 +76,14 @@ class SourcePlan:
         """Leave out what the set has finished, and keep at hand what it holds of the subjects that it has begun."""
         final, begun = np.zeros(len(self.wanted), np.uint32), np.zeros(len(self.wanted), bool)
         exists = set_name in self._folder.manifest.caption_sets
-        for rows in set_rows(self._folder, set_name, ["subject", "rank", "settled"]) if exists else ():
+        for rows in caption_results(self._folder, set_name).rows(["subject", "rank", "settled"]) if exists else ():
             at = self.subjects.find(rows["subject"])
             bits = numbers(rows["settled"]).astype(np.uint32) << numbers(rows["rank"]).astype(np.uint32)
             np.bitwise_or.at(final, at[at >= 0], bits[at >= 0])
             begun[at[at >= 0]] = True
         self.pending = self.askable & (final != 2 ** len(self._recipe.aspects) - 1)
         if (begun := begun & self.pending).any():
-            pieces = set_rows(self._folder, set_name, _EARLIER_COLUMNS)
+            pieces = caption_results(self._folder, set_name).rows(_EARLIER_COLUMNS)
             own = (rows.filter(np.append(begun, False)[self.subjects.find(rows["subject"])]) for rows in pieces)
             self._earlier = pa.concat_tables(own).sort_by("subject").combine_chunks()
 

@@ -25,7 +25,8 @@ from mircaps_build.runs.storage import shared_paths
 from mircaps_core.columns import joined, numbers, table_of
 from mircaps_core.errors import MircapsError, check_choice, check_number
 from mircaps_core.folder.files import replace_file
-from mircaps_core.folder.generated import choose_use, fold_set, has_own_captions, set_directory, sets_in_use, use_of
+from mircaps_core.folder.generated import Generated, caption_results
+from mircaps_core.folder.in_use import choose_use
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.report import REPORT_COLUMNS
@@ -76,7 +77,7 @@ def caption(
         recipe: A TOML file of prompts, in place of the default.
         set_name: By default one made from the model and the settings, so that equal commands share a set.
         use: What the set does in these sources (see `use_caption_set`). With `fill`, only what has no caption is
-            described. By default the set is used while a source has no other captions, and otherwise waits.
+            described. By default everything is described, and the set shows wherever there is no other caption.
         ray: The address of a Ray cluster to run on: `auto`, or `HOST:PORT`.
         dry_run: Count the work and time a trial of it, and store nothing.
         yes: Go ahead with a run of over an hour.
@@ -121,6 +122,7 @@ class Captioning(Stage[Subject, Result]):
         self.folder, self._plans, self._recipe, self._options, self._use = folder, plans, recipe, models.options, use
         self._identity = models.identity | {"recipe": recipe.digest}
         self._name = set_name_for(folder, self._identity, set_name)
+        self.command = f"caption --set {self._name}"
         self._plan(limit)
 
     @property
@@ -130,7 +132,7 @@ class Captioning(Stage[Subject, Result]):
     def _plan(self, limit: int | None) -> None:
         plans, restricted = self._plans, withheld_hashes(self.folder, self._options)
         for plan in plans:
-            if (self._use or (self._set and use_of(self.folder, self._set, plan.source))) == "fill":
+            if (self._use or (self._set and self._set.use.get(plan.source))) == "fill":
                 plan.keep_to_gaps(self._name)
             plan.withhold(restricted)
         withheld = any(plan.withheld.any() for plan in plans)
@@ -192,22 +194,20 @@ class Captioning(Stage[Subject, Result]):
             summary.new_captions += row["text"] is not None
             if row["reason"] == Reason.ERROR:
                 summary.last_error = row["detail"]
-        yield set_directory(self._name), result.rows
+        yield self._name, result.rows
 
-    def compact(self) -> None:
-        if self._set:
-            fold_set(self.folder, self._name)
+    def stores(self) -> dict[str, Generated]:
+        return {self._name: caption_results(self.folder, self._name)} if self._set else {}
 
     def conclude(self) -> None:
-        """Put the set to use where that is asked for or harmless."""
+        """Put the set to the use that is asked for, or else show it wherever there is no other caption."""
         folder = self.folder
         if caption_set := self._set:
             # A set that has written nothing for a source must not take the place of the next one.
             described = summarise_sets(folder, [self._name])[0].sources
             for source in (plan.source for plan in self._plans):
-                alone = not has_own_captions(folder, source) and not sets_in_use(folder, source)
-                if self._use or (alone and source not in caption_set.use and source in described):
-                    choose_use(folder, self._name, source, self._use or "alone")
+                if self._use or (source not in caption_set.use and source in described):
+                    choose_use(folder, self._name, source, self._use or "default")
 
     def report(self) -> None:
         if self._set:

@@ -12,8 +12,9 @@ from mircaps_build.runs.runner import chosen_sources
 from mircaps_core.columns import runs
 from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.commit import commit, open_folder, writing
-from mircaps_core.folder.generated import choose_use, fold_set, set_rows, subjects_of, use_of
-from mircaps_core.folder.manifest import CaptionUse
+from mircaps_core.folder.generated import caption_results
+from mircaps_core.folder.in_use import choose_use, subjects_of
+from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root, digest
 
 
@@ -55,10 +56,10 @@ def use_caption_set(name: str, use: CaptionUse, sources: Iterable[str] | str = (
     check_use(use)
     with writing(root) as folder:
         check_set_exists(folder, name)
-        fold_set(folder, name)
+        caption_results(folder, name).compact()
         for source in chosen_sources(folder, sources) if sources else summarise_sets(folder, [name])[0].sources:
             choose_use(folder, name, source, use)
-        commit(folder)
+        commit(folder, f"sets {name} --use {use}")
         return summarise_sets(folder, [name])[0]
 
 
@@ -68,7 +69,7 @@ def summarise_sets(folder: Folder, names: Iterable[str]) -> list[SetSummary]:
     summaries = []
     for name, caption_set in sets.items():
         total, counts = 0, {source: np.zeros(2, np.int64) for source in subjects}
-        for rows in set_rows(folder, name, ["subject", "reason"]):
+        for rows in caption_results(folder, name).rows(["subject", "reason"]):
             keys = rows["subject"].filter(rows["reason"].is_null())
             total += len(keys)
             heads, run = runs(keys)
@@ -76,12 +77,17 @@ def summarise_sets(folder: Folder, names: Iterable[str]) -> list[SetSummary]:
                 at = own.find(heads)[run]
                 counts[source] += np.bincount(own.boxes[at[at >= 0]] != 0, minlength=2)
         sources = {
-            source: SetInSource(int(count[0]), int(count[1]), use_of(folder, caption_set, source))
+            source: SetInSource(int(count[0]), int(count[1]), _use_in(caption_set, source))
             for source, count in counts.items()
             if count.any()
         }
         summaries.append(SetSummary(name, caption_set.origin, caption_set.settings, total, sources))
     return summaries
+
+
+def _use_in(caption_set: CaptionSet, source: str) -> CaptionUse | None:
+    use = caption_set.use.get(source)
+    return "fill" if use == "default" else use
 
 
 def set_name_for(folder: Folder, identity: dict[str, Any], asked: str | None) -> str:

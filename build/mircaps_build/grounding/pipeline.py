@@ -111,7 +111,7 @@ class ImagePipeline:
 
 @dataclass
 class _ResultRows:
-    """Hands each result on as a row of `grounding.SCHEMAS`, the moment it exists."""
+    """Hands each result on as a row of `schemas.GROUNDING`, the moment it exists."""
 
     image: GroundingImage
     run: int

@@ -79,7 +79,7 @@ class ChunkPlan:
             "descriptions": askable[owners] & ~self.too_small & ("objects" in stages),
             "scenes": askable & (np.diff(chunk.box_offsets) > 0) & ("scene" in stages),
         }
-        made = {kind: self.results.runs(kind, settled_only=True) for kind in grounding}
+        made = {kind: self.results.runs(kind, final_only=True) for kind in grounding}
         self.wants = wants = {kind: self.covers[kind] & (made[kind] < since) for kind in grounding}
         # A discovered object's mask is made anew only with the others of its image, or they would overlap.
         wants["masks"] &= ~self.discovered | ((made["masks"] < 0) & ~wants["discoveries"][owners])

@@ -21,7 +21,8 @@ from mircaps_build.runs.restricted import HOW_TO_SEND
 from mircaps_build.runs.runner import Round, RunOptions, Stage, chosen_sources, run_stage
 from mircaps_build.runs.storage import shared_paths
 from mircaps_core.errors import MircapsError, check_number
-from mircaps_core.folder.grounding import SCHEMAS, directory_of, fold_grounding
+from mircaps_core.folder.generated import Generated, grounding_results
+from mircaps_core.folder.grounding import KINDS
 from mircaps_core.folder.store import Folder, Root, digest
 
 # The objects that discovery is taken to find in an image, when work is dealt out.
@@ -105,7 +106,7 @@ def ground(
 
 
 class GroundingRun(Stage[GroundingImage, Result]):
-    doing = "grounding"
+    doing, command = "grounding", "ground"
     summary: GroundSummary
 
     def __init__(
@@ -121,7 +122,7 @@ class GroundingRun(Stage[GroundingImage, Result]):
         self._plans = self._plan()
 
         self.summary = summary = GroundSummary(images=sum(int((plan.costs() > 0).sum()) for plan in self._plans))
-        for kind in SCHEMAS:
+        for kind in KINDS:
             summary.wanted[kind] = sum(int(plan.wants[kind].sum()) for plan in self._plans)
         summary.notes += notes_on_other_settings(folder, self._plans, models.identity)
         settings = models.settings
@@ -172,10 +173,10 @@ class GroundingRun(Stage[GroundingImage, Result]):
         else:
             self.summary.failed += 1
             self.summary.last_error = row["detail"]
-        yield directory_of(kind), [row]
+        yield kind, [row]
 
-    def compact(self) -> None:
-        fold_grounding(self.folder)
+    def stores(self) -> dict[str, Generated]:
+        return {kind: grounding_results(self.folder, kind) for kind in KINDS}
 
     def conclude(self) -> None:
         if self._redo_key and not self.summary.failed:

@@ -18,9 +18,10 @@ from typing import Any, Generic, TypeVar
 from mircaps_build.executors import Announce, Executor, Needs, Step, Workers, open_executor
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.clean import superseded_bytes_worth_cleaning
 from mircaps_core.folder.commit import commit, writing
-from mircaps_core.folder.result_log import ResultLog
+from mircaps_core.folder.generated import Generated
 from mircaps_core.folder.store import Folder, Root, read_folder
 from mircaps_core.progress import format_bytes, progress
 
@@ -56,6 +57,7 @@ class RunSummary:
     failed: int = 0
     last_error: str | None = None
     report: Path | None = None
+    changes: Changes = field(default_factory=Changes)
     notes: list[str] = field(default_factory=list)
 
 
@@ -72,7 +74,9 @@ class Round(Generic[Item]):
 class Stage(ABC, Generic[Item, Result]):
     """One run of a command, planned from the folder as it stands. The methods are called in this order."""
 
+    # For the progress bar, and for the log.
     doing: str
+    command: str
     folder: Folder
     summary: RunSummary
 
@@ -89,12 +93,16 @@ class Stage(ABC, Generic[Item, Result]):
         """Enter the run in the manifest, before any result is stored. Gets what each worker's `Step.open` returned."""
 
     @abstractmethod
-    def rows(self, result: Result) -> Iterable[tuple[str, Sequence[Mapping[str, Any]]]]:
-        """Count a result, and give its rows with the directory that stores them."""
+    def stores(self) -> Mapping[str, Generated]:
+        """Where the results go, by any name."""
 
     @abstractmethod
+    def rows(self, result: Result) -> Iterable[tuple[str, Sequence[Mapping[str, Any]]]]:
+        """Count a result, and give its rows with the name of their store."""
+
     def compact(self) -> None:
-        """Turn the logged results into tables."""
+        for store in self.stores().values():
+            store.compact()
 
     @abstractmethod
     def conclude(self) -> None:
@@ -122,7 +130,7 @@ def run_stage(plan: Callable[[Folder, Executor], AnyStage], options: RunOptions)
         if not options.dry_run:
             stage.compact()
             stage.conclude()
-            commit(folder)
+            stage.summary.changes = commit(folder, stage.command)
             stage.report()
             if size := superseded_bytes_worth_cleaning(folder):
                 stage.summary.notes.append(f"`mircaps clean` would free {format_bytes(size)}, once no job reads it.")
@@ -149,12 +157,12 @@ def _work_round(
     stage: Stage[Item, Result], left: Round[Item], workers: Workers[Item, Result], options: RunOptions, *, trial: bool
 ) -> None:
     with ExitStack() as stack:
-        log_in = cache(lambda directory: stack.enter_context(ResultLog(stage.folder.root / directory)))
+        log_in = cache(lambda name: stack.enter_context(stage.stores()[name].log()))
 
         def keep(_: Item, result: Result) -> None:
-            for directory, rows in stage.rows(result):
+            for name, rows in stage.rows(result):
                 if not options.dry_run:
-                    log_in(directory).append(rows)
+                    log_in(name).append(rows)
 
         def work(items: Iterable[Item], advance: Callable[[int], None] = lambda _: None) -> None:
             def finished(item: Item) -> None:

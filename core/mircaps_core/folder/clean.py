@@ -43,8 +43,8 @@ class Removal(Printable):
     def lines(self) -> list[str]:
         lines = [f"{self.source} was already out." if self.images is None else f"Removed {self.source}."]
         if self.purged is not None:
-            ratings = f" and {self.purged_ratings:,} ratings" if self.purged_ratings else ""
-            lines.append(f"Purged its edits, {self.purged:,} generated rows{ratings}.")
+            ratings = f", {self.purged_ratings:,} ratings" if self.purged_ratings else ""
+            lines.append(f"Purged its edits{ratings} and {self.purged:,} generated rows.")
         lines.append("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
         return [*lines, str(self.changes)]
 

@@ -130,7 +130,9 @@ def test_a_source_that_is_already_out_can_be_purged(add_cars, run, shown):
     run(level="image")
     remove("cars")
 
-    assert "cars was already out. Purged 7 generated rows." in mircaps("remove", "cars", "--purge").stdout
+    assert (
+        "cars was already out.\nPurged its edits and 7 generated rows." in mircaps("remove", "cars", "--purge").stdout
+    )
     assert (caption_sets()[0].captions, len(shown("copy"))) == (7, 7)
 
 
@@ -170,15 +172,15 @@ def test_a_set_waits_for_a_choice_where_there_are_other_captions(root, run, show
     assert (shown("street"), shown("street", "region")) == own
 
 
-@pytest.mark.parametrize(("use", "generated"), [(None, 0), ("fill", 7)])
-def test_a_set_that_nobody_chose_steps_back_when_other_captions_arrive(add_cars, run, shown, use, generated):
+@pytest.mark.parametrize("use", [None, "fill"])
+def test_a_set_steps_back_only_where_another_caption_arrives(add_cars, run, shown, use):
     add_cars(count=2)
     run(level="image", use=use)
 
     add_cars(count=2, captions=write(".", {"own.csv": "file_name,caption\np0.jpg,My own car."}) / "own.csv")
 
-    assert (len(shown()), caption_sets()[0].sources["cars"].use) == (1 + generated, use)
-    assert (run(level="image").caption_set.captions, len(shown())) == (14, 1 + generated)
+    assert (len(shown()), caption_sets()[0].sources["cars"].use) == (1 + 7, "fill")
+    assert (run(level="image").caption_set.captions, len(shown())) == (14, 1 + 7)
 
 
 def test_fill_describes_only_the_gaps(root, add_cars, run, shown):

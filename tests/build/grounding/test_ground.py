@@ -191,7 +191,7 @@ def test_verify_finds_a_damaged_result_file(tmp_path, root, models):
 
     part.write_bytes(part.read_bytes()[:-1])
 
-    assert [(problem.kind, problem.path) for problem in verify().problems] == [("grounding results", part)]
+    assert [(problem.kind, problem.path) for problem in verify().problems] == [("generated results or edits", part)]
 
 
 def test_an_image_that_two_sources_hold_is_worked_on_once(tmp_path, root, models):

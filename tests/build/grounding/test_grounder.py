@@ -6,8 +6,7 @@ from mircaps_build.grounding.models import Settings
 from mircaps_build.grounding.plan import plan_chunks, scope_of
 from mircaps_build.grounding.scenes.writer import SceneWriter
 from mircaps_build.runs.models import ModelOptions
-from mircaps_core.folder.grounding import directory_of
-from mircaps_core.folder.result_log import ResultLog
+from mircaps_core.folder.generated import grounding_results
 from mircaps_core.folder.store import read_folder
 from tests.build.grounding.stand_ins import BLOCKS, add_blocks, links, packed
 
@@ -21,7 +20,7 @@ def test_a_grounder_with_another_narrator_works_from_pickled_values_into_logs_of
     settings, images = pickle.loads(pickle.dumps((settings, list(plan.images(folder, plan.costs().nonzero()[0])))))
 
     def keep(kind, row):
-        with ResultLog(root / directory_of(kind)) as log:
+        with grounding_results(read_folder(root), kind).log() as log:
             log.append([row])
 
     grounder = Grounder(settings)
