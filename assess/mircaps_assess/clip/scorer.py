@@ -22,7 +22,7 @@ from mircaps_assess.pixels.memory import opened
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device
 from mircaps_core.images.files import ImageFile
-from mircaps_core.images.reading import BadImage, Pixels
+from mircaps_core.images.reading import BadImage, Pixels, as_rgb
 from mircaps_core.parallel import thread_count
 
 _BAND_PIXELS = 1 << 22
@@ -113,7 +113,7 @@ class ClipScorer:
 
     def _framed(self, image: Shown) -> Pixels | None:
         if isinstance(image, Image.Image):
-            return self._framing(np.asarray(image.convert("RGB")))
+            return self._framing(np.asarray(as_rgb(image)))
         if not isinstance(image, ImageFile):
             return self._framing(image)
         try:

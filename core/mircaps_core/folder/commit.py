@@ -13,7 +13,7 @@ import msgspec
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.changes import Changes, RowComparison
-from mircaps_core.folder.crops import CROPPED, forget_journal
+from mircaps_core.folder.crops import CROPPED, forget_journal, put_transparent_on_white
 from mircaps_core.folder.duplicates import update_leaks
 from mircaps_core.folder.exclusions import apply_exclusions
 from mircaps_core.folder.files import replace_file
@@ -57,6 +57,8 @@ def commit(
     """
     with folder.committing():
         manifest, before, comparison = folder.manifest, read_folder(folder.root).manifest, RowComparison()
+        for source in manifest.sources if manifest.mircaps_format_version == 1 else ():
+            put_transparent_on_white(folder, source)
         excluded = apply_exclusions(folder)
         remember_departures(folder)
         update_leaks(folder)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -25,12 +26,13 @@ from mircaps_core.columns import (
     with_column,
 )
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.duplicates import add_fingerprints
 from mircaps_core.folder.files import put_small, read_small, replace_small
 from mircaps_core.folder.journal import resumable
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.files import visible_heights
 from mircaps_core.images.fingerprint import fingerprint
-from mircaps_core.images.reading import BadImage, decode, encode_crop
+from mircaps_core.images.reading import BadImage, decode, encode_crop, read_header
 from mircaps_core.parallel import in_parallel
 from mircaps_core.schemas import TABLES
 
@@ -69,7 +71,7 @@ def owners_of_crops(names: Column, hashes: Column) -> Indices:
 
 
 def plan_deep_views(images: pa.Table) -> pa.Table:
-    """An 8-bit view of each deep image, for its rows to show: Pillow would clip the original to white."""
+    """A view of each 16-bit or transparent image, for its rows to show: Pillow would show the original wrongly."""
     deep = np.flatnonzero(numbers(images["deep"]))
     frames = np.column_stack([np.zeros((len(images), 2)), numbers(images["width"]), numbers(images["height"])])
     return plan_crops(images, deep, frames[deep])
@@ -132,6 +134,27 @@ def ensure_crops(folder: Folder, source: str, plan: pa.Table, unchanged: Column)
             raise MircapsError(f"Cannot crop {paths[image]}: {result.damage}. Run: mircaps verify")
     kept = is_in(crops["name"], plan["name"]) | (owners_of_crops(crops["name"], unchanged) >= 0)
     folder.set_table(source, "crops", crops.filter(kept))
+
+
+def put_transparent_on_white(folder: Folder, source: str) -> None:
+    """Format 1 showed the colour that hides under transparency. Such images get a view, and all else anew."""
+    images, directory = folder.table(source, "images"), folder.images_dir(source)
+    names, deep = images["file_name"].to_pylist(), numbers(images["deep"]).copy()
+
+    def new_fingerprint(row: int) -> bytes | None:
+        with suppress(BadImage, OSError):  # `verify` names such files
+            return (
+                fingerprint(decode(data)) if read_header(data := read_small(f"{directory}/{names[row]}")).deep else None
+            )
+        return None
+
+    rows = [row for row, name in enumerate(names) if not deep[row] and not name.lower().endswith((".jpg", ".jpeg"))]
+    prints = zip(rows, in_parallel(new_fingerprint, rows, f"{source}: looking for transparency"), strict=True)
+    if found := {row: made for row, made in prints if made}:
+        deep[list(found)], hashes, crops = True, images["sha256"].take(list(found)), folder.table(source, "crops")
+        folder.set_table(source, "images", with_column(images, "deep", pa.array(deep)))
+        folder.set_table(source, "crops", crops.filter(owners_of_crops(crops["name"], hashes) < 0))
+        add_fingerprints(folder, source, images["sha256"], dict(zip(hashes.to_pylist(), found.values(), strict=True)))
 
 
 def cut_unlisted_crops(folder: Folder, source: str, plan: pa.Table) -> None:

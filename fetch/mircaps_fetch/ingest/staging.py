@@ -9,6 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from mircaps_core.folder.files import names_in, write_small
 from mircaps_core.folder.journal import resumable
+from mircaps_core.folder.manifest import FORMAT_VERSION
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.reading import BadImage, Header, ImageTooLarge, read_header
 from mircaps_fetch.ingest import SourceSpec
@@ -39,7 +40,8 @@ class Staging:
     def read(self, images: Sequence[LabelledImage], in_place: Container[str]) -> list[Probe]:
         """A probe for each image. Unchanged files whose hashes are `in_place` or staged are not read again."""
         members = [image.member for image in images if not image.dropped]
-        keys = [xxh3_128_hexdigest(f"{self._spec.input}|{each.path}|{each.stamp}".encode()) for each in members]
+        prefix = f"{FORMAT_VERSION}|{self._spec.input}"  # what a header says has changed between formats
+        keys = [xxh3_128_hexdigest(f"{prefix}|{each.path}|{each.stamp}".encode()) for each in members]
         staged = names_in(self._directory)
         if not staged and not in_place:
             require_space(

@@ -69,7 +69,7 @@ def read_parquet(members: Sequence[Member], report: Report, options: ReadOptions
         with _opened(file, options) as table, progress(f"Reading {file.path}", table.rows) as advance:
             if not (columns := _image_columns(table.schema, options)):
                 raise MircapsError(
-                    f"The dataset has no column of images, only {', '.join(table.schema.names[:20])}. If one holds "
+                    f"The dataset has no column of images, only {table.schema.names[:20]}. If one holds "
                     "paths or URLs, add `dataset.cast_column(NAME, datasets.Image())` in Python."
                 )
             column, *others = columns
@@ -86,6 +86,8 @@ def read_parquet(members: Sequence[Member], report: Report, options: ReadOptions
                         report.add(NO_IMAGE, f"row {count - first}", file.path)
                     count += 1
                 advance(len(batch))
+    if not count:
+        raise MircapsError("The dataset has no rows. Check the filter or the export that made it.")
     if loose := [each for each in images_in(members) if each.path not in rows.images]:
         note_unread(report, "", [each.path for each in loose], "--format images")
     beside = [each for each in members if each.name in _WRITTEN_BY_DATASETS]
@@ -144,13 +146,10 @@ def _downloaded(path: str) -> bytes | None:
 @contextmanager
 def _opened(file: Member, options: ReadOptions) -> Iterator[_Table]:
     if (dataset := options.datasets.get(file.path)) is not None:
-        batches = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
-        schema = (
-            dataset.features.arrow_schema
-            if dataset.features
-            else next(iter(dataset.with_format("arrow").iter(1))).schema
-        )
-        yield _Table(schema, batches, getattr(dataset, "num_rows", None))
+        tables = dataset.with_format("arrow")
+        # A streamed dataset may not know its features.
+        schema = dataset.features.arrow_schema if dataset.features else next(iter(tables.iter(1)), pa.table({})).schema
+        yield _Table(schema, tables.iter(_ROWS_AT_ONCE), getattr(dataset, "num_rows", None))
         return
     import pyarrow.parquet as pq
 

@@ -88,7 +88,7 @@ class DatasetRows:
             ids = sorted(unnamed, key=lambda number: (len(number), number))
             raise MircapsError(
                 f"{where} uses the class ids {', '.join(ids[:20])}, and nothing names them. Name each id: "
-                f"--map {ids[0]}=person"
+                + " ".join(f"--map {number}=NAME" for number in ids[:20])
             )
         classes = list(dict.fromkeys([*self._classes, *(set(classes_of(images)) - unnamed)]))
         return Labelled(format, images, classes, self._class_numbers, files)
@@ -171,6 +171,8 @@ class DatasetRows:
             _set_class(box, each.get(category) if category else OBJECT, names)
             box.dropped = CROWD if each.get("iscrowd") else box.dropped
             box.mask, box.number = _outline(each.get(mask)), each.get("id")
+            if box.mask is None and each.get(mask) and not (isinstance(each[mask], dict) and "counts" in each[mask]):
+                self._unread.add(".".join((*path, mask)))
             box.captions = [text for name in captions for text in _sentences(each[name], each[name])] or ()
             boxes.append(box)
         if image.boxes and not merge:
@@ -195,7 +197,11 @@ class DatasetRows:
             return Box("", dropped=MALFORMED)
         if not sides:
             self._undecided.append(
-                (image, box := Box("", x, y, third, fourth), area if type(area) in (int, float) else math.nan)
+                (
+                    image,
+                    box := Box("", x, y, third, fourth),
+                    area if type(area) in (int, float) and abs(area) < 1e18 else math.nan,
+                )
             )
             return box
         is_size = sides in _ORIGINS_AND_SIZES
@@ -286,7 +292,7 @@ def _outline(value: Any) -> Any:
     if not isinstance(value, list) or not value:
         return None
     polygons = value if isinstance(value[0], list) and len(value[0]) != 2 else [value]
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         return [np.asarray(polygon, float).ravel().tolist() for polygon in polygons]
     return None
 

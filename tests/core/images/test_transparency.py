@@ -1,4 +1,5 @@
 import io
+import json
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from PIL import Image
 
 from mircaps_build.engines.images import fit_image
 from mircaps_card.exports.exporting import export
+from mircaps_core.folder.verify import verify
 from mircaps_core.images.reading import decode, read_header
 from mircaps_fetch import add
 from tests.builders import encoded, make_image, rows, voc_xml, write
@@ -64,3 +66,20 @@ def test_rows_crops_and_exports_show_artwork_on_white(root, tmp_path):
     export("yolo", tmp_path / "out")
     (exported,) = (tmp_path / "out" / "images").rglob("a.*")
     assert_black_on_white(Image.open(exported))
+
+
+def test_artwork_in_a_folder_of_format_1_is_put_right_by_the_first_write(root, monkeypatch):
+    files = {"a.png": encoded(artwork(), "PNG"), "a.xml": voc_xml([("car", BOX)])}
+    path = write("in", files | {"regions.csv": "file_name,box_index,caption\na.png,0,A black square.\n"})
+    with monkeypatch.context() as former:
+        former.setattr(Image.Image, "has_transparency_data", False)
+        add(path, "x", region_captions=path / "regions.csv")
+    assert not np.asarray(rows(root, "region")[0]["image"]).any()
+    manifest = root / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"mircaps_format_version": 1}))
+
+    add(write("other", {"b.png": encoded(make_image(0), "PNG")}), "y")
+
+    assert_black_on_white(rows(root, "image")[0]["image"])
+    assert_black_on_white(rows(root, "region")[0]["image"], (8, 16), (24, 16))
+    assert verify().problems == []

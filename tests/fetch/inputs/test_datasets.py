@@ -185,7 +185,10 @@ def test_a_cut_file_and_rows_without_images_are_refused(root):
         add(write("in", {"a.parquet": whole, "b.parquet": whole[:-50], "teaser.png": jpeg(9)}), "x")
     with pytest.raises(MircapsError, match="Cannot add a list"):
         add([], "x")
-    with pytest.raises(MircapsError, match="no column of images, only url, caption"):
+    for empty in (cars().select([]), datasets.IterableDataset.from_generator(lambda: iter(()))):
+        with pytest.raises(MircapsError, match=r"The dataset has no (rows|column)"):
+            add(empty, "x")
+    with pytest.raises(MircapsError, match=r"no column of images, only \['url', 'caption'"):
         add(datasets.Dataset.from_dict({"url": ["a"], "caption": ["b"]}), "x")
 
 
@@ -241,7 +244,7 @@ def test_an_imagefolder_needs_names_for_its_classes_and_counts_what_has_no_partn
     images = {f"train/{seed}.jpg": jpeg(seed, red=BOX) for seed in range(3)}
     path = write("in", images | {"train/metadata.jsonl": metadata_lines([0, 1, 2, 7])})
 
-    with pytest.raises(MircapsError, match=r"class ids 1, and nothing names them.*--map 1=person"):
+    with pytest.raises(MircapsError, match=r"class ids 1, and nothing names them.*--map 1=NAME"):
         add(path, "x")
     assert add(path, "x", class_map={1: "car"}).counts == {"label skipped: its image is missing": 1}
     assert_cars(root)
