@@ -58,7 +58,9 @@ def captioned_images(root, count):
             ("image_id", "file_name", "sha256", "width", "height", "split"), zip(*images, strict=True), strict=True
         )
         same = {"input": "", "deep": False, "hidden_bottom": 0, "labelled": False, "attribution": "", "metadata": "{}"}
-        folder.set_table("photos", "images", table_of(TABLES["images"], **dict(columns), **same, license="CC0-1.0"))
+        folder.set_table(
+            "photos", "images", table_of(TABLES["images"], **dict(columns), **same, license="CC0-1.0", own_license=True)
+        )
         ids, texts = zip(*captions, strict=True)
         folder.set_table("photos", "captions", table_of(TABLES["captions"], image_id=ids, box=0, text=texts))
         commit(folder)

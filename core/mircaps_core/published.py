@@ -24,15 +24,15 @@ _VERSION = re.compile(r"v?(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9
 # The values of the `restriction` column.
 TERMS, DUPLICATE, NO_CREDIT = "terms", "twin", "attribution"
 RESTRICTIONS = {
-    TERMS: "its terms are non-commercial, no-derivatives or unknown",
+    TERMS: "its terms are non-commercial, no-derivatives or not known to be open",
     DUPLICATE: "it is a near-duplicate of an image with such terms",
     NO_CREDIT: "its licence asks for credit, and it has no attribution",
 }
 # The keys of a source's `counts`, as every version has spelled them.
 COUNTS = ("pictures", "restricted pictures", "boxes", "captions", "region captions", "grounded captions")
 
-_RESTRICTED_OBJECT_FIELDS = ("region_id", "bbox", "category", "category_id", "origin", "description")
-_PROVENANCE = ("source", "domain", "license", "attribution", "leaks")
+_RESTRICTED_OBJECT_FIELDS = ("region_id", "bbox", "category", "category_id", "origin", "description", "tags")
+_PROVENANCE = ("source", "domain", "license", "attribution", "leaks", "tags")
 
 
 def count_name(key: str) -> str:
@@ -123,6 +123,8 @@ class PublishedSource(msgspec.Struct):
     licences: dict[str, int] = {}
     # Whether `mircaps ground` worked on it, so that its grounded rows cannot be made again from the others.
     grounded: bool = False
+    # Whether its grounded rows hold masks that came with its labels.
+    source_masks: bool = False
 
 
 class Notes(msgspec.Struct):

@@ -15,7 +15,6 @@ from mircaps_core.folder.commit import open_folder
 from mircaps_core.published import PUBLISHED
 from tests.builders import jpeg
 from tests.dataset_card.folders import REPO, add_source, copy_of, published_rows
-from tests.dataset_card.private_images import private_image
 from tests.grounded_streets import stored_rows
 
 RESTRICTED_IMAGE = jpeg(100, red=(8, 8, 24, 16))
@@ -147,10 +146,10 @@ def test_the_plain_id_of_a_withheld_box_is_found(mixed, copy):
         check(copy, mixed)
 
 
-def test_an_image_that_kept_its_metadata_is_found_and_nothing_is_left_loadable(root, tmp_path, monkeypatch):
-    add_source(root, "ppe", 0, 1, files={"images/p0.jpg": private_image("JPEG", orientation=1)})
-    monkeypatch.setattr(shards, "stripped", lambda data: data)
+def test_nothing_is_left_loadable_when_the_check_fails(root, tmp_path, monkeypatch):
+    add_source(root, "ppe", 0, 1)
+    monkeypatch.setattr(shards, "stripped", lambda _: RESTRICTED_IMAGE)
 
-    with pytest.raises(Unfit, match="private metadata"):
+    with pytest.raises(Unfit, match="not its image's"):
         publish(REPO, "1.0.0", dry_run=True, out=tmp_path / "out", root=root)
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]

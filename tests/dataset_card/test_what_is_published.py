@@ -4,15 +4,21 @@ import json
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 from mircaps_card import publish
+from mircaps_card.exports import export
+from mircaps_core.columns import table_of, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
+from mircaps_core.folder.commit import commit, writing
 from mircaps_core.published import PUBLISHED
+from mircaps_core.schemas import TABLES
 from mircaps_fetch import add
 from tests.builders import encoded, is_red, jpeg, mircaps, rows, street, write
+from tests.changes import generate
 from tests.dataset_card.folders import CREDIT, REPO, add_source, copy_of, ground, ids_in, published_rows
 from tests.standins.hosts import refuse_other_machines
 
@@ -121,10 +127,6 @@ def test_a_users_copy_of_a_restricted_source_gives_neither_pixels_nor_boxes(root
 
 
 def test_restriction_follows_a_chain_of_duplicates(root):
-    from mircaps_core.columns import table_of
-    from mircaps_core.folder.commit import commit, writing
-    from mircaps_core.schemas import TABLES
-
     add_source(root, "cub", 100, 1)
     add_source(root, "ppe", 0, 4, files={"images/p0.jpg": copy_of(100)})
     with writing(root) as folder:
@@ -292,3 +294,38 @@ def test_a_copy_of_one_of_the_five_gives_no_boxes_once_that_source_is_removed(ro
     remove("mcships", root)
 
     assert [row["bbox"] for row in published_rows(dry_run(root, include=["copy"]), "region_restricted")] == [None] * 2
+
+
+def test_a_licence_with_a_condition_is_not_open(root):
+    facts = "file_name,license\np0.jpg,CC BY 4.0 (non-commercial use only)\np1.jpg,CC0; photo all rights reserved"
+    add_source(root, "mine", 0, 3, metadata=write(root.parent, {"facts.csv": facts}) / "facts.csv")
+
+    assert ids_in(dry_run(root, include="mine"), "image") == ["mine/p2"]
+
+
+def test_licences_that_the_first_release_read_are_read_again_before_publishing(root):
+    add_source(root, "mine", 0, 2)
+    with writing(root) as folder:  # as a folder of format 1 has them
+        folder.set_table(
+            "mine", "images", with_column(folder.table("mine", "images"), "own_license", pa.nulls(2, pa.bool_()))
+        )
+        commit(folder, "test")
+    with pytest.raises(MircapsError, match="repeat `mircaps add PATH --name mine`"):
+        dry_run(root, include="mine")
+
+    facts = write(root.parent, {"facts.csv": "file_name,license\np0.jpg,CC BY 4.0 (non-commercial use only)"})
+    add_source(root, "mine", 0, 2, metadata=facts / "facts.csv")
+
+    assert ids_in(dry_run(root, include="mine"), "image") == ["mine/p1"]
+
+
+def test_a_caption_set_that_is_not_in_use_can_be_published_and_exported(root, tmp_path):
+    add(street(root.parent / "in", 2), "street", license="CC0-1.0", root=root)
+    generate(root, use="off")
+
+    regions = published_rows(dry_run(root, include="street", caption_set="model"), "region")
+
+    assert sorted(row["captions"] for row in regions) == [["Generated car."]] * 2 + [["Generated person."]] * 2
+    for format in ("webdataset", "llava", "coco", "mircaps"):
+        files = export(format, tmp_path / "exports" / format, caption_set="model").directory.rglob("*.*")
+        assert any(b"Generated image." in path.read_bytes() for path in files), format

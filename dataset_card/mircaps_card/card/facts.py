@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.columns import Column
 from mircaps_core.published import DUPLICATE, Release, local_config
+from mircaps_core.schemas import CONFIGS
 
 MIRCAPS_PAPER, DENSEWORLD_PAPER = "https://arxiv.org/abs/2606.21419", "https://arxiv.org/abs/2506.24102"
 MIRCAPS_CITATION = """@misc{roberto2026mircaps,
@@ -27,7 +28,6 @@ DENSEWORLD_CITATION = """@misc{li2025denseworld,
   archivePrefix = {arXiv}
 }"""
 
-_SUBJECTS = {"image": "image", "region": "box that has captions", "grounded": "image with a grounded caption"}
 
 COLUMNS = {
     "image": "The image as its file encodes it, without metadata such as EXIF. In a region's row, the crop of its box.",
@@ -52,16 +52,18 @@ COLUMNS = {
     "license": "The image's licence, as an SPDX id.",
     "attribution": "Whom to credit for the image.",
     "leaks": "Whether this validation or test image has a near-duplicate in a training split.",
+    "tags": "The publisher's own labels for choosing rows. A region has its image's too.",
     "sha256": "The SHA-256 of the whole image's file, as published if it is here.",
     "source_sha256": "Null, unless metadata was taken out of the file: then its SHA-256 before that.",
-    "original": "Null, unless the file is transparent or has over 8 bits a channel: then it, and `image` a plain view.",
+    "original": "Null, unless the file is transparent or has over 8 bits: then this is the file, and `image` a view.",
     "restriction": "Why the pixels are withheld: `terms`, `twin` (a near-duplicate) or `attribution`.",
 }
 
 
 def config_meaning(config: str) -> str:
-    subject = _SUBJECTS[local_config(config)]
-    return f"One row per {subject}, " + ("with pixels." if config in _SUBJECTS else "without pixels.")
+    return f"One row per {CONFIGS[local_config(config)].row}, " + (
+        "with pixels." if config in CONFIGS else "without pixels."
+    )
 
 
 def paper_sources(release: Release) -> list[str]:
@@ -146,12 +148,15 @@ class Tally(defaultdict[str, Counter[str]]):
 
     def add_rows(self, config: str, rows: pa.Table) -> None:
         level, counts = local_config(config), self["counts"]
-        if level == "grounded":
+        if CONFIGS[level].woven:
             counts["grounded captions"] += len(rows)
             self._count("methods", rows["method"])
             if level == config:
-                masks = pc.list_flatten(pc.struct_field(rows["objects"], "mask"))
+                masks, origins = (
+                    pc.list_flatten(pc.struct_field(rows["objects"], name)) for name in ("mask", "mask_origin")
+                )
                 counts["masks"] += len(masks) - masks.null_count
+                self._count("mask origins", origins.drop_null())
             return
         origins = pc.struct_field(pc.list_flatten(rows["caption_info"]), "origin")
         counts["captions" if level == "image" else "region captions"] += len(origins)

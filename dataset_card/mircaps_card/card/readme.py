@@ -120,7 +120,8 @@ def _header(release: Release, total: Tally, rows: dict[str, dict[str, int]]) -> 
     prompt = f"Each image is under its own licence, which its row states. {facts.privacy_of(release)}"
     gate = {"extra_gated_prompt": prompt, "extra_gated_fields": _GATE_FIELDS}
     counts, kinds = total["counts"], total.caption_kinds()
-    creators = {"machine-generated": kinds & {"zenodo", "model"} or total["methods"] or total["box origins"]["model"]}
+    made_by_model = total["methods"].keys() - {"composed"} or total["box origins"]["model"]
+    creators = {"machine-generated": kinds & {"zenodo", "model"} or made_by_model}
     creators["found"] = kinds - {"zenodo", "model", "human"} or total["box origins"]["source"]
     tasks = {"image-to-text": kinds, "object-detection": counts["boxes"], "image-segmentation": counts["masks"]}
     tags = {
@@ -266,6 +267,9 @@ def _origins(total: Tally) -> Iterator[str]:
         yield "Each box names its origin in `objects`."
         rows = ([unlinked(name), _BOX_ORIGINS.get(name, ""), count] for name, count in boxes.most_common())
         yield table(["Origin", "Meaning", "Boxes"], rows)
+    if total["mask origins"]:
+        yield "Each mask's `mask_origin` is `source` for the source's own outline, or names the model that drew it."
+        yield counts_table("Origin", "Masks", total["mask origins"])
     if methods := total["methods"]:
         yield (
             "A grounded caption is a paragraph whose phrases are linked to boxes, as in "

@@ -18,6 +18,7 @@ from mircaps_core.chosen import AMBIGUOUS, Part
 from mircaps_core.columns import is_in, lists, offsets_of, owners_of, texts, whole
 from mircaps_core.conversations import prompt_for
 from mircaps_core.folder.files import as_json
+from mircaps_core.schemas import GROUNDED
 
 Corners = list[int]
 Frame = tuple[int, int]
@@ -195,8 +196,8 @@ class _Questions:
                 yield _Exchange(row["image_id"], prompt, caption)
 
     def _dense(self) -> Iterator[_Exchange]:
-        for row in self._job.chosen.beside(self._part, "grounded", ["caption"]).to_pylist():
-            yield _Exchange(row["image_id"], prompt_for("grounded"), as_text(row["caption"]))
+        for row in self._job.chosen.beside(self._part, GROUNDED.name, ["caption"]).to_pylist():
+            yield _Exchange(row["image_id"], prompt_for(GROUNDED.name), as_text(row["caption"]))
 
     def _crops(self) -> Iterator[_Exchange]:
         """LLaVA has no way to write a box that holds under every preprocessing, so it is shown the crop."""
@@ -241,7 +242,7 @@ class _Questions:
                 yield _Exchange(image_id, dialect.ask_for_boxes(sorted(map(as_text, names))), answer)
 
     def _grounded(self, dialect: Dialect) -> Iterator[_Exchange]:
-        for row in self._job.chosen.beside(self._part, "grounded", ["caption", "spans", "objects"]).to_pylist():
+        for row in self._job.chosen.beside(self._part, GROUNDED.name, ["caption", "spans", "objects"]).to_pylist():
             caption, spans, frame = as_text(row["caption"]), row["spans"], self.frames[row["image_id"]]
             bbox = dict(zip(row["objects"]["region_id"], row["objects"]["bbox"], strict=True))
             pieces, done = [], 0

@@ -35,9 +35,10 @@ from mircaps_core.columns import (
     whole,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.crops import owners_of_crops
+from mircaps_core.folder.crops import owners_of_crops, plan_crops
 from mircaps_core.folder.exclusions import is_excluded
 from mircaps_core.folder.files import PARTIAL, files_under, read_small
+from mircaps_core.folder.in_use import shown_tables
 from mircaps_core.folder.locks import OUTPUT_LOCK
 from mircaps_core.folder.restrictions import restricted_by_terms
 from mircaps_core.parallel import in_parallel
@@ -105,11 +106,13 @@ def images_first(shards: list[T], config_of: Callable[[T], str]) -> list[tuple[s
 class _SourceCheck:
     def __init__(self, clearance: Clearance, source: str) -> None:
         folder, self._source = clearance.folder, source
-        self._images = images = folder.table(source, "images", ["image_id", "sha256", "license", "deep", "file_name"])
+        images, boxes = shown_tables(folder, source)
+        self._images, self._crops_directory = images, folder.crops_dir(source)
+        self._has_unlisted_crops = bool(clearance.chosen and clearance.chosen.caption_set)
         hashes, self._directory = images["sha256"], folder.images_dir(source)
         # Each image's hash as published. The `image` config's shards show where that is not the stored one.
         self._hashes = np.array(hashes.to_pylist(), object)
-        self._box_keys = np.sort(numbers(folder.table(source, "boxes", ["box"])["box"]))
+        self._box_keys = np.sort(numbers(boxes["box"]))
         self._restricted = is_in(hashes, clearance.restricted) | restricted_by_terms(source, images["license"])
         self._boxless = is_in(hashes, clearance.boxless)
         self._excluded = is_excluded(folder, images)
@@ -140,7 +143,7 @@ class _SourceCheck:
     def _problems(self, config: str, rows: pa.Table) -> Iterator[tuple[str, Mask]]:
         """Each thing that can be wrong, and the rows of which it is true. Each test relies on those before it."""
         at = positions(rows["image_id"], self._images["image_id"])
-        yield "a row of another source", (at < 0) | _differs(rows["source"], self._source)
+        yield "a row of another source, or of a dropped image", (at < 0) | _differs(rows["source"], self._source)
         yield "an image on the takedown list", self._excluded[at]
         if "caption_info" in rows.column_names:
             origins = pc.struct_field(pc.list_flatten(rows["caption_info"]), "origin")
@@ -154,8 +157,6 @@ class _SourceCheck:
         yield "a hash that is not its image's", _differs(rows["sha256"], texts(self._hashes[at].tolist()))
         if "image" in rows.column_names:
             yield "pixels that are not those of its image", self._foreign_pixels(config, rows, at)
-            if config == "image":
-                yield "an image with private metadata", _has_metadata(rows)
             names = pc.struct_field(rows["image"], "path")
             yield "a local path", numbers(pc.match_substring_regex(names, r"[/\\]").fill_null(False))
             return
@@ -183,11 +184,19 @@ class _SourceCheck:
         if (cut := deep | (config == "region")).any():
             checksums = np.fromiter(map(xxh3_64_intdigest, _views(pixels, cut)), np.uint64) + at[cut].astype(np.uint64)
             foreign[cut] = sorted_positions(checksums, self._crops) < 0
+            if self._has_unlisted_crops and config == "region" and foreign.any():
+                foreign[foreign] = self._differ_from_files(rows.filter(foreign), at[foreign])
         foreign[~cut] = _differs(_hashes(pixels, ~cut), hashes.filter(~cut))
         if "original" in rows.column_names:
             files = deep | numbers(rows["original"].is_valid())
             foreign[files] |= _differs(_hashes(whole(rows["original"]), files), hashes.filter(files))
         return foreign
+
+    def _differ_from_files(self, rows: pa.Table, at: Indices) -> list[bool]:
+        """For the crops of a caption set that is not in use, which were cut just now and are in no table."""
+        names = plan_crops(self._images, at, numbers(pc.list_flatten(rows["bbox"])).reshape(-1, 4))["name"].to_pylist()
+        crops = pc.struct_field(rows["image"], "bytes").to_pylist()
+        return [read_small(f"{self._crops_directory}/{name}") != crop for name, crop in zip(names, crops, strict=True)]
 
     def _tells_a_box(self, rows: pa.Table) -> Mask:
         """By its coordinates, or by an id that is their plain hash."""
@@ -202,16 +211,6 @@ class _SourceCheck:
 
 def _has_path(origin: str | None) -> bool:
     return bool(re.match(_ORIGIN_WITH_PATH, origin or ""))
-
-
-def _has_metadata(rows: pa.Table) -> Mask:
-    """Files that were published as they are stored. The others were just held against `stripped`."""
-    found, views = np.zeros(len(rows), bool), numbers(rows["original"].is_valid())
-    as_stored = numbers(rows["source_sha256"].is_null())
-    for column, own in ((rows["original"], views), (pc.struct_field(rows["image"], "bytes"), ~views)):
-        files = map(bytes, _views(whole(column), own & as_stored))
-        found[own & as_stored] = [stripped(file) is not file for file in files]
-    return found
 
 
 def _views(values: pa.Array, which: Mask) -> Iterator[memoryview]:

@@ -15,6 +15,7 @@ from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.columns import Column, Mask, is_in, lists, numbers, offsets_of, owners_of, texts, whole, with_column
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.in_use import shown_images
 from mircaps_core.folder.restrictions import boxless_hashes, restricted_by_terms, restricted_hashes, source_hashes
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import DUPLICATE, NO_CREDIT, TERMS
@@ -44,7 +45,7 @@ class Clearance:
 
     def images(self, source: str) -> pa.Table:
         """The source's `images` table, with `restriction` (null for an open image), `boxless` and `source_sha256`."""
-        images = self.folder.table(source, "images")
+        images = shown_images(self.folder, source)
         restriction = np.full(len(images), None, object)
         restriction[lacks_credit(images)] = NO_CREDIT
         restriction[is_in(images["sha256"], self.restricted)] = DUPLICATE
@@ -72,8 +73,15 @@ def choose_sources(folder: Folder, include: Iterable[str], filters: Filters) -> 
             f"Its sources: {', '.join(sorted(existing)) or 'none'}."
         )
     for name in own:
-        images = folder.table(name, "images", ["image_id", "license", "attribution"])
-        if len(bare := images.filter(lacks_credit(images) & ~restricted_by_terms(name, images["license"]))):
+        images = shown_images(folder, name, ["image_id", "license", "attribution", "own_license"])
+        images = images.filter(~restricted_by_terms(name, images["license"]))
+        if (unread := images["own_license"].null_count) and "restored" not in existing[name].facts:
+            raise MircapsError(
+                f"The licences of {unread:,} images of {name} were read by mircaps 0.1.0, which took text such as "
+                "'CC BY 4.0 (non-commercial use only)' for an open licence and did not keep it. Nothing was published. "
+                f"To have them read again, repeat `mircaps add PATH --name {name}` with its --license or --metadata."
+            )
+        if len(bare := images.filter(lacks_credit(images))):
             raise MircapsError(
                 f"{len(bare):,} images of {name}, such as {bare['image_id'][0]}, are under {bare['license'][0]}, "
                 f"which asks for credit, but have no attribution. "

@@ -26,16 +26,13 @@ from mircaps_core.columns import (
     texts,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.in_use import chunks_in_use
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import is_composed, restricted_name
 from mircaps_core.report import Report
-from mircaps_core.schemas import CONFIGS, ROWS, SPLITS
+from mircaps_core.schemas import CONFIGS, IMAGE, SPLITS
 
 SHARD_BYTES = 128_000_000
 GROUPS_PER_SHARD = 4
-# A row's text counts as a constant, so that new captions never move an image to another shard or row group.
-_TEXT_BYTES = {"image": 4000, "region": 1000, "grounded": 16_000}
 _PLACES = 1 << 24
 
 
@@ -68,7 +65,7 @@ def plan_source(
     """`images` is `Clearance.images(source)`."""
     plans: list[ShardPlan] = []
     folder, chosen = clearance.folder, clearance.chosen
-    local = list(_chosen_shards(chosen, source, report) if chosen else _stored_shards(folder, source))
+    local = list(_chosen_shards(chosen, source) if chosen else _stored_shards(folder, source))
     for config, split in product(CONFIGS, SPLITS):
         if files := tuple(shard for shard in local if (shard.config, shard.split) == (config, split)):
             rows = _LocalRows(folder, source, config, files, images, report)
@@ -85,19 +82,13 @@ def _stored_shards(folder: Folder, source: str) -> Iterator[LocalShard]:
                 yield LocalShard(config, shard.split, file.sha256, file.rows, partial(folder.parquet, file))
 
 
-def _chosen_shards(chosen: Filters, source: str, report: Report) -> Iterator[LocalShard]:
+def _chosen_shards(chosen: Filters, source: str) -> Iterator[LocalShard]:
     """The chosen rows, as shards in memory. They hold paths, so they are small."""
-    shortened = [texts([])]
-    for chunk in chunks_in_use(chosen.folder, source) if chosen.chooses_captions else ():
-        shortened.append(pc.unique(chunk.captions["image_id"].filter(~chosen.passing_captions(chunk.captions))))
-    for part in chosen.parts(ROWS["image"].names, source):
-        regions, grounded = (chosen.beside(part, config, ROWS[config].names) for config in ("region", "grounded"))
-        if chosen.categories:
-            regions = regions.filter(is_in(regions["category"], texts(chosen.categories)))
-        quoting = is_in(grounded["image_id"], pa.concat_arrays(shortened))
-        reason = "grounded caption left out: it may repeat a caption that was not chosen"
-        report.add_all(reason, grounded["image_id"].filter(quoting))
-        for config, rows in zip(CONFIGS, (part.rows, regions, grounded.filter(~quoting)), strict=True):
+    for part in chosen.parts(IMAGE.schema.names, source):
+        for config, declared in CONFIGS.items():
+            rows = part.rows if declared is IMAGE else chosen.beside(part, config, declared.schema.names)
+            if declared.of_regions and chosen.categories:
+                rows = rows.filter(is_in(rows["category"], texts(chosen.categories)))
             if len(rows):
                 pq.write_table(rows, sink := pa.BufferOutputStream(), row_group_size=1000, compression="zstd")
                 key = str(xxh3_64_intdigest(content := sink.getvalue()))
@@ -147,18 +138,19 @@ class _LocalRows:
         owners, sizes, wanted = [], [], []
         for shard in files:
             with shard.open() as file:
-                rows = file.read(["image_id", "image.path", *(["caption", "method"] * (config == "grounded"))])
+                rows = file.read(["image_id", "image.path", *(["caption", "method"] * CONFIGS[config].woven)])
             own = positions(rows["image_id"], images["image_id"])
             paths = pc.struct_field(rows["image"], "path").filter(is_open[own])
             size = np.zeros(len(rows), np.int64)
             size[is_open[own]] = np.fromiter(map(file_size, python_values(paths)), np.int64, len(paths))
             owners.append(own)
             sizes.append(size)
-            wanted.append(_publishable(rows, is_open[own], boxless[own], report) if config == "grounded" else own >= 0)
+            wanted.append(_publishable(rows, is_open[own], boxless[own], report) if CONFIGS[config].woven else own >= 0)
         self._owners, self._sizes = np.concatenate(owners), np.concatenate(sizes)
         self.is_open: Mask = is_open[self._owners]
         self.is_wanted: Mask = np.concatenate(wanted)
-        self._weights = self._sizes + _TEXT_BYTES[config]
+        # Text counts as a constant, so that new captions never move an image to another shard or row group.
+        self._weights = self._sizes + CONFIGS[config].text_bytes
         if config == "image":
             for row in np.flatnonzero(self.is_open & numbers(images["deep"])[self._owners]).tolist():
                 self._weights[row] += file_size(f"{folder.images_dir(source)}/{images['file_name'][self._owners[row]]}")

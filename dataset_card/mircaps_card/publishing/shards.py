@@ -18,6 +18,7 @@ from mircaps_card.publishing.plan import ShardPlan
 from mircaps_card.stripping import stripped
 from mircaps_core.columns import (
     Indices,
+    conformed,
     lists,
     numbers,
     offsets_of,
@@ -105,7 +106,8 @@ def _local_groups(plan: ShardPlan) -> Iterator[pa.Table]:
 
 
 def _local_pieces(plan: ShardPlan) -> Iterator[pa.Table]:
-    columns = [name for name in ROWS[local_config(plan.config)].names if name in PUBLISHED[plan.config].names]
+    schema = ROWS[local_config(plan.config)]
+    columns = [name for name in schema.names if name in PUBLISHED[plan.config].names]
     first = 0
 
     def chosen(count: int) -> Indices:
@@ -120,7 +122,8 @@ def _local_pieces(plan: ShardPlan) -> Iterator[pa.Table]:
             for group in range(file.num_row_groups):
                 count = file.metadata.row_group(group).num_rows
                 if len(rows := chosen(count)):
-                    yield file.read_row_group(group, columns, use_threads=False).take(rows)
+                    own = file.read_row_group(group, columns, use_threads=False).take(rows)
+                    yield conformed(own, schema, columns)
                 first += count
 
 

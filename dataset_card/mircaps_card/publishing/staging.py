@@ -195,6 +195,7 @@ def describe(heading: Heading, clearance: Clearance, checked: CheckedShards, las
             counts={what: tally["counts"][what] for what in COUNTS},
             licences=dict(sorted(tally["licences"].items())),
             grounded=any(is_in(results, images["sha256"]).any() for results in grounded),
+            source_masks="source" in tally["mask origins"],
         )
     configs = {file.config for file in checked.files.values()}
     release = Release(

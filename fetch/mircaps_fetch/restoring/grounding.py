@@ -25,7 +25,7 @@ from mircaps_core.folder.grounding import Grounding, Kind, scene_subjects
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import box_keys_of, restricted_name
 from mircaps_core.report import Report
-from mircaps_core.schemas import GROUNDING
+from mircaps_core.schemas import GROUNDED, GROUNDING
 from mircaps_core.text.compose import opening_of
 from mircaps_fetch.restoring.version import Version
 
@@ -37,7 +37,10 @@ class GroundingRestorer:
     """For a source whose `images`, `boxes` and `captions` tables are set. `published_keys` name its boxes."""
 
     def __init__(self, folder: Folder, version: Version, source: str, published_keys: Keys, report: Report) -> None:
-        self._published_keys = published_keys
+        self._published_keys, self._origin = (
+            published_keys,
+            f"published:{version.release.repo}@v{version.release.version}",
+        )
         self._folder, self._version, self._source, self._report = folder, version, source, report
         self._images, self._boxes = folder.table(source, "images"), folder.table(source, "boxes")
         self._owners = positions(self._boxes["image_id"], self._images["image_id"])
@@ -49,14 +52,13 @@ class GroundingRestorer:
         self._first_captions = take_or_null(captions["text"], first)
 
     def store(self) -> None:
-        entry, release = self._folder.manifest.grounding, self._version.release
-        origin = f"published:{release.repo}@v{release.version}"
+        entry, origin = self._folder.manifest.grounding, self._origin
         entry.runs.append({"published": origin})
         same = {"run": len(entry.runs) - 1, "origin": origin}
         found: dict[Kind, list[pa.Table]] = {"masks": [], "descriptions": [], "scenes": []}
         existing = Grounding(self._folder)
         made_here = [number for number, run in enumerate(entry.runs) if "published" not in run]
-        for config in ("grounded", restricted_name("grounded")):
+        for config in (GROUNDED.name, restricted_name(GROUNDED.name)):
             for rows in self._version.groups(
                 self._source, config, ["image_id", "caption", "spans", "objects", "method"]
             ):
@@ -65,7 +67,7 @@ class GroundingRestorer:
                 ).items():
                     # The latest run counts, so a published result would hide the user's own for good.
                     own = np.isin(existing[kind].runs(columns["subject"], final_only=True), made_here)
-                    results = table_of(GROUNDING[kind], **columns, **same)
+                    results = table_of(GROUNDING[kind], **same | columns)
                     self._report.add_all(OWN_RESULT_STAYS, results["sha256"].filter(own), kind)
                     found[kind].append(results.filter(~own))
                 self._flush(found, least_bytes=64 << 20)
@@ -97,7 +99,10 @@ class GroundingRestorer:
         is_own = pc.and_(described.is_valid(), pc.not_equal(described, plain).fill_null(True))
         results: dict[Kind, dict[str, Any]] = {"descriptions": of_boxes("text", described, is_own)}
         if "mask" in values:
-            results["masks"] = of_boxes("counts", pc.struct_field(values["mask"], "counts"), values["mask"].is_valid())
+            origins = values["mask_origin"] if len(values["mask_origin"]) == len(at) else pa.nulls(len(at), pa.string())
+            by_model = pc.and_(values["mask"].is_valid(), pc.not_equal(origins, "source").fill_null(True))
+            results["masks"] = of_boxes("counts", pc.struct_field(values["mask"], "counts"), by_model)
+            results["masks"] |= of_boxes("origin", origins.fill_null(self._origin), by_model)
         lost = np.bincount(owners_of(objects.field("region_id"))[at < 0], minlength=len(rows)) > 0
         self._report.add_all(SCENE_LOST, rows["image_id"].filter(lost))
         results["scenes"] = self._scenes(rows.filter(~lost))

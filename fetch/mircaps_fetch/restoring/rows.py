@@ -19,6 +19,7 @@ from mircaps_core.columns import (
     owners_of,
     positions,
     table_of,
+    take_or_null,
     texts,
     whole,
     with_column,
@@ -27,10 +28,10 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import read_small
 from mircaps_core.folder.store import digest
 from mircaps_core.published import PUBLISHED, blinded_id, blinding_key, box_keys_of, restricted_name
-from mircaps_core.schemas import BBOX, SPLITS, TABLES
+from mircaps_core.schemas import BBOX, GROUNDED, SPLITS, TABLES
 from mircaps_fetch.restoring.version import Version
 
-_IMAGE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "license", "attribution", "metadata")
+_IMAGE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "license", "attribution", "metadata", "tags")
 _PLAIN_NAME = r"[^\x00-\x1f/\\:]{1,250}"
 
 
@@ -66,13 +67,15 @@ def read_images(version: Version, source: str, in_place: set[str]) -> PublishedI
     rows = with_column(rows, "sha256", _told_apart(rows, version, source))
     label_sets = rows["labelled_categories"].to_pylist()
     keys = [digest(names) for names in label_sets]
-    boxes = _boxes(rows)
+    boxes = _with_masks(_boxes(rows), version, source)
     images = table_of(
         TABLES["images"],
         **{name: rows[name] for name in (*_IMAGE_COLUMNS, "split")},
         original_path=rows["file_name"],
         input=keys,
         deep=False,
+        own_license=True,
+        own_attribution=True,
         hidden_bottom=version.release.sources[source].hidden_bottom,
         labelled=[bool(names) for names in label_sets],
     )
@@ -135,7 +138,8 @@ def read_captions(version: Version, source: str) -> pa.Table:
 
 def _boxes(rows: pa.Table) -> pa.Table:
     lists = {
-        name: whole(pc.struct_field(rows["objects"], name)) for name in ("region_id", "bbox", "category", "origin")
+        name: whole(pc.struct_field(rows["objects"], name))
+        for name in ("region_id", "bbox", "category", "origin", "tags")
     }
     owners, values = owners_of(lists["region_id"]), {name: column.flatten() for name, column in lists.items()}
     return table_of(
@@ -147,7 +151,26 @@ def _boxes(rows: pa.Table) -> pa.Table:
         category=values["category"],
         source_class=values["category"],
         origin=values["origin"],
+        # A version of format 1 has no tags.
+        tags=values["tags"] if len(values["tags"]) == len(owners) else None,
     )
+
+
+def _with_masks(boxes: pa.Table, version: Version, source: str) -> pa.Table:
+    """Those that came with the source's labels. The others are a model's results."""
+    if not version.release.sources[source].source_masks:
+        return boxes
+    keys, masks = [np.zeros(0, np.uint64)], [texts([])]
+    for rows in version.groups(source, GROUNDED.name, ["objects"]):
+        ids, own, origins = (
+            whole(pc.list_flatten(pc.struct_field(rows["objects"], name)))
+            for name in ("region_id", "mask", "mask_origin")
+        )
+        imported = pc.equal(origins, "source")
+        keys.append(box_keys_of(ids.filter(imported)))
+        masks.append(pc.struct_field(own, "counts").filter(imported))
+    at = positions(boxes["box"], np.concatenate(keys))
+    return with_column(boxes, "mask", take_or_null(pa.chunked_array(masks), at))
 
 
 def _refuse_unsafe(rows: pa.Table, source: str, location: str) -> None:

@@ -29,6 +29,7 @@ from mircaps_core.folder.crops import decode_and_crop, plan_crops, plan_deep_vie
 from mircaps_core.folder.duplicates import add_fingerprints, update_duplicates
 from mircaps_core.folder.exclusions import EXCLUDED_REASON
 from mircaps_core.folder.files import names_in, read_small, sha256_of, write_small
+from mircaps_core.folder.regions import keep_anchors
 from mircaps_core.folder.restrictions import remember_duplicates, remember_stripped
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.reading import read_header
@@ -153,9 +154,15 @@ class Restorer:
             boxes = with_column(boxes, name, pc.coalesce(same[name], boxes[name]))
         for name in BBOX:
             boxes = with_column(boxes, name, pc.coalesce(boxes[name], same[name]))
+        # A restricted image's masks are not published, but its source may have them.
+        is_restricted = is_in(
+            boxes["image_id"], self.published.images["image_id"].filter(self.published.restrictions.is_valid())
+        )
+        unmoved = (bbox_of(boxes) == bbox_of(same)).all(axis=1)
+        boxes = with_column(boxes, "mask", pc.if_else(is_restricted & unmoved, same["mask"], boxes["mask"]))
         found = numbers(boxes["x"].is_valid())
         self.report.add_all(BOX_LOST, region_ids(boxes.filter(~found)))
-        return boxes.filter(found), published[found]
+        return keep_anchors(self.folder, self._source, images, boxes.filter(found)), published[found]
 
     def _store_captions(self, images: pa.Table, boxes: pa.Table, keys: Keys) -> None:
         captions, earlier = read_captions(self.version, self._source), self.folder.table(self._source, "unmatched")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mircaps_core.columns import conformed
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import digest
 from mircaps_core.published import (
@@ -19,6 +20,7 @@ from mircaps_core.published import (
     parse_exclusions,
     parse_release,
 )
+from mircaps_core.schemas import GROUNDED
 from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.hosts import Hub, RemoteFile, discard, download, verify_file
 
@@ -50,8 +52,9 @@ class Version:
         )
 
     def shards(self, source: str) -> list[str]:
-        """Grounded rows that no model had a hand in are composed again, which saves a second copy of every image."""
-        skipped = None if self.release.sources[source].grounded else "grounded"
+        """Grounded rows without masks or a model's words are composed again, which saves a copy of every image."""
+        published = self.release.sources[source]
+        skipped = None if published.grounded or published.source_masks else GROUNDED.name
         files = self.release.files.items()
         return [path for path, file in files if file.source == source and local_config(file.config) != skipped]
 
@@ -80,11 +83,9 @@ class Version:
             if (listed := self.release.files[path]).config == config:
                 with pq.ParquetFile(self._paths[path]) as file:
                     for group in range(file.num_row_groups):
-                        rows = file.read_row_group(group, columns)  # skips those that an older version lacks
-                        for name in columns:
-                            if name.partition(".")[0] not in rows.column_names:
-                                kind = PUBLISHED[config].field(name).type
-                                rows = rows.append_column(name, pa.nulls(len(rows), kind))
+                        rows = file.read_row_group(group, columns)
+                        if "image" not in rows.column_names:  # of which only the bytes are read
+                            rows = conformed(rows, PUBLISHED[config], columns)
                         yield rows.append_column("split", pa.repeat(listed.split, len(rows)))
 
     def _listing(self, repo: str, revision: str) -> dict[str, RemoteFile]:

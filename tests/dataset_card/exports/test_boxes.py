@@ -14,8 +14,9 @@ from PIL import Image
 
 from mircaps_card.exports import export
 from mircaps_core.chosen import Filters, coco_id
+from mircaps_core.folder.clean import remove
 from mircaps_fetch import add
-from tests.builders import add_street, encoded, is_red, jpeg, make_image, write, yolo_row
+from tests.builders import add_street, coco_json, encoded, is_red, jpeg, make_image, write, yolo_row
 from tests.grounded_streets import stored_rows
 
 RED = (8, 8, 24, 16)
@@ -215,3 +216,32 @@ def test_ultralytics_skips_no_image_and_changes_no_original(odd, tmp_path):
     assert read.returncode == 0, read.stderr
     assert json.loads(read.stdout.splitlines()[-1]) == ["car"] * 9
     assert {path: path.read_bytes() for path in odd.rglob("*") if path.is_file()} == before
+
+
+def test_a_class_keeps_its_id_when_sources_come_and_go(root, tmp_path):
+    def zebra_ids():
+        out = export("yolo", tmp_path / "out", sources="z", overwrite=True).directory
+        return {path.read_text().split()[0] for path in out.glob("labels/*/*")}
+
+    def add_one(name, seed, category):
+        files = {"a.jpg": jpeg(seed), "a.txt": yolo_row(0, RED), "classes.txt": category}
+        add(write(tmp_path / name, files), name)
+
+    add_one("m", 0, "moose")
+    add_one("z", 1, "zebra")
+    assert zebra_ids() == {"16"}
+
+    add_one("a", 2, "ant")
+    assert zebra_ids() == {"16"}
+    remove("m", root)
+    assert zebra_ids() == {"16"}
+
+
+def test_the_sources_own_masks_are_exported(root, tmp_path):
+    labels = coco_json({"a.jpg": [("car", RED, {"segmentation": [[8, 8, 32, 8, 8, 24]]})]})
+    add(write(tmp_path / "in", {"a.jpg": jpeg(0), "labels.json": labels}), "mine")
+
+    assert [
+        sum(export(format, tmp_path / format).written[what].values())
+        for format, what in (("coco", "masks"), ("glamm", "grounded"))
+    ] == [1, 1]

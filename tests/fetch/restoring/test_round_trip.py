@@ -13,6 +13,7 @@ from PIL import Image
 from mircaps_card import publish
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.editing import edit
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.store import read_folder
 from mircaps_core.folder.takedown import exclude
@@ -21,7 +22,8 @@ from mircaps_core.schemas import CONFIGS
 from mircaps_fetch import FetchIncomplete, add, fetch
 from mircaps_fetch.restoring.grounding import OWN_RESULT_STAYS
 from mircaps_fetch.restoring.tables import BOX_LOST, CHANGED, DISPLACED
-from tests.builders import encoded, jpeg, mircaps, rows, voc_xml, write, yolo_row
+from tests.builders import coco_json, encoded, jpeg, mircaps, rows, voc_xml, write, yolo_row
+from tests.changes import change, live, region
 from tests.dataset_card.folders import REPO, add_source, copy_of, ground, ids_in, published_rows
 from tests.dataset_card.private_images import SECRET, private_image
 from tests.standins.hosts_http import Reply
@@ -136,7 +138,10 @@ def test_masks_descriptions_and_written_scenes_come_back(hub, world, root, their
     ours, original = (
         min(of("mcships", folder, "grounded"), key=lambda row: row["image_id"]) for folder in (root, theirs)
     )
-    assert ours == original | {"objects": original["objects"] | {"mask": [None]}} and ours["caption"] == "A car waits."
+    assert (
+        ours == original | {"objects": original["objects"] | {"mask": [None], "mask_origin": [None]}}
+        and ours["caption"] == "A car waits."
+    )
     assert result.outcomes["mcships"].summary.counts == {BOX_LOST: 1}  # the dog that a model found
 
 
@@ -330,3 +335,41 @@ def test_an_image_that_is_here_with_its_metadata_stays(root, theirs):
     fetch(release=stage(theirs, "1.0.0"))
 
     assert_same(root, theirs)
+
+
+def test_edits_tags_region_ids_and_the_sources_masks_travel_and_dropped_words_do_not(root, theirs, tmp_path):
+    outline = {"segmentation": [[8, 8, 32, 8, 8, 24]]}
+    boxes = {f"p{n}.jpg": [("car", [8, 8, 24, 16], outline), ("person", [60, 20, 16, 40])] for n in range(3)}
+    files = {f"p{n}.jpg": jpeg(n) for n in range(3)} | {"labels.json": coco_json(boxes)}
+    captions = write(tmp_path, {"captions.csv": "file_name,caption\np0.jpg,Ann Smith waits.\np1.jpg,A street."})
+    add(write(tmp_path / "in", files), "mine", captions=captions / "captions.csv", license="CC0-1.0", root=theirs)
+    person, car = region(theirs, "mine/p0", "person"), region(theirs, "mine/p1", "car")
+    edits = [change("mine/p0", "caption", "Ann Smith waits.", "A woman waits."), change("mine/p0", "tag", new="night")]
+    edits += [change(person, "bbox", new="50 10 20 30"), change(person, "caption", new="A woman.")]
+    edits += [change(car, "tag", new="parked"), change(car, "category", new="van")]
+    edits += [change("mine/p1", "region", new="dog 1 2 9 9"), change("mine/p2", "drop")]
+    edit(edits, root=theirs)
+
+    staged = stage(theirs, "1.0.0", include="mine")
+    fetch(release=staged)
+
+    assert_same(root, theirs)
+    assert live(root, "region")[person]["bbox"] == [50, 10, 20, 30] and live(root, "region")[person]["tags"] == [
+        "night"
+    ]
+    assert live(root, "grounded")["mine/p0"]["objects"]["mask_origin"] == ["source", None]
+    assert "Smith" not in repr([published_rows(staged, config) for config in CONFIGS])
+    edit([change(person, "caption", "A woman.", "A tall woman.")], root=root)
+    assert "tall woman" in live(root, "grounded")["mine/p0"]["caption"]
+
+
+def test_a_withheld_box_that_was_moved_is_counted_as_lost_and_one_that_was_renamed_comes_back(hub, world, root, theirs):
+    fetch_and_publish(world, theirs, "mcships")
+    moved, renamed, *_ = live(theirs, "region")
+    edits = [change(moved, "bbox", new="1 1 9 9"), change(renamed, "category", new="ferry")]
+    edit([*edits, change(renamed, "tag", new="seen")], root=theirs)
+
+    result = fetch(release=stage(theirs, "1.1.0"), accept_license=True)
+
+    assert result.outcomes["mcships"].summary.counts[BOX_LOST] == 1
+    assert everything(root, "region") == [row for row in everything(theirs, "region") if row["region_id"] != moved]
