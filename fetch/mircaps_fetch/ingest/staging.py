@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 
 import msgspec
 from xxhash import xxh3_128_hexdigest
@@ -68,9 +69,18 @@ class Staging:
             return Probe(dropped=UNREADABLE, detail=str(error))
         sha256 = hashlib.sha256(data).hexdigest()
         if sha256 not in in_place:
-            write_small(self.path(key), data)
+            if not self._linked(member, self.path(key)):
+                write_small(self.path(key), data)
             os.replace(self.path(key), self.path(sha256))
         return Probe(sha256, header)
+
+    def _linked(self, member: Member, path: str) -> bool:
+        """An image that we unpacked ourselves needs no second copy. The user's files are never linked."""
+        if isinstance(member.place, str) and member.place.startswith(f"{self._directory.parent}/"):
+            with suppress(OSError):
+                os.link(member.place, path)
+                return True
+        return False
 
     def move_in(self, files: Iterable[tuple[str, str]]) -> None:
         """Put images, each given by its path and its file name, among the source's, and discard the rest."""

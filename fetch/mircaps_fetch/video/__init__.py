@@ -1,6 +1,7 @@
 """Videos as images: the chosen frames of each, written once as JPEG files."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.files import replace_file, replace_small
+from mircaps_core.folder.files import replace_file, write_small
 from mircaps_core.folder.store import digest
 from mircaps_core.parallel import on_threads
 from mircaps_core.progress import Advance
@@ -91,7 +92,9 @@ def _decode(file: Member, choice: FrameChoice, directory: Path, advance: Advance
     def save(moment: "Moment") -> Frame:
         # Labels were drawn on the pixels as they are stored.
         data = as_jpeg(moment.frame, video.pixel_shape if labelled is None else Fraction(1))
-        replace_small(f"{directory}/{(sha256 := hashlib.sha256(data).hexdigest())}", data)
+        # Two threads may save the same bytes, so each writes under its frame's number first.
+        write_small(draft := f"{directory}/{moment.number}", data)
+        os.replace(draft, directory / (sha256 := hashlib.sha256(data).hexdigest()))
         return Frame(moment.number, round(moment.time, 3), sha256, len(data))
 
     def candidates(moments: Iterable["Moment"]) -> Iterator["Moment"]:
@@ -103,7 +106,6 @@ def _decode(file: Member, choice: FrameChoice, directory: Path, advance: Advance
             if labelled is None or moment.number in labelled:
                 yield moment
 
-    directory.mkdir(parents=True, exist_ok=True)
     # After a lost frame, labels would be put on the wrong ones.
     with closing(Video(file, stop_at_damage=labelled is not None)) as video:
         moments = candidates(video.moments(advance))

@@ -64,7 +64,7 @@ def test_rows_crops_and_exports_show_artwork_on_white(root, tmp_path):
     assert (root / "datasets/14_x/images/a.png").read_bytes() == files["a.png"]
 
     export("yolo", tmp_path / "out")
-    (exported,) = (tmp_path / "out" / "images").rglob("a.*")
+    (exported,) = (tmp_path / "out" / "images").rglob("*a.jpg")
     assert_black_on_white(Image.open(exported))
 
 
