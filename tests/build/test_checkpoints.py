@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
+import mircaps
 from mircaps_build.engines import open_engine
 from mircaps_build.grounding.perception import open_detector, open_segmenter
 from mircaps_core.errors import MircapsError
@@ -19,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from mircaps_build.checkpoints import Checkpoint, loading
 from tests.build.grounding.stand_ins import tiny_sam
 from tests.build.training.tiny_checkpoints import write_checkpoint
+from tests.builders import add_street
 
 # The stand-in takes the place of the download, before transformers binds it.
 LOAD = """
@@ -54,10 +57,10 @@ def test_a_chat_model_with_damaged_weights_gives_a_message(tmp_path):
 
 
 def drop_weights(folder, part):
-    weights = load_file(folder / "model.safetensors")
+    weights = load_file(path := next(folder.glob("*.safetensors")))
     kept = {name: weight.clone() for name, weight in weights.items() if part not in name}
     assert len(kept) < len(weights)
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    save_file(kept, path, {"format": "pt"})
 
 
 def test_a_chat_model_that_lacks_weights_is_refused(tmp_path):
@@ -95,3 +98,15 @@ def test_a_detector_to_train_may_have_new_class_heads_and_nothing_else(tmp_path)
 def test_a_missing_package_is_not_blamed_on_the_model():
     with pytest.raises(MircapsError, match=r"needs timm\n.*install the package"), loading("a/b", "a model"):
         raise ImportError("It needs timm")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_training_does_not_resume_from_a_checkpoint_that_lacks_weights(root, tmp_path, lora_rank):
+    add_street(tmp_path / "in", count=3)
+    base, out = write_checkpoint("idefics3", tmp_path / "base"), tmp_path / "run"
+    train = partial(mircaps.train, "captioner", out=out, model=base, steps=3, lora_rank=lora_rank, device="cpu")
+    train(max_minutes=1e-9)
+    drop_weights(out / "checkpoint-1", "layers.0.")
+
+    with pytest.raises(MircapsError, match="checkpoint-1 lacks weights"):
+        train()

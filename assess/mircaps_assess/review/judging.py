@@ -8,7 +8,7 @@ from functools import partial
 from mircaps_assess.review.answers import QUESTIONS, Answers
 from mircaps_assess.review.items import StudyItem
 from mircaps_assess.review.study import Study
-from mircaps_build.engines import Dialogue, Job, Reply, YesNo
+from mircaps_build.engines import TOKENS_USED, Dialogue, Job, Reply, YesNo
 from mircaps_build.runs.models import ModelOptions, Models, origin_of
 from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
 from mircaps_core.columns import is_in, texts
@@ -50,7 +50,7 @@ def judge(study: Study, options: ModelOptions, *, limit: int | None = None) -> J
     ]
     asked, answered = sum(len(questions) for _, questions in pending), 0
     jobs = (Job(partial(item.image, study.folder), _ask(item, questions)) for item, questions in pending if questions)
-    with progress("judging", asked) as advance:
+    with TOKENS_USED.announced(), progress("judging", asked) as advance:
         for item, replies in engine.run(jobs):
             given = {number: _answer(own) for number, own in replies.items() if not _why_none(own)}
             append_ratings(study.folder, [answers.new(item.rated, name, True, *each) for each in given.items()])

@@ -13,6 +13,7 @@ for name, caption, true in engine.run(Job(partial(Image.open, name), describe(na
 from mircaps_build.engines.interface import (
     GREEDY,
     KEY_VARIABLE,
+    TOKENS_USED,
     Ask,
     Dialogue,
     Endpoints,
@@ -31,6 +32,7 @@ from mircaps_core.errors import MircapsError, check_number
 __all__ = [
     "GREEDY",
     "KEY_VARIABLE",
+    "TOKENS_USED",
     "Ask",
     "Dialogue",
     "Endpoints",

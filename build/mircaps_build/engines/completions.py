@@ -33,7 +33,7 @@ def data_url(image: Image.Image) -> str:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ServerDialect:
     """What a server takes. `refusals` counts the refused alternatives of each optional field."""
 
     refusals: Mapping[str, int] = field(default_factory=dict)

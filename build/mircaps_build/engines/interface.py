@@ -1,9 +1,11 @@
 """What every engine takes and gives."""
 
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from PIL import Image
@@ -151,14 +153,14 @@ class TokenCounter:
         return taken
 
     @contextmanager
-    def announced(self, announce: Callable[[str], None]) -> Iterator[None]:
-        """Ends with the totals, if a server was used. They are paid for even if the run fails."""
+    def announced(self, announce: Callable[[str], None] | None = None) -> Iterator[None]:
+        """Ends with the totals, if a server was used, on standard error by default. A failed run is paid for too."""
         self.take()
         try:
             yield
         finally:
             if any(tokens := self.take()):
-                announce(str(tokens))
+                (announce or partial(print, file=sys.stderr))(str(tokens))
 
 
 # Of every server that this process asks. A worker hands its count to the command with its results.

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import requests
 from PIL import Image
 
-from mircaps_build.engines.completions import STILL_THINKING, Dialect, data_url, read_reply, tokens_of
+from mircaps_build.engines.completions import STILL_THINKING, ServerDialect, data_url, read_reply, tokens_of
 from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import KEY_VARIABLE, REQUESTS_TO_A_SERVER, TOKENS_USED, Ask, Reply, Request
 from mircaps_core.errors import MircapsError
@@ -169,7 +169,7 @@ class Replica:
         self.silence = ""
         self.down = False
         self.list_models()
-        self._dialect, self._learning = Dialect(takes_grammars=self.is_llama_cpp), threading.Lock()
+        self._dialect, self._learning = ServerDialect(takes_grammars=self.is_llama_cpp), threading.Lock()
 
     @property
     def is_llama_cpp(self) -> bool:
@@ -196,7 +196,7 @@ class Replica:
                 )
 
     def ask(self, session: requests.Session, model: str, image_url: str, ask: Ask, cancelled: threading.Event) -> Reply:
-        def send(dialect: Dialect) -> Reply:
+        def send(dialect: ServerDialect) -> Reply:
             answer = self.server.call(session, _CHAT, dialect.body(model, image_url, ask), cancelled)
             TOKENS_USED.add(tokens_of(answer))
             return read_reply(answer, ask)
@@ -210,7 +210,7 @@ class Replica:
             return failure(str(failed))
         return reply
 
-    def _negotiated(self, send: Callable[[Dialect], Reply], ask: Ask) -> Reply:
+    def _negotiated(self, send: Callable[[ServerDialect], Reply], ask: Ask) -> Reply:
         tried = self._dialect
         try:
             return send(tried)
@@ -221,7 +221,7 @@ class Replica:
                     return self._learn(send, ask)
         return self._negotiated(send, ask)
 
-    def _learn(self, send: Callable[[Dialect], Reply], ask: Ask) -> Reply:
+    def _learn(self, send: Callable[[ServerDialect], Reply], ask: Ask) -> Reply:
         """Servers word their refusals differently, so the optional fields are taken out and put back one by one.
 
         A request that is refused even without them is itself at fault, and changes nothing.

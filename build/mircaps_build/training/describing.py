@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from mircaps_build.engines import Dialogue, Endpoints, Job, Request, open_engine
+from mircaps_build.engines import TOKENS_USED, Dialogue, Endpoints, Job, Request, open_engine
 from mircaps_build.training.captioner import model_named
 from mircaps_build.training.examples import open_image
 from mircaps_core.errors import MircapsError
@@ -25,7 +25,8 @@ def describe(
     """Each image's place with its greedy caption, in any order."""
     request = Request(prompt, max_new_tokens)
     if model and endpoint is None and _is_blip(model := model_named(model)):
-        return _by_blip(files, max_new_tokens, model, device)
+        yield from _by_blip(files, max_new_tokens, model, device)
+        return
 
     def ask(at: int) -> Dialogue[tuple[int, str]]:
         (reply,) = yield [request]
@@ -36,7 +37,8 @@ def describe(
         return at, reply.text
 
     engine = open_engine(model, endpoint=endpoint, device=None if endpoint else device, max_pixels=max_pixels)
-    return engine.run(Job(partial(open_image, file), ask(at)) for at, file in enumerate(files))
+    with TOKENS_USED.announced():
+        yield from engine.run(Job(partial(open_image, file), ask(at)) for at, file in enumerate(files))
 
 
 def _is_blip(model: str) -> bool:

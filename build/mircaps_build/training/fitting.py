@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from mircaps_build.engines.local.devices import choose_device, choose_dtype, is_out_of_memory
 from mircaps_build.training.output import Record, last_checkpoint, save_record
@@ -68,7 +70,8 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
         trainer.model_accepts_loss_kwargs = False
         if arguments.should_save:
             save_record(out, record)
-        checkpoint = last_checkpoint(out)
+        if checkpoint := last_checkpoint(out):
+            _refuse_if_partial(checkpoint, model.num_parameters(only_trainable=bool(training.lora_rank)))
         try:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except RuntimeError as error:
@@ -93,6 +96,16 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
             learner.processor.save_pretrained(out)
         save_record(out, record)
     return int(state.global_step)
+
+
+def _refuse_if_partial(checkpoint: Path, expected: int) -> None:
+    """`Trainer` would go on with the base model's weights in place of those that are lacking."""
+    stored = 0
+    for path in checkpoint.glob("*.safetensors"):
+        with suppress(SafetensorError):
+            stored += sum(weight.numel() for weight in load_file(path).values())  # mapped, not read
+    if stored < expected:
+        raise MircapsError(f"{checkpoint} lacks weights. Delete it, and run the same command again.")
 
 
 @contextmanager
