@@ -53,7 +53,8 @@ class _Caption(msgspec.Struct, gc=False):
 def write_coco(job: Job) -> None:
     # 0 means "no match" to pycocotools, and background to many trainers.
     box_ids, caption_ids = count(1), count(1)
-    categories = [{"id": number, "name": name} for number, name in enumerate(job.classes, 1)]
+    # COCO's ids may have gaps, so a class keeps the one that `eval detection` knows it by.
+    categories = [{"id": job.all_classes.index(name) + 1, "name": name} for name in job.classes]
     licences: dict[str, int] = {}
     with job.json_files() as files:
         for part in job.parts(["captions", "license", "attribution"]):
@@ -88,7 +89,7 @@ def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_ExportedIma
 def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count[int]") -> list[_Annotation]:
     boxes = job.boxes(part)
     owners = [images[at].id for at in boxes.owner.tolist()]
-    classes = (positions(boxes.category, texts(job.classes)) + 1).tolist()
+    classes = (positions(boxes.category, texts(job.all_classes)) + 1).tolist()
     bbox = map(_Bbox, *boxes.bbox.T.tolist())
     areas = (boxes.bbox[:, 2] * boxes.bbox[:, 3]).round(4).tolist()
     regions = job.chosen.beside(part, "region", ["region_id", "captions"])

@@ -64,6 +64,12 @@ class Job:
 
     @cached_property
     def classes(self) -> list[str]:
+        """Those that the export declares."""
+        only = self.chosen.categories if self.options.only_categories else None
+        return [name for name in self.all_classes if not only or name in only]
+
+    @cached_property
+    def all_classes(self) -> list[str]:
         folder, found = self.chosen.folder, set()
         if self.options.model_boxes:
             for _, shard in folder.manifest.shards("image"):

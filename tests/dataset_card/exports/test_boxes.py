@@ -87,7 +87,7 @@ def test_ultralytics_rule_finds_the_labels_of_a_source_named_images(root, tmp_pa
     [
         ({}, {"0", "7"}),
         ({"model_boxes": True}, {"0", "7", "15"}),
-        ({"model_boxes": True, "only_categories": True}, {"7"}),
+        ({"model_boxes": True, "only_categories": True}, {"0"}),
     ],
 )
 def test_which_boxes_become_labels(streets, tmp_path, format, options, classes):
@@ -95,6 +95,17 @@ def test_which_boxes_become_labels(streets, tmp_path, format, options, classes):
 
     labels = [path for path in tmp_path.rglob("*.txt") if "labels" in path.parts]
     assert {line.split()[0] for path in labels for line in path.read_text().splitlines()} == classes
+
+
+def test_only_the_chosen_categories_are_declared(streets, tmp_path):
+    for format in ("yolo", "coco", "mircaps"):
+        export(format, tmp_path / format, root=streets, categories=["car", "person"], only_categories=True)
+
+    assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == {0: "person", 1: "car"}
+    assert next(tmp_path.glob("mircaps/*/classes.txt")).read_text().split() == ["person", "car"]
+    coco = json.loads((tmp_path / "coco/annotations/instances_train.json").read_text())
+    assert coco["categories"] == [{"id": 1, "name": "person"}, {"id": 8, "name": "car"}]
+    assert {each["category_id"] for each in coco["annotations"]} == {1, 8}
 
 
 def test_pycocotools_reads_boxes_masks_and_captions(streets, tmp_path):
