@@ -4,14 +4,19 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from mircaps_core.arguments import File
 from mircaps_core.errors import MircapsError, full_disk_behind
 from mircaps_core.folder.store import Folder, digest
+from mircaps_core.images.reading import decode, encode_crop
+from mircaps_core.outputs import EXPORT_MARK
+from mircaps_core.parallel import on_threads
 from mircaps_core.report import Report
 from mircaps_fetch.captions.unread import first_and_count
 from mircaps_fetch.labels.dataset_card import Card, read_card
@@ -80,6 +85,8 @@ def open_input(
             return opened.enter_context(open_tree(inputs, folder.root, report, skip=skip))
 
         members = files_of([("", found.path)]) if found.path else [Member(path, 0, "", "") for path in found.datasets]
+        if any(each.name == EXPORT_MARK for each in members):
+            members = _with_originals([each for each in members if each.name != EXPORT_MARK], folder, source)
         card = read_card(members, found.config)
         # A dataset folder of ours has a card too, but its images are in the paper's layout.
         if card.patterns and source_directories(members):
@@ -132,3 +139,26 @@ def _download(repo: str, revision: str | None, config: str | None) -> tuple[Path
             "the connection; the same command resumes"
         )
     raise MircapsError(f"{repo} {problem}.")
+
+
+def _with_originals(members: list[Member], folder: Folder, source: str) -> list[Member]:
+    """An export's files, with the source's own image in place of each that only lost its metadata or was converted.
+
+    So labels that were corrected in an export come back to the images that they were exported with.
+    """
+    names = folder.table(source, "images", ["image_id", "file_name"]).to_pydict()
+    paths = [folder.images_dir(source) / name for name in names["file_name"]] if names["file_name"] else []
+    stored = {image_id.partition("/")[2]: path for image_id, path in zip(names["image_id"], paths, strict=True)}
+    images = {each.path for each in images_in(members)}
+
+    def original(member: Member) -> Member:
+        if member.path in images and (path := stored.get(member.stem) or stored.get(member.stem.partition(".")[2])):
+            with suppress(MircapsError):
+                own, exported = file_member(path), member.read()
+                if (data := own.read()) != exported:
+                    pixels = decode(data)
+                    if np.array_equal(decode(exported), pixels) or exported == encode_crop(pixels):
+                        return own._replace(path=member.path)
+        return member
+
+    return list(on_threads(original, members, 32))

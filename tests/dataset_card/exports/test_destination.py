@@ -117,3 +117,17 @@ def test_an_export_inside_the_input_does_not_bring_a_deleted_box_back(root, tmp_
     add(tmp_path / "in", "street")
 
     assert sorted(len(row["objects"]["bbox"]) for row in stored_rows(root)) == [1, 2]
+
+
+def test_labels_corrected_in_an_export_come_back_to_the_same_images(root, tmp_path):
+    files = {f"{n}.jpg": private_image("JPEG", n, orientation) for n, orientation in enumerate((1, 3))}
+    files |= {"2.tif": private_image("TIFF", 2, 1), "classes.txt": "car"}
+    files |= {f"{n}.txt": yolo_row(0, (8, 8, 24, 16)) + yolo_row(0, (50, 8, 24, 16)) for n in range(3)}
+    add(write(tmp_path / "in", files), "mine")
+    for path in export("yolo", tmp_path / "out").directory.glob("labels/*/*"):
+        path.write_text(path.read_text().splitlines()[0])
+
+    add(tmp_path / "out", "mine")
+
+    found = {row["file_name"]: row["objects"]["bbox"] for row in stored_rows(root)}
+    assert found == {name: [[8, 8, 24, 16]] for name in ("0.jpg", "1.jpg", "2.tif")}
