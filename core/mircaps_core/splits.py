@@ -1,11 +1,10 @@
 """Train, validation and test: about 80/10/10, with related images kept together."""
 
 import hashlib
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -53,36 +52,41 @@ class RelatedNames:
     def __init__(self, paths: Sequence[str], inputs: Sequence[str] | None = None) -> None:
         self._names = names = list(map(_name, paths, inputs or [""] * len(paths)))
         self.keys, self.variants = [name.key for name in names], [name.is_variant for name in names]
-        places = Counter(key for key, _ in {(name.key, name.place) for name in names if not name.is_variant})
+        counts = Counter(self.keys)
+        self._namesakes = [at for at, key in enumerate(self.keys) if counts[key] > 1]
+        originals = [names[at] for at in self._namesakes if not names[at].is_variant]
+        places = Counter(key for key, _ in {(name.key, name.place) for name in originals})
         # Every clip may have a 0000.jpg, so such names count only within one place.
         self._local = {
             name.series
-            for name in names
+            for name in originals
             if places[name.key] > 1 and (places[name.key] > _MOST_PLACES or _BARE_COUNTER.fullmatch(name.series))
         }
 
     def links(self) -> Iterator[Pair]:
         """Variants of one name, and frames of one clip."""
-        yield from chained((name.key, self._scope(name)) for name in self._names)
+        scoped = ((self.keys[at], self._scope(self._names[at])) for at in self._namesakes)
+        yield from ((self._namesakes[first], self._namesakes[other]) for first, other in chained(scoped))
         yield from chained(name.place if _in_a_clip(name.place[1]) else None for name in self._names)
-        for series, (earlier, first), (later, second) in self._successive():
+        for series, (earlier, first), (later, second) in self._successive:
             if _in_a_clip(series) or (later - earlier <= _NEIGHBOURING_FRAMES and _counts_frames(series)):
                 yield first, second
 
     def neighbours(self) -> list[Pair]:
         """Images that follow one another in a numbered series, which may or may not be a video's frames."""
-        return [(first, second) for _, (_, first), (_, second) in self._successive()]
+        return [(first, second) for _, (_, first), (_, second) in self._successive]
 
     def _scope(self, name: _Name) -> Hashable:
         return name.place if name.series in self._local else None
 
-    def _successive(self) -> Iterator[tuple[str, Pair, Pair]]:
+    @cached_property
+    def _successive(self) -> list[tuple[str, Pair, Pair]]:
+        """The series, and the number and position of two images that follow one another in it."""
         numbered = defaultdict(list)
         for image, name in enumerate(self._names):
             if name.number is not None:
                 numbered[name.series, self._scope(name)].append((name.number, image))
-        for (series, _), members in numbered.items():
-            yield from ((series, *pair) for pair in pairwise(sorted(members)))
+        return [(series, *pair) for (series, _), members in numbered.items() for pair in pairwise(sorted(members))]
 
 
 def assign_splits(
@@ -92,10 +96,10 @@ def assign_splits(
 
     `keys` are those of `RelatedNames`, and `links` the pairs that must share a split.
     """
-    groups = defaultdict(list)
-    for image, group in enumerate(connected(len(keys), np.array(list(links), np.int64).reshape(-1, 2)).tolist()):
+    groups, leaders = defaultdict(list), connected(len(keys), np.array(list(links), np.int64).reshape(-1, 2)).tolist()
+    for image, group in enumerate(leaders):
         groups[group].append(image)
-    groups_with_key = Counter(key for members in groups.values() for key in {keys[member] for member in members})
+    groups_with_key = Counter(key for key, _ in set(zip(keys, leaders, strict=True)))
 
     splits = [""] * len(keys)
     for members in groups.values():
@@ -135,7 +139,8 @@ def without_roboflow_suffix(stem: str) -> str:
 
 def key_of(path: str) -> tuple[str, bool]:
     """The name that an image shares with its variants, and whether it is marked as one."""
-    stem = posixpath.splitext(posixpath.basename(path))[0].lower()
+    name = path.rpartition("/")[2].lower()
+    stem = name.rpartition(".")[0] or name
     plain = without_roboflow_suffix(stem)
     key = _VARIANT_MARK.sub("", plain) or plain
     return key, key != stem
