@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.catalogue import CATALOGUE
 from mircaps_core.columns import Mask, is_in, numbers, table_of, texts, with_column
+from mircaps_core.folder.crops import owners_of_crops
 from mircaps_core.folder.duplicates import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.restrictions import fingerprints_of
@@ -145,6 +146,8 @@ def _take_out(folder: Folder, source: str, requests: dict[str, str]) -> list[str
     folder.write_list("excluded", _sorted(pa.concat_tables([entries.filter(~superseded), found])))
     for name in TAKEN_DOWN:
         _move_rows(folder, source, name, f"excluded_{name}", images)
+    crops = folder.table(source, "crops")
+    folder.set_table(source, "crops", crops.filter(owners_of_crops(crops["name"], hashes) < 0))
     return list(ids.to_pylist())
 
 

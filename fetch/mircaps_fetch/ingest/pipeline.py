@@ -237,7 +237,7 @@ def _decode(
 ) -> tuple[Mask, dict[str, bytes]]:
     """Decode each new image once, to check it, fingerprint it and cut its crops.
 
-    `commit` cuts whatever crop a row lacks. Cutting them here spares it a second decode, which is most of `add`'s time.
+    `commit` cuts every other crop. Leaving it these would mean a second decode, which takes most of `add`'s time.
     Returns which of the kept images are whole, and the fingerprints of the new ones.
     """
     images, rows = incoming.images, incoming.targets.rows
@@ -246,18 +246,17 @@ def _decode(
     plan = plan_crops(images, np.searchsorted(incoming.kept, rows.image[wanted]), rows.bbox[wanted])
     new = ~is_in(images["sha256"], folder.table(source, "images", ["sha256"])["sha256"])
     plan = pa.concat_tables([plan, plan_deep_views(images)])
+    plan = plan.filter(new[numbers(plan["image"])])
     release_memory()
     decoded, crops = decode_and_crop(folder, source, incoming.paths, plan, np.flatnonzero(new))
     folder.set_table(source, "crops", crops)
     whole, fingerprints = np.ones(len(images), bool), {}
     for row, result in decoded.items():
         at = incoming.kept[row]
-        if result.damage and not new[row]:
-            raise MircapsError(f"The stored {incoming.paths[row]} is damaged: {result.damage}. Run: mircaps verify")
         if result.damage:
             whole[row] = False
             report.add("image dropped: truncated or corrupt", incoming.listed[at].member.path, result.damage)
-        elif new[row]:
+        else:
             fingerprints[incoming.probes[at].sha256] = result.fingerprint
     for each in captions:
         each.image[np.isin(each.image, incoming.kept[~whole])] = Miss.IMAGE_DROPPED
