@@ -101,13 +101,14 @@ class Member(NamedTuple):
 
     @property
     def stem(self) -> str:
-        return self.name.rpartition(".")[0] or self.name
+        name = self.path.rpartition("/")[2]
+        return name.rpartition(".")[0] or name
 
     @property
     def suffix(self) -> str:
         """In lower case."""
-        _, dot, suffix = self.name.rpartition(".")
-        return dot and dot + suffix.lower()
+        _, dot, suffix = self.path.rpartition(".")
+        return "" if not dot or "/" in suffix else dot + suffix.lower()
 
     def read(self) -> bytes:
         if self.size > LARGEST_FILE:

@@ -23,7 +23,7 @@ from mircaps_fetch.captions.targets import LabelRows
 from mircaps_fetch.ingest import BoxFrame, SourceSpec
 from mircaps_fetch.ingest.staging import Probe
 from mircaps_fetch.labels.model import MALFORMED, Box, Labelled, LabelledImage, Segmentation
-from mircaps_fetch.labels.outlines import Drawn, stored_masks
+from mircaps_fetch.labels.outlines import PlacedMask, stored_masks
 
 # Tools disagree by a pixel or so about an image's size.
 _SLACK = 2
@@ -232,13 +232,13 @@ def _masks(
         detail = f"row {chosen[at] - rows.offsets[image]}: {why}"
         report.add("mask dropped: damaged, or not of its box", images[image].member.path, detail)
 
-    def placed() -> Iterator[Drawn]:
+    def placed() -> Iterator[PlacedMask]:
         with progress("drawing masks", len(chosen)) as advance:
             for some in np.array_split(chosen, len(chosen) // 1000 + 1):
                 for row, at, bbox in zip(
                     some.tolist(), rows.image[some].tolist(), rows.bbox[some].tolist(), strict=True
                 ):
-                    yield Drawn(drawn.pop(row), bbox, probes[at].header, *placements[at])
+                    yield PlacedMask(drawn.pop(row), bbox, probes[at].header, *placements[at])
                 advance(len(some))
 
     counts, rectangles = stored_masks(placed(), lost)

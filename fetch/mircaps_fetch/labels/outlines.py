@@ -98,7 +98,7 @@ def spelled_out(mask: Segmentation) -> Polygons | Rle | None:
     return given or None
 
 
-class Drawn(NamedTuple):
+class PlacedMask(NamedTuple):
     """`scale` takes the file's coordinates to pixels, which are those as `stored` or those of the upright image."""
 
     mask: Segmentation
@@ -108,7 +108,7 @@ class Drawn(NamedTuple):
     stored: bool
 
 
-def stored_masks(drawn: Iterable[Drawn], lost: Callable[[int, str], None]) -> tuple[Column, bool]:
+def stored_masks(drawn: Iterable[PlacedMask], lost: Callable[[int, str], None]) -> tuple[Column, bool]:
     """The RLE counts of each mask in the upright frame, and whether all were mere rectangles.
 
     `lost` hears the position of each that cannot be used, and why.

@@ -26,6 +26,7 @@ _ROLE_DIRECTORIES = frozenset((
     "images", "image", "imgs", "img", "jpegimages", "pictures", "photos", "frames", "labels", "label", "annotations",
     "annotation", "anns", "ann", "xml", "xmls", "txt", "yolo", "voc", "captions", "text", "texts",
 ))  # fmt: skip
+_IMAGE_SUFFIXES = tuple(IMAGE_SUFFIXES)
 _VOC_MASKS = ("segmentationclass", "segmentationobject")
 _MASK_DIRECTORY = re.compile(r"(?i)(^|/)(\w*masks|labels|annotations?|segmentations?|gt|panoptic\w*)(/|$)")
 # Label Studio gives an uploaded file such a prefix, and takes all but letters, digits, `_`, `-` and `.` from its name.
@@ -38,16 +39,17 @@ def folded(name: str) -> str:
 
 
 def images_in(members: Sequence[Member]) -> list[Member]:
+    images = (member for member in members if member.path.lower().endswith(_IMAGE_SUFFIXES))
     return [
-        member
-        for member in members
-        if member.suffix in IMAGE_SUFFIXES and not member.directory.lower().endswith(_VOC_MASKS)
+        each
+        for each in images
+        if "segmentation" not in each.path.lower() or not each.directory.lower().endswith(_VOC_MASKS)
     ]
 
 
 def beside_images(members: Sequence[Member], suffix: str) -> list[Member]:
     """The files of this kind that are named after an image."""
-    if not (files := [member for member in members if member.path[-len(suffix) :].lower() == suffix]):
+    if not (files := [member for member in members if member.path.lower().endswith(suffix)]):
         return []
     images = images_in(members)
     names, stems = {folded(image.stem) for image in images}, [folded(file.stem) for file in files]

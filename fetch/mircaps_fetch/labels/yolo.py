@@ -42,19 +42,14 @@ class ClassNames(NamedTuple):
 
 def label_files(members: Sequence[Member]) -> list[Member]:
     stems = {image.stem.lower() for image in images_in(members)}
-    files = [
-        member
-        for member in members
-        if member.suffix == ".txt"
-        and (
-            member.stem.lower() in stems
-            or not (member.name.lower() in _NAME_LISTS or _NOT_LABELS.fullmatch(member.name.lower()))
-        )
-    ]
-    # A file of words that is named after no image is a table of captions or the like.
+    files = [member for member in members if member.suffix == ".txt"]
+    # Of those that are named after no image, one of words is a table of captions or the like.
     others = [file for file in files if file.stem.lower() not in stems]
-    worded = {file.path for file in others[:_FILES_CHECKED] if holds_words(file)}
-    return [file for file in files if file.path not in worded]
+    left_out = {
+        file.path for file in others if file.name.lower() in _NAME_LISTS or _NOT_LABELS.fullmatch(file.name.lower())
+    }
+    left_out |= {file.path for file in others[:_FILES_CHECKED] if holds_words(file)}
+    return [file for file in files if file.path not in left_out]
 
 
 def holds_words(file: Member) -> bool:
@@ -160,7 +155,8 @@ def _is_number(text: str) -> bool:
 
 
 def may_name_classes(member: Member) -> bool:
-    return member.suffix in (".yaml", ".yml", ".names") or member.name.lower() in _NAME_LISTS
+    path = member.path.lower()
+    return path.endswith((".yaml", ".yml", ".names")) or path.rpartition("/")[2] in _NAME_LISTS
 
 
 def find_class_names(members: Sequence[Member]) -> dict[str, ClassNames]:
