@@ -1,4 +1,4 @@
-"""The limits of docs/adding.md, from both sides, under a cap on memory and processor time."""
+"""The limits of docs/formats.md, from both sides, under a cap on memory and processor time."""
 
 import bz2
 import gzip

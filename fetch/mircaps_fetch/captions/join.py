@@ -65,7 +65,7 @@ class FileCaptions:
     def join_rows(self, rows: CaptionRows, targets: Targets, report: Report) -> Joined:
         report.notes += rows.notes
         if rows.passed_over:
-            names = rows.keys.get("image", rows.keys.get("crop")).take(rows.passed_over)
+            names = rows.keys["image" if "image" in rows.keys else "crop"].take(rows.passed_over)
             report.add_all("row skipped: its text is in a column that was not read", names, self.file.member.path)
         if self.file.level == "region":
             return join_regions(rows, targets, self.options, report)
