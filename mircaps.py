@@ -32,12 +32,13 @@ if TYPE_CHECKING:
     from mircaps_core.images.drawing import show
     from mircaps_core.images.duplicates.files import find_duplicates
     from mircaps_core.loading import MIRCaps, load_dataset
-    from mircaps_fetch import add, fetch
+    from mircaps_fetch import FetchIncomplete, add, fetch
     from mircaps_fetch.fetching.listing import sources
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
+    "FetchIncomplete",
     "Filters",
     "MIRCaps",
     "MircapsError",
