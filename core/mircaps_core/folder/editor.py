@@ -136,7 +136,9 @@ class Editor:
         return region
 
     def _caption(self, record: EditRecord, subject: _Editable) -> bool:
-        old, new, edit = record.old, _plain(record, record.new, LONGEST_CAPTION), subject.edit
+        # A spreadsheet or a browser may have changed the kind of space.
+        old = next((text for text in subject.captions if text.split() == record.old.split()), record.old)
+        new, edit = _plain(record, record.new, LONGEST_CAPTION), subject.edit
         if not (old or new):
             raise _refusal(record, "Give the old caption, the new one, or both")
         if old and old not in subject.captions:

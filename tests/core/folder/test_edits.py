@@ -70,7 +70,7 @@ def test_a_file_of_edits_from_the_command_line_and_its_undoing(root, car):
     [
         '\ufeffMonday\r\n\r\nID;Field;Old;New;Why\r\n{id};Caption;A street called p0.;"One; two.";typo\r\n;;;;\r\n',
         "new\told\tfield\tid\nOne; two.\tA street called p0.\tcaption\t{id}\n",
-        '\n{"id": "{id}", "field": "caption", "old": "A street called p0.", "new": "One; two."}\n',
+        '\n{"id": "{id}", "field": "caption", "old": "A street\\u00a0called p0.", "new": "One; two."}\n',
     ],
 )
 def test_files_as_people_save_them(root, car, content):
