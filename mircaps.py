@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mircaps_assess import assess
     from mircaps_assess.evaluation import evaluate
     from mircaps_assess.review.reviewing import review
+    from mircaps_assess.view import view
     from mircaps_build import caption, ground
     from mircaps_build.train import train
     from mircaps_card import publish
@@ -66,4 +67,5 @@ __all__ = [
     "train",
     "undo",
     "verify",
+    "view",
 ]

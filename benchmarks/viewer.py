@@ -1,7 +1,8 @@
-"""How fast the viewer answers, over HTTP and in Chromium, and its peak memory. It only reads the folder.
+"""How fast the viewer answers, over HTTP and in Chromium, and its peak memory.
 
-python -m benchmarks.viewer ROOT
+python -m benchmarks.viewer ROOT [--edit] [--scan]
 
+It only reads the folder, unless `--edit` is given: then it also makes edits in the page, and undoes them.
 `python -m benchmarks.rehearsal WORK_DIR` leaves a folder of the paper's size in WORK_DIR/1/moved.
 """
 
@@ -20,13 +21,14 @@ from contextlib import suppress
 import requests
 
 from benchmarks.timing import timed
+from mircaps_assess.view.editing import IDLE_SECONDS
 from mircaps_core.folder.store import read_folder
 
 REPEATS = 9
 
 
 def report(label, seconds, note=""):
-    print(f"{label:<44} {statistics.median(seconds) * 1000:7.0f} ms, slowest {max(seconds) * 1000:5.0f}  {note}")
+    print(f"{label:<52} {statistics.median(seconds) * 1000:7.0f} ms, slowest {max(seconds) * 1000:5.0f}  {note}")
 
 
 def over_http(url, started):
@@ -43,29 +45,35 @@ def over_http(url, started):
         report(label, [seconds for seconds, _ in runs], f"{statistics.median(r['total'] for _, r in runs):,.0f} found")
 
     first = get("grid").json()
-    report("command started to first page", [time.perf_counter() - started], f"{first['images']:,} images")
+    report("command started to first page", [time.perf_counter() - started], f"{first['all']:,} images")
     get("grid", q="the")
     report("command started to search ready", [time.perf_counter() - started])
     chance = random.Random(0)
     words = [re.findall(r"[a-z]+", card["caption"].lower()) for card in first["cards"]]
     words = [own[-4:] for own in words if len(own) >= 4][:REPEATS]
-    grid("a page of the grid", [{"page": chance.randint(1, first["images"] // 60 + 1)} for _ in range(REPEATS)])
+    grid("a page of the grid", [{"page": chance.randint(1, first["all"] // 60 + 1)} for _ in range(REPEATS)])
     grid("split and category", [{"split": "train", "category": chance.choice(first["categories"])} for _ in words])
     grid("most objects first", [{"order": "objects", "page": page + 1} for page in range(REPEATS)])
     grid("search: one word", [{"q": own[-1]} for own in words])
     grid("search: four words", [{"q": " ".join(own)} for own in words])
     grid("search: a phrase", [{"q": f'"{" ".join(own)}"'} for own in words])
     grid("search: the letter a", [{"q": "a"}] * REPEATS)
+    grid("search: while typing", [{"q": own[-1][:2], "typing": 1} for own in words])
+    grid("search: a phrase of common words", [{"q": f'"{each}"'} for each in ("is a", "on the", "in the", "with a")])
+    regions = [{"of": "regions", "category": chance.choice(first["categories"])} for _ in words]
+    grid("regions: one class", regions)
+    grid("regions: lowest score first", [{"of": "regions", "order": "lowest", "page": at + 1} for at in range(REPEATS)])
+    grid("regions: search for one word", [{"of": "regions", "q": own[-1]} for own in words])
     crowded = get("grid", order="objects").json()["cards"][:REPEATS]
     for label, cards in (("an image's details", first["cards"]), ("details of the most crowded", crowded)):
         runs = [timed(get, "details", id=card["image_id"])[0] for card in cards]
         report(label, runs, f"{statistics.median(card['objects'] for card in cards):.0f} objects")
-    runs = [timed(get, "image", id=card["image_id"], small=1)[0] for card in first["cards"]]
+    runs = [timed(get, "image", id=card["image_id"], size="card")[0] for card in first["cards"]]
     report("a thumbnail", runs, "of {width} x {height} pixels".format(**first["cards"][0]))
     return [own[-1] for own in words]
 
 
-def in_browser(url, words):
+def in_browser(url, words, edit):
     from playwright.sync_api import sync_playwright
 
     # From the change of address to the first frame that shows its result.
@@ -89,6 +97,41 @@ def in_browser(url, words):
                 page.wait_for_timeout(400)
                 runs.append(page.evaluate(script, change))
             report(label, runs)
+        if edit:
+            editing(page, ids[:REPEATS])
+
+
+def editing(page, ids):
+    """From the key press to the first frame that shows the saved result."""
+    script = """async () => {
+        const start = performance.now();
+        await ACTION;
+        if (!byId("unsaved").hidden) throw new Error(byId("unsaved").textContent);
+        await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
+        return (performance.now() - start) / 1000;
+    }"""
+    runs = {"a caption": [], "a box dropped": [], "undo": [], "a caption, after a pause": []}
+
+    def measure(label, action):
+        page.wait_for_timeout(300)
+        runs[label].append(page.evaluate(script.replace("ACTION", action)))
+
+    add_caption = "save('a', {id: details.image.image_id, field: 'caption', new: `Benchmark ${changes.length}.`})"
+    try:
+        for image_id in ids:
+            page.evaluate("(id) => go({q: null, id})", image_id)
+            measure("a caption", add_caption)
+            if page.locator(".entry").count():
+                measure("a box dropped", "decide([{id: details.image.objects[0].region_id}], 'drop')")
+        # The shards are rewritten after such a pause, and this edit comes while they are.
+        for extra in (50, 400, 1000):
+            page.wait_for_timeout(IDLE_SECONDS * 1000 - 300 + extra)
+            measure("a caption, after a pause", add_caption)
+    finally:
+        while page.evaluate("changes.length"):
+            measure("undo", "undo()")
+    for label, seconds in runs.items():
+        report(f"Chromium, saved and shown: {label}", seconds)
 
 
 def by_scanning(root, words):
@@ -109,20 +152,26 @@ def by_scanning(root, words):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root")
-    root = parser.parse_args().root
+    parser.add_argument("--edit", action="store_true", help="also time edits, which are undone afterwards")
+    parser.add_argument("--scan", action="store_true", help="also time a search without the index")
+    options = parser.parse_args()
+    root = options.root
     started = time.perf_counter()
     command = [sys.executable, "-m", "mircaps_cli", "view", "--no-browser", "--root", root]
+    command += ["--read-only"] * (not options.edit)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     try:
         url = process.stdout.readline().split()[-1]
         words = over_http(url, started)
         if shutil.which("chromium"):
             with suppress(ImportError):
-                in_browser(url, words)
+                in_browser(url, words, options.edit)
     finally:
         process.send_signal(signal.SIGTERM)
-    print(f"{'peak memory of the viewer':<44} {os.wait4(process.pid, 0)[2].ru_maxrss / 1000:7.0f} MB")
-    by_scanning(root, words)
+    usage = os.wait4(process.pid, 0)[2]
+    print(f"{'peak memory of the viewer':<52} {usage.ru_maxrss / 1000:7.0f} MB")
+    if options.scan:
+        by_scanning(root, words)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ class Matcher:
             for name, entry in folder.manifest.sources.items()
             if name in (filters.sources or [name]) and entry.domain in (filters.domain or [entry.domain])
         ]
-        self.caption_set = _set_named(folder, filters.caption_set)
+        self.caption_set = set_named(folder, filters.caption_set)
         self._rule = (filters.min_score, filters.aspects, filters.origin)
         passing = partial(passing_captions, filters) if self._rule != (None, None, None) else None
         self.finder = ShardFinder(folder, self.caption_set, passing, self._rule)
@@ -344,7 +344,7 @@ def _facts(rows: pa.Table, filters: "Filters") -> Iterator[tuple[str, Column]]:
         yield "best score", texts([None if (best := pc.max(captions["score"]).as_py()) is None else f"{best:.3g}"])
 
 
-def _set_named(folder: Folder, name: str | None) -> str | None:
+def set_named(folder: Folder, name: str | None) -> str | None:
     if name is None or name in folder.manifest.caption_sets:
         return name
     if name not in ("imported", IMPORTED):

@@ -1,204 +1,363 @@
-"""What the grid needs of every image, held in memory as columns. Nothing is written to disk."""
+"""All parts as one, and keeping up with a folder that changes. Nothing is written to disk."""
 
+import re
 import threading
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from http import HTTPStatus
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from mircaps_assess.view.scores import Scores, clip_scores, lowest_scores
+from mircaps_assess.clip.stored import stored_scores
+from mircaps_assess.view.parts import Codes, Numbers, Part, PartCaptions, Scores, Values
+from mircaps_assess.view.rows import ChosenCaptions, MemoryRows, PartRows, shard_rows
 from mircaps_assess.view.server import Refused
-from mircaps_assess.view.shards import ConfigRows, items_of
-from mircaps_assess.view.words import Term, WordIndex
-from mircaps_core.columns import Column, Indices, Mask, distinct, numbers, positions, texts, whole
+from mircaps_core.assessment import assessment_path
+from mircaps_core.boxes import Keys, hashes_of
+from mircaps_core.chosen import Filters
+from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, release_memory, texts
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.store import Folder
-from mircaps_core.licences import is_open
-from mircaps_core.schemas import ROWS, SPLITS
-from mircaps_core.selection import COMMERCIAL
+from mircaps_core.folder.duplicates import duplicate_pairs
+from mircaps_core.folder.packing import pending_images, rows_of_images
+from mircaps_core.folder.store import MANIFEST, Folder, digest, read_folder
+from mircaps_core.parallel import in_parallel
+from mircaps_core.schemas import ROWS, TABLES
+from mircaps_core.selection import IdList
 
-_IN_MEMORY = ["image.path", "image_id", "file_name", "width", "height", "captions", "license", "leaks"]
-_IN_MEMORY += ["objects.bbox", "objects.category", "caption_info.list.element.score"]
+SCORE_TITLES = {"clip": "CLIPScore", "caption": "Caption score"}
+# The page's facets that commands have too, with their keywords.
+KEYWORDS = {
+    "source": "sources",
+    "split": "split",
+    "category": "categories",
+    "tag": "tags",
+    "domain": "domain",
+    "license": "license",
+}
 
-
-class Facet(NamedTuple):
-    """A filter's values. Image `images[i]` has the value `names[codes[i]]`; it may have several, or none."""
-
-    names: list[str]
-    images: Indices
-    codes: Indices
-
-    def having(self, wanted: Sequence[str], image_count: int) -> Mask:
-        chosen = np.zeros(image_count, bool)
-        chosen[self.images[np.isin(self.names, wanted)[self.codes]]] = True
-        return chosen
-
-    def counts(self, among: Mask) -> dict[str, int]:
-        counts = np.bincount(self.codes[among[self.images]], minlength=len(self.names))
-        return dict(zip(self.names, counts.tolist(), strict=True))
+# A request waits for the captions of this many images and objects. With more unread, it does without if it can.
+_QUICKLY_READ = 60_000
+_REGION_ID = re.compile(r"(.+)#([0-9a-f]{16})", re.DOTALL)
 
 
-class CaptionBlock:
-    """The captions of one shard. They are read and indexed once, by the first thread that needs them."""
+class Place(NamedTuple):
+    """An image, or a region of it, by its numbers in its part."""
 
-    def __init__(self, read: Callable[[], tuple[pa.Array, Indices]]) -> None:
-        self._read, self._lock = read, threading.Lock()
-        self._content: tuple[pa.Array, Indices, WordIndex] | None = None
-
-    def content(self) -> tuple[pa.Array, Indices, WordIndex]:
-        """The captions, the image of each, and their words."""
-        with self._lock:
-            if self._content is None:
-                captions, images = self._read()
-                self._content = captions, images, WordIndex(captions)
-            return self._content
+    part: Part
+    image: int
+    region: int | None = None
 
 
-class SearchHits(NamedTuple):
-    """For each image, the block and the number in it of its first matching caption. The block is -1 without one."""
-
-    blocks: NDArray[np.int32]
-    captions: NDArray[np.int32]
-
-
-class ImageIndex:
-    """Images are numbered as the rows of the `image` config."""
+class ImageContents:
+    """What is known of images by their hashes: near-duplicates, and CLIPScores."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self.configs = {config: ConfigRows(folder, config) for config in ROWS}
-        images = self.configs["image"]
-        if not images.shards:
-            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        self._tables = images.read_all(_IN_MEMORY)
-        self.images = pa.concat_tables(self._tables)
-        self.ids = whole(self.images["image_id"])
-        self.count = len(self.ids)
-        regions = self._all("region", ["image_id", "caption_info.list.element.score"])
-        grounded = self._all("grounded", ["image_id", "method", "objects.mask.list.element.size"])
-        # The image of each row of the other two configs.
-        self.owners = {"region": positions(regions["image_id"], self.ids)}
-        self.owners["grounded"] = positions(grounded["image_id"], self.ids)
-        self._composed = numbers(pc.equal(grounded["method"], "composed"))
-        categories, of_object = items_of(self.images["objects"], "category")
-        self.object_counts = np.bincount(of_object, minlength=self.count)
-        self.facets = self._facets(categories, of_object, grounded)
-        self.scores = self._scores(regions)
-        self.blocks = [
-            CaptionBlock(partial(self._captions_in, config, shard))
-            for config, rows in self.configs.items()
-            for shard in range(len(rows.shards))
-        ]
+        self._folder = folder
+        self.scores = stored_scores(folder)
 
-    def number_of(self, image_id: str) -> int:
-        if (number := pc.index(self.ids, image_id).as_py()) < 0:
-            raise Refused(HTTPStatus.NOT_FOUND, f"The dataset has no image with the id {image_id}.")
-        return int(number)
+    @cached_property
+    def _images(self) -> pa.Table:
+        columns = ["image_id", "sha256"]
+        tables = (self._folder.table(source, "images", columns) for source in self._folder.manifest.sources)
+        return pa.concat_tables([TABLES["images"].empty_table().select(columns), *tables])
 
-    def row_of(self, image: int) -> pa.Table:
-        shard, place = self.configs["image"].locate(image)
-        return self._tables[shard].slice(place, 1)
+    @cached_property
+    def _pairs(self) -> tuple[Column, Column]:
+        one, other = duplicate_pairs(self._folder).columns
+        return pa.chunked_array([*one.chunks, *other.chunks], pa.string()), pa.chunked_array(
+            [*other.chunks, *one.chunks], pa.string()
+        )
 
-    def split_of(self, image: int) -> str:
-        images = self.configs["image"]
-        return images.shards[images.locate(image)[0]][1].split
+    @cached_property
+    def duplicated(self) -> Keys:
+        """The keys of the images that have a near-duplicate or a copy."""
+        hashes, (one, other) = self._images["sha256"], self._pairs
+        first = positions(hashes, hashes)
+        having = (np.bincount(first, minlength=1)[first] > 1) | is_in(hashes, one.filter(is_in(other, hashes)))
+        return hashes_of(self._images["image_id"].filter(having))
 
-    def matches(self, terms: Sequence[Term]) -> SearchHits:
-        found = SearchHits(np.full(self.count, -1, np.int32), np.zeros(self.count, np.int32))
-        # Backwards, because the last assignment wins.
-        for number, block in reversed(list(enumerate(self.blocks))):
-            _, images, words = block.content()
-            captions = words.matching(terms)[::-1]
-            found.blocks[images[captions]], found.captions[images[captions]] = number, captions
-        return found
+    def duplicates_of(self, image_id: str) -> list[str]:
+        own, (one, other) = self._hashes(texts([image_id])).drop_null(), self._pairs
+        alike = pa.chunked_array([*own.chunks, *other.filter(is_in(one, own)).chunks], pa.string())
+        ids = self._images["image_id"].filter(is_in(self._images["sha256"], alike))
+        return [each for each in ids.to_pylist() if each != image_id]
+
+    def clip_scores(self, image_ids: Column, crops: Column, captions: Column) -> Scores:
+        """`captions` has one for each image id, and then one for each crop's path."""
+        if self.scores is None:
+            return np.full(len(captions), np.nan, np.float32)
+        subjects = pa.chunked_array([*self._hashes(image_ids).chunks, *pa.chunked_array([crops]).chunks], pa.string())
+        return self.scores.of(subjects.fill_null(""), captions)
+
+    def _hashes(self, image_ids: Column) -> pa.ChunkedArray:
+        # Narrowed first, because a hash table of all ids takes longer to build than to use.
+        own = self._images.filter(pc.is_in(self._images["image_id"], pc.unique(image_ids)))
+        return own["sha256"].take(pc.index_in(image_ids, own["image_id"]))
+
+
+class FolderIndex:
+    """The folder at one moment. Images, and regions, are numbered through all parts."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        parts: Sequence[Part],
+        filters: Filters,
+        codes: Codes,
+        contents: ImageContents,
+        outdated: Mask | None = None,
+    ) -> None:
+        """`outdated` are the images that were edited since their shards were written."""
+        self.folder, self.parts, self.filters, self.codes, self.contents = folder, parts, filters, codes, contents
+        self.first_image = np.cumsum([0, *(len(part.ids) for part in parts)])
+        self.first_region = np.cumsum([0, *(len(part.bbox) for part in parts)])
+        self.keys: Keys = self.joined(lambda part: part.keys, np.uint64)
+        self._current = np.ones(len(self.keys), bool) if outdated is None else ~outdated
+
+    def of_images(self, numbers: Indices) -> "FolderIndex":
+        """A small index of only these images, for which no other image's captions are read."""
+        own = [part.rows.of_image(part.ids[image].as_py()) for part, image, _ in map(self.place, numbers.tolist())]
+        tables = {
+            config: pa.concat_tables((each[config] for each in own), promote_options="default") for config in ROWS
+        }
+        splits = [self.codes.names[code] for code in self.image_values["split"].codes[numbers]]
+        tables["image"] = (
+            tables["image"]
+            .select([name for name in tables["image"].column_names if name != "split"])
+            .append_column("split", texts(splits))
+        )
+        listed = IdList(self.filters.ids) if self.filters.ids else None
+        part = Part(MemoryRows(tables), self.codes, self.folder, listed)
+        return FolderIndex(self.folder, [part], self.filters, self.codes, self.contents)
+
+    @cached_property
+    def alive(self) -> Mask:
+        """The images that the command chose, as they are now."""
+        alive = self._current & self._chosen(self.image_values, len(self.keys))
+        if self.filters.ids:
+            alive &= self.joined(lambda part: part.listed_images, bool)
+        if self.filters.chooses_captions:
+            alive &= self.joined(lambda part: self.captions_of(part).captioned_images, bool)
+        return alive
+
+    @cached_property
+    def alive_regions(self) -> Mask:
+        alive = np.repeat(self.alive, self.object_counts) & self._chosen(self.region_values, self.first_region[-1])
+        if self.filters.ids:
+            alive &= self.joined(lambda part: part.listed_regions, bool)
+        if self.filters.chooses_captions:
+            alive &= self.joined(lambda part: self.captions_of(part).captioned_regions, bool)
+        return alive
+
+    def _chosen(self, facets: Mapping[str, Values], count: int) -> Mask:
+        chosen = np.ones(count, bool)
+        for name, values in facets.items():
+            if wanted := getattr(self.filters, KEYWORDS[name]):
+                chosen &= values.having(self.codes.known(wanted), count)
+        return chosen
+
+    def joined(self, of_part: Callable[[Part], Any], kind: type) -> np.ndarray:
+        return np.concatenate([np.zeros(0, kind), *map(of_part, self.parts)])
+
+    @cached_property
+    def ids(self) -> pa.ChunkedArray:
+        return pa.chunked_array([part.ids for part in self.parts], pa.string())
+
+    @cached_property
+    def region_keys(self) -> Keys:
+        return self.joined(lambda part: part.region_keys, np.uint64)
+
+    @cached_property
+    def object_counts(self) -> Indices:
+        return self.joined(lambda part: part.first_object[1:] - part.first_object[:-1], np.int64)
+
+    @cached_property
+    def first_object(self) -> Indices:
+        return np.concatenate([[0], np.cumsum(self.object_counts)])
+
+    @cached_property
+    def ranks_by_id(self) -> Indices:
+        ranks = np.empty(len(self.keys), np.int64)
+        ranks[numbers(pc.sort_indices(self.ids.combine_chunks()))] = np.arange(len(ranks))
+        return ranks
+
+    @cached_property
+    def image_values(self) -> dict[str, Values]:
+        return {name: _all([part.image_values[name] for part in self.parts], self.first_image) for name in KEYWORDS}
+
+    @cached_property
+    def region_values(self) -> dict[str, Values]:
+        return {
+            name: _all([part.region_values[name] for part in self.parts], self.first_region)
+            for name in ("category", "tag")
+        }
+
+    @cached_property
+    def categories(self) -> list[str]:
+        return sorted(
+            self.codes.names[code] for code in np.flatnonzero(np.bincount(self.image_values["category"].codes))
+        )
+
+    @property
+    def unread(self) -> int:
+        """How many images and objects have captions that a request should not wait for without need."""
+        slots = sum(len(part.ids) + len(part.bbox) for part in self.parts if part.captions is None)
+        return slots if slots > _QUICKLY_READ else 0
+
+    def captions_of(self, part: Part) -> PartCaptions:
+        return part.read_captions(self.contents.clip_scores if self.contents.scores else None)
+
+    @cached_property
+    def captions(self) -> list[PartCaptions]:
+        # From the other end than the thread that reads ahead.
+        return [self.captions_of(part) for part in reversed(self.parts)][::-1]
+
+    @cached_property
+    def image_has(self) -> Values:
+        duplicated = self.codes.flags({"a near-duplicate": is_in(self.keys, self.contents.duplicated)})
+        return _all([*(each.image_has for each in self.captions), duplicated], np.append(self.first_image[:-1], 0))
+
+    @cached_property
+    def region_has(self) -> Values:
+        return _all([each.region_has for each in self.captions], self.first_region)
+
+    def scores(self, kind: str, *, regions: bool) -> Scores:
+        """A region's is the lowest among its captions, and an image's the lowest among its own and its regions'."""
+
+        def of_part(part: Part) -> Scores:
+            if (lowest := self.captions_of(part).lowest.get(kind)) is None:
+                return np.full(len(part.bbox if regions else part.ids), np.nan, np.float32)
+            return lowest.of_regions if regions else lowest.of_images
+
+        return self.joined(of_part, np.float32)
+
+    @cached_property
+    def score_kinds(self) -> list[str]:
+        return [kind for kind in SCORE_TITLES if any(kind in each.lowest for each in self.captions)]
+
+    def place(self, number: int, *, region: bool = False) -> Place:
+        firsts = self.first_region if region else self.first_image
+        at = int(np.searchsorted(firsts, number, "right")) - 1
+        part, own = self.parts[at], number - int(firsts[at])
+        return Place(part, part.image_of(own), own) if region else Place(part, own)
+
+    def image_number(self, image_id: str) -> int | None:
+        found = np.flatnonzero(self.keys == hashes_of(texts([image_id]))[0])
+        return next((number for number in found.tolist() if self.alive[number]), None)
+
+    def find(self, any_id: str) -> Place:
+        """An image or a region. For a region that is gone, its image."""
+        match = _REGION_ID.fullmatch(any_id)
+        if (number := self.image_number(any_id)) is not None:
+            return self.place(number)
+        if not match or (number := self.image_number(match[1])) is None:
+            raise Refused(
+                HTTPStatus.NOT_FOUND, f"The dataset has no image with the id {match[1] if match else any_id}."
+            )
+        part, image, _ = self.place(number)
+        found = np.flatnonzero(part.region_keys == np.uint64(int(match[2], 16)))
+        return Place(part, image, int(found[0]) if len(found) else None)
 
     def named(self, text: str) -> Mask:
-        """The images with this file name, or, if it has a `/`, whose id or region id starts like this."""
-        text = text.strip()
-        if "/" not in text:
-            return numbers(pc.or_(pc.equal(self.images["file_name"], text), pc.ends_with(self.ids, f"/{text}")))
-        return numbers(pc.or_(pc.starts_with(self.ids, text), pc.equal(self.ids, text.rpartition("#")[0])))
-
-    @cached_property
-    def mixed(self) -> Indices:
-        """A fixed order in which the sources are mixed."""
-        return np.random.default_rng(0).permutation(self.count)
-
-    @cached_property
-    def by_id(self) -> Indices:
-        return numbers(pc.sort_indices(self.ids)).astype(np.int64)
-
-    def _all(self, config: str, columns: list[str]) -> pa.Table:
-        tables = self.configs[config].read_all(columns)
-        return pa.concat_tables(tables) if tables else ROWS[config].empty_table()
-
-    def _facets(self, categories: Column, of_object: Indices, grounded: pa.Table) -> dict[str, Facet]:
-        images, everyone = self.configs["image"], np.arange(self.count)
-        shard_of = np.repeat(np.arange(len(images.shards)), np.diff(images.starts))
-
-        def by_shard(values: list[str], key: Callable[[str], int | str] = str) -> Facet:
-            names = sorted(set(values), key=key)
-            return Facet(names, everyone, positions(texts(values), texts(names))[shard_of])
-
-        names, codes = distinct(categories)
-        pairs = numbers(pc.unique(pa.array(of_object * len(names) + codes)))
-        category = Facet(names, *np.divmod(pairs, max(1, len(names))))
-        names, codes = distinct(self.images["license"])
-        licences = {name: codes == code for code, name in sorted(enumerate(names), key=lambda pair: pair[1])}
-        masks, masked = items_of(grounded["objects"], "mask")
-        captioned = numbers(pc.list_value_length(self.images["captions"])) > 0
-        contents = {
-            "masks": self._any(self.owners["grounded"][masked[numbers(masks.is_valid())]]),
-            "region captions": self._any(self.owners["region"]),
-            "no caption": ~captioned,
-            "no box": self.object_counts == 0,
-            "a near-duplicate in train": numbers(self.images["leaks"]),
-        }
-        return {
-            "source": by_shard([source for source, _ in images.shards]),
-            "split": by_shard([shard.split for _, shard in images.shards], SPLITS.index),
-            "category": category,
-            "domain": by_shard([self.folder.source(source).domain for source, _ in images.shards]),
-            "license": _facet_of({COMMERCIAL: np.array(list(map(is_open, names)))[codes], **licences}),
-            "has": _facet_of(contents),
-        }
-
-    def _any(self, images: Indices) -> Mask:
-        return np.bincount(images, minlength=self.count) > 0
-
-    def _scores(self, regions: pa.Table) -> dict[str, Scores]:
-        own, of_image = items_of(self.images["caption_info"])
-        of_regions, of_region = items_of(regions["caption_info"])
-        values = np.concatenate([numbers(info.field("score")) for info in (own, of_regions)])
-        stored = lowest_scores(values, np.concatenate([of_image, self.owners["region"][of_region]]), self.count)
-        kinds = {"clip": clip_scores(self.folder, self.ids), "caption": stored}
-        return {name: scores for name, scores in kinds.items() if scores is not None and np.isfinite(scores).any()}
-
-    def _captions_in(self, config: str, shard: int) -> tuple[pa.Array, Indices]:
-        """What is searched of one shard, and the image of each text."""
-        rows = self.configs[config]
-        start, end = rows.starts[shard : shard + 2]
-        if config == "image":
-            captions, places = items_of(self._tables[shard]["captions"])
-            return captions, places + start
-        if config == "region":
-            captions, places = items_of(rows.read(shard, ["captions"])["captions"])
-        else:
-            captions, places = items_of(rows.read(shard, ["objects.description"])["objects"], "description")
-            captions, places = captions.drop_null(), places[numbers(captions.is_valid())]
-            # A composed caption only repeats the others.
-            if len(written := np.flatnonzero(~self._composed[start:end])):
-                scenes = whole(rows.read(shard, ["caption"])["caption"].take(written))
-                captions, places = pa.concat_arrays([captions, scenes]), np.concatenate([places, written])
-        return captions, self.owners[config][places + start]
+        """The images with this file name or number, or, if it has a `/`, whose id starts like this."""
+        if "/" in text:
+            return numbers(pc.starts_with(self.ids, text))
+        if text.isascii() and text.isdecimal():
+            number = text.lstrip("0") or "0"
+            found = numbers(pc.match_substring(self.ids, number))
+            found[found] = numbers(pc.match_substring_regex(self.ids.filter(found), rf"/(.*\D)?0*{number}(\D|$)"))
+            return found
+        file_names = pa.chunked_array([part.file_names for part in self.parts], pa.string())
+        return numbers(pc.or_(pc.equal(file_names, text), pc.ends_with(self.ids, f"/{text}")))
 
 
-def _facet_of(having: dict[str, Mask]) -> Facet:
-    found = {name: np.flatnonzero(mask) for name, mask in having.items() if mask.any()}
-    codes = np.repeat(np.arange(len(found)), [len(images) for images in found.values()])
-    return Facet(list(found), np.concatenate([np.empty(0, np.int64), *found.values()]), codes)
+def _all(pieces: Sequence[Values], firsts: Indices) -> Values:
+    none: Numbers = np.zeros(0, np.int32)
+    owners = [
+        piece.owners + np.int32(first) for piece, first in zip(pieces, firsts, strict=False) if piece.owners is not None
+    ]
+    return Values(
+        np.concatenate([none, *(piece.codes for piece in pieces)]), np.concatenate(owners) if owners else None
+    )
+
+
+class LiveIndex:
+    """Follows the folder. After a change, only the parts whose shards are new are read."""
+
+    def __init__(self, folder: Folder, filters: Filters) -> None:
+        if not folder.manifest.sources:
+            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
+        if filters.keywords:
+            filters.open_tables(folder)  # says which filter leaves nothing
+        self.root, self.filters, self._listed = folder.root, filters, IdList(filters.ids) if filters.ids else None
+        self._codes, self._lock = Codes(), threading.Lock()
+        self._watched = (folder.root / MANIFEST, assessment_path(folder))
+        self._parts: dict[str, Part] = {}
+        self._stamps, self._contents_key = [_stamp(path) for path in self._watched], ""
+        self._index = self._build(read_folder(self.root), self._stamps[1])
+
+    @property
+    def version(self) -> str:
+        """Changes whenever what the page shows may have."""
+        return digest([_stamp(path) for path in self._watched], not self._index.unread)
+
+    def current(self) -> FolderIndex:
+        with self._lock:
+            if (stamps := [_stamp(path) for path in self._watched]) != self._stamps:
+                if stamps[1] != self._stamps[1]:
+                    self._parts = {}  # they hold CLIPScores
+                self._index, self._stamps = self._build(read_folder(self.root), stamps[1]), stamps
+                self.read_ahead()
+            return self._index
+
+    def read_ahead(self) -> None:
+        """Index the captions while the user looks at the first page. A request that meets a fault reports it."""
+
+        def read(index: FolderIndex) -> None:
+            with suppress(MircapsError, OSError):
+                for part in index.parts:
+                    if part.captions is None and index is self._index and threading.main_thread().is_alive():
+                        index.captions_of(part)
+                        release_memory()
+
+        threading.Thread(target=read, args=(self._index,)).start()
+
+    def _build(self, folder: Folder, assessed: object) -> FolderIndex:
+        manifest, filters = folder.manifest, self.filters
+        hashed = digest(
+            assessed, [(each.tables.get("images"), each.tables.get("twins")) for each in manifest.sources.values()]
+        )
+        if hashed != self._contents_key:
+            self._contents, self._contents_key = ImageContents(folder), hashed
+        # A set's captions are read from the store, whatever the shards show.
+        of_set = digest(manifest.caption_sets.get(filters.caption_set or ""))
+
+        def part_of(rows: PartRows) -> Part:
+            chosen = ChosenCaptions(rows, folder, filters) if filters.chooses_captions else rows
+            return Part(chosen, self._codes, folder, self._listed)
+
+        wanted = {digest(rows.shards, of_set): rows for rows in shard_rows(folder, filters)}
+        new = [key for key in wanted if key not in self._parts]
+        made = self._parts | dict(
+            zip(new, in_parallel(lambda key: part_of(wanted[key]), new, "reading rows"), strict=True)
+        )
+        self._parts = {key: made[key] for key in wanted}
+        parts, outdated = list(self._parts.values()), None
+        if pending := pending_images(folder):
+            keys = np.concatenate([np.zeros(0, np.uint64), *(part.keys for part in parts)])
+            parts.append(part_of(MemoryRows(rows_of_images(folder, pending))))
+            outdated = np.append(is_in(keys, hashes_of(texts(pending))), np.zeros(len(parts[-1].ids), bool))
+        return FolderIndex(folder, parts, filters, self._codes, self._contents, outdated)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns

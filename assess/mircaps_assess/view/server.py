@@ -18,12 +18,12 @@ from urllib.parse import parse_qs
 import msgspec
 
 from mircaps_core.errors import MircapsError, explained
+from mircaps_core.printable import Printable
 
 Query = Mapping[str, list[str]]
 
 # Any port, because an SSH tunnel may change it. No other name: its owner could point it here (DNS rebinding).
 _LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
-_LARGEST_BODY = 16_384
 _HEADERS = {
     # Each page has a policy of its own besides.
     "Content-Security-Policy": "frame-ancestors 'none'",
@@ -53,6 +53,8 @@ class Site:
 
     reads: Mapping[str, Callable[[Query], Response]]
     writes: Mapping[str, Callable[[bytes], Response]] = field(default_factory=dict)
+    largest_body: int = 16_384
+    on_close: Callable[[], None] = lambda: None
 
 
 def json_response(content: object) -> Response:
@@ -71,7 +73,7 @@ def parameter(query: Query, name: str, default: str = "") -> str:
     return query.get(name, [default])[0]
 
 
-class LocalServer:
+class LocalServer(Printable):
     """Serves on a background thread until it is closed. `url` ends in a random key, without which nothing is served.
 
     The key shuts out other users of the machine, who can reach its loopback ports too.
@@ -91,8 +93,8 @@ class LocalServer:
         if browser and _has_screen():
             threading.Thread(target=webbrowser.open, args=(self.url,), daemon=True).start()
 
-    def __repr__(self) -> str:
-        return f"<open {self.url} in a browser>"
+    def lines(self) -> list[str]:
+        return [f"Open {self.url} in a browser."]
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +111,7 @@ class LocalServer:
         self._server.closed = True
         self._server.shutdown()
         self._server.server_close()
+        self._server.site.on_close()
 
 
 def _has_screen() -> bool:
@@ -142,7 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
             if not isinstance(error, MircapsError | OSError):
                 traceback.print_exc()
             status = error.status if isinstance(error, Refused) else HTTPStatus.INTERNAL_SERVER_ERROR
-            response = Response(explained(error).encode(errors="replace"), "text/plain; charset=utf-8")
+            message = str(error) if isinstance(error, Refused) else explained(error)
+            response = Response(message.encode(errors="replace"), "text/plain; charset=utf-8")
         self.send_response(status)
         headers = {"Content-Type": response.content_type, "Cache-Control": response.cache, **_HEADERS}
         if status != HTTPStatus.OK:
@@ -175,7 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
             if self.headers.get("Origin") != f"http://{host}" or self.headers.get_content_type() != "application/json":
                 raise Refused(HTTPStatus.FORBIDDEN, "Only this server's own page may write.")
             length = self.headers.get("Content-Length", "")
-            if not (length.isdecimal() and len(length) < 10 and int(length) <= _LARGEST_BODY):
-                raise Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"A request may hold {_LARGEST_BODY:,} bytes.")
+            if not (length.isdecimal() and len(length) < 10 and int(length) <= site.largest_body):
+                raise Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"A request may hold {site.largest_body:,} bytes.")
             return site.writes[route](self.rfile.read(int(length)))
         raise Refused(HTTPStatus.NOT_FOUND, "There is no such page.")

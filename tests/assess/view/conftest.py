@@ -13,5 +13,5 @@ def town(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def viewer(town):
-    with view(town, browser=False) as server:
+    with view(town, browser=False, read_only=True) as server:
         yield server

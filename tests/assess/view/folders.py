@@ -9,10 +9,17 @@ from urllib.parse import urlencode, urlsplit
 import numpy as np
 import pyarrow as pa
 
+from mircaps_assess import assess
+from mircaps_assess.clip.stored import mark_as_latest, pair_keys
+from mircaps_assess.pixels.cache import Cache
 from mircaps_core import masks
+from mircaps_core.assessment import assessment_dir, assessment_path
+from mircaps_core.columns import positions
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.generated import Subjects, grounding_results
 from mircaps_core.folder.store import read_folder
+from mircaps_core.images.files import visible_content
+from mircaps_core.schemas import BBOX, TABLES
 from mircaps_fetch import add
 from tests.assess.view.browser import MARKUP
 from tests.builders import add_street, coco_json, jpeg, write
@@ -60,10 +67,38 @@ def build_town(directory):
         subject = Subjects(images, boxes).keys[len(images) + boxes["category"].to_pylist().index("watercraft")]
         with grounding_results(read_folder(root), "masks").log() as log:
             counts = masks.encode(ring())["counts"]
-            log.append([{"subject": int(subject), "sha256": "", "run": 0, "settled": True, "counts": counts}])
+            sha256 = images["sha256"][images["image_id"].to_pylist().index("harbour/boat")].as_py()
+            log.append([{"subject": int(subject), "sha256": sha256, "run": 0, "settled": True, "counts": counts}])
         grounding_results(folder, "masks").compact()
         commit(folder)
     return root
+
+
+def propose(root, image_id, *found):
+    """As `ground --discover` would. Each is a category and a box."""
+    with writing(root) as folder:
+        images = folder.table(image_id.partition("/")[0], "images")
+        at = images["image_id"].to_pylist().index(image_id)
+        objects = [{"category": name, "score": 0.9, **dict(zip(BBOX, box, strict=True))} for name, box in found]
+        subject = Subjects(images, TABLES["boxes"].empty_table()).keys[at]
+        with grounding_results(folder, "discoveries").log() as log:
+            about = {"subject": int(subject), "sha256": images["sha256"][at].as_py()}
+            log.append([about | {"run": 0, "settled": True, "objects": objects}])
+        grounding_results(folder, "discoveries").compact()
+        commit(folder)
+
+
+def store_clip_scores(root, scores):
+    """As `assess` would, for these captions of whole images: `{(image_id, caption): score}`."""
+    assess(root=root, quality=False, clip=False)
+    folder = read_folder(root)
+    images = folder.table("street", "images")
+    image_ids, captions = map(pa.array, zip(*scores, strict=True))
+    content = visible_content(images).take(positions(image_ids, images["image_id"]))
+    with Cache(path := assessment_dir(folder) / "cache" / "clip-1-test.bin", 1, np.float32) as cache:
+        cache.put(pair_keys(content, captions), np.array([*scores.values()])[:, None])
+    mark_as_latest(path)
+    assessment_path(folder).touch()
 
 
 def ask(server, route, *, body=None, headers=None, whole_path=False, **query):
@@ -86,4 +121,10 @@ def get(server, route, **query):
 
 
 def found(server, **query):
-    return [card["image_id"] for card in get(server, "grid", **query)["cards"]]
+    return [card["id"] for card in get(server, "grid", **query)["cards"]]
+
+
+def post(server, route, content):
+    """As the page does."""
+    headers = {"Origin": f"http://{urlsplit(server.url).netloc}", "Content-Type": "application/json"}
+    return ask(server, route, body=json.dumps(content), headers=headers)

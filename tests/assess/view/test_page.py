@@ -3,14 +3,17 @@ from urllib.parse import urlencode
 import numpy as np
 import pytest
 
+import mircaps
 from mircaps_assess.view import save_html, view
+from mircaps_assess.view.cards import PAGE_SIZES
 from tests.assess.view.browser import MARKUP, expect
-from tests.assess.view.folders import ODD_ID, get, ring
+from tests.assess.view.folders import ODD_ID, csv_text, get, post, ring
+from tests.builders import add_street, coco_json, encoded, jpeg, make_image, write
 
 
 @pytest.fixture(scope="module")
 def saved(town, tmp_path_factory):
-    return save_html(tmp_path_factory.mktemp("saved") / "sample.html", town).path.as_uri()
+    return save_html(tmp_path_factory.mktemp("saved") / "sample.html", town, include_restricted=True).path.as_uri()
 
 
 def test_filters_and_search_narrow_the_grid_and_back_undoes_them(page, viewer):
@@ -27,6 +30,92 @@ def test_filters_and_search_narrow_the_grid_and_back_undoes_them(page, viewer):
     expect(page.locator(".card")).to_have_count(15)
     page.fill("#high", "0.1")
     expect(page.locator(".badge")).to_have_count(2)
+
+
+def test_a_word_is_a_prefix_only_until_enter(page, viewer):
+    page.goto(viewer.url)
+
+    page.fill("#search", "runn")
+    expect(page.locator(".card")).to_have_count(1)
+    page.keyboard.press("Enter")
+    expect(page.locator("#empty")).to_be_visible()
+
+
+def test_a_hit_in_a_region_and_a_pasted_id_are_scrolled_to_and_lit(page, tmp_path, root):
+    boxes = [("cup" if number % 2 else "bottle", [number, 10, 20, 20]) for number in range(60)]
+    captions = csv_text(
+        [("file_name", "box_index", "caption"), *(("a.jpg", n, f"Thing {n} of 60.") for n in range(60))]
+    )
+    files = {
+        "a.jpg": jpeg(1),
+        "b.jpg": encoded(make_image(1), quality=70),
+        "labels.json": coco_json({"a.jpg": boxes, "b.jpg": []}),
+    }
+    mircaps.add(write(tmp_path / "in", files), "own", region_captions=write(tmp_path, {"r.csv": captions}) / "r.csv")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    with view(browser=False) as server:
+        page.goto(f"{server.url}#q=thing+59")
+        page.locator(".card").click()
+        expect(page.locator(".entry.lit li")).to_contain_text("Thing 59")
+        expect(page.locator(".entry.lit")).to_be_in_viewport(ratio=1)
+        expect(page.locator(".text h3", has_text="30 objects")).to_have_text(["bottle30 objects", "cup30 objects"])
+
+        page.keyboard.press("i")
+        expect(page.locator("#saved")).to_contain_text("Copied")
+        page.click("#close")
+        page.keyboard.press("/")
+        page.keyboard.press("Control+v")
+        expect(page.locator(".entry.lit", has_text="Thing 59")).to_be_in_viewport(ratio=1)
+        expect(page.locator(".object.lit")).to_have_count(1)
+
+        page.locator(".duplicates a").click()
+        expect(page.locator("#heading b")).to_have_text("own/b")
+
+
+def test_the_page_follows_added_removed_and_replaced_images(page, tmp_path, root):
+    add_street(tmp_path / "a", count=2)
+    with view(browser=False) as server:
+        page.goto(f"{server.url}#id=street/p0")
+        expect(page.locator("#heading b")).to_have_text("street/p0")
+
+        mircaps.add(write(tmp_path / "b", {"1.jpg": jpeg(50)}), "own")
+        mircaps.remove("street")
+        expect(page.locator("#total")).to_have_text("1 image")
+        expect(page.locator("#unsaved")).to_contain_text("no image with the id street/p0")
+        expect(page.locator(".card img")).to_have_js_property("naturalWidth", 96)
+
+        mircaps.add(write(tmp_path / "c", {"1.jpg": jpeg(51, (80, 64))}), "own", replace=True)
+        expect(page.locator(".card img")).to_have_js_property("naturalWidth", 80)
+        mircaps.remove("own")
+        expect(page.locator("#empty")).to_have_text("There are no images.")
+
+
+def test_the_grid_of_regions_opens_them_and_saves_their_ids(page, viewer):
+    page.goto(f"{viewer.url}#source=harbour")
+    page.click("#of-regions")
+    expect(page.locator("#total")).to_have_text("3 of 27 regions")
+
+    page.click("#use")
+    expect(page.locator("pre").first).to_contain_text("--source harbour")
+    with page.expect_download() as download:
+        page.keyboard.press("Enter")
+    page.keyboard.press("Escape")
+    page.locator(".card", has_text="person").click()
+
+    assert download.value.path().read_text().splitlines() == get(viewer, "ids", of="regions", source="harbour")
+    expect(page.locator(".label.lit")).to_have_text(["person"])
+
+
+@pytest.mark.parametrize("kind", ["served", "saved"])
+def test_a_read_only_page_has_no_editing(page, viewer, saved, kind):
+    page.goto(f"{saved if kind == 'saved' else viewer.url}#id=street/p0")
+    page.locator(".captions li").first.click()
+    for key in ("Enter", "Delete", "n", "t", "x"):
+        page.keyboard.press(key)
+
+    expect(page.locator("textarea, dialog[open], .frame:visible, #undo:visible, .tick")).to_have_count(0)
+    assert set(page.locator("main button.small").all_inner_texts()) == {"Copy id"}
+    assert post(viewer, "edit", {"edits": [{"id": "street/p0", "field": "drop"}]})[0] == 404
 
 
 def test_a_phrase_lights_its_object_and_an_object_its_phrase(page, viewer):
@@ -79,15 +168,14 @@ def test_the_wheel_zooms_in_on_the_pointer(page, viewer):
 
 
 def test_arrow_keys_walk_through_the_pages(page, town, monkeypatch):
-    for module in ("grid", "viewer"):
-        monkeypatch.setattr(f"mircaps_assess.view.{module}.PAGE_SIZE", 2)
+    monkeypatch.setitem(PAGE_SIZES, "images", 2)
     with view(town, browser=False) as server:
         page.goto(f"{server.url}#order=lowest")
         page.locator(".card").nth(1).click()
         for key, name in (("Shift", "p1"), ("ArrowRight", "p2"), ("ArrowRight", "p3"), ("ArrowLeft", "p2")):
             page.keyboard.press(key)
             expect(page.locator("#heading b")).to_have_text(f"street/{name}")
-        page.keyboard.press("Escape")
+        page.click("#close")
         expect(page.locator("#page")).to_have_value("2")
         expect(page.locator("#pages")).to_have_text("of 8")
 
@@ -99,7 +187,7 @@ def test_markup_stays_text(page, viewer, saved, kind):
     page.locator(".card", has_text=MARKUP).click()
 
     expect(page.locator("#heading b")).to_have_text(ODD_ID)
-    expect(page.locator(".captions span")).to_have_text([MARKUP])
+    expect(page.locator(".captions span[dir]")).to_have_text([MARKUP])
     expect(page.locator(".label")).to_have_text(["<i>buoy</i>"])
     expect(page.locator("dd", has_text=MARKUP)).to_have_count(1)
     expect(page.locator("img[src=x], .text i, .card b, .missing")).to_have_count(0)
@@ -112,13 +200,14 @@ def test_the_saved_page_answers_as_the_server_does_and_loads_nothing(page, viewe
     page.goto(saved)
 
     def essentials(result):
-        cards = [(card["image_id"], card["caption"], card["score"]) for card in result["cards"]]
-        return cards, result["counts"], result["histogram"], result["terms"]
+        cards = [(card["id"], card["opens"], card["caption"], card["score"]) for card in result["cards"]]
+        return cards, result["counts"], result["histogram"], result["terms"], result["exact"]
 
-    searches = ("red", "CAFÉ run", '"red car" p1', '"run"', "street/p1", "p3.jpg", "???", "red person")
+    region_id = get(viewer, "ids", of="regions")[-1]
+    searches = ("red", "CAFÉ runn", '"red car" p1', '"run"', "street/p1", "p3.jpg", "???", "person", "11", region_id)
     others = ({}, {"category": ["car", "watercraft"], "license": "commercial"}, {"low": 0.1, "high": 0.3})
-    for query in (*({"q": search} for search in searches), *others):
-        query["order"] = "id"
+    queries = (*({"q": search, "typing": 1} for search in searches), {"q": "runn"}, {"q": "watercraft"}, *others)
+    for query in ({**query, "order": "id", "of": kind} for query in queries for kind in ("images", "regions")):
         answer = page.evaluate("(query) => dataset.grid(new URLSearchParams(query))", urlencode(query, doseq=True))
         assert essentials(answer) == essentials(get(viewer, "grid", **query)), query
     assert [url for url in requested if not url.startswith("data:")] == [saved]

@@ -23,28 +23,40 @@ def test_the_seed_chooses_the_sample_and_no_path_is_in_it(town, tmp_path):
 
 
 def test_the_command_saves_what_passes_its_filters(town, tmp_path):
-    done = mircaps("view", "--html", tmp_path / "a.html", "--category", "Boat", "--search", "hull", "--root", town)
+    done = mircaps("view", "--html", tmp_path / "a.html", "--category", "car", "--search", "p3", "--root", town)
 
     assert "Saved 1 of 1 images" in done.stdout
-    assert saved_ids(tmp_path / "a.html") == ["harbour/boat"]
+    assert saved_ids(tmp_path / "a.html") == ["street/p3"]
 
 
 def test_restricted_images_and_their_copies_stay_out_unless_asked_for(tmp_path, root):
     add_street(tmp_path / "a", "closed", count=2, license="CC-BY-NC-4.0")
-    add_street(tmp_path / "b", "own", count=3)
+    add_street(tmp_path / "b", "own", count=3, license="CC0-1.0")
+    add_street(tmp_path / "c", "unstated", count=1, first_seed=50)
 
     saved = save_html("a.html")
 
-    assert (saved_ids(saved.path), saved.withheld) == (["own/p2"], 4)
-    assert save_html("a.html", include_restricted=True).images == 5
+    assert (saved_ids(saved.path), saved.withheld) == (["own/p2"], 5)
+    assert save_html("a.html", include_restricted=True).images == 6
     with pytest.raises(MircapsError, match="--include-restricted"):
         save_html("a.html", sources="closed")
+
+
+def test_only_a_saved_page_is_overwritten(town, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("Mine.")
+
+    with pytest.raises(MircapsError, match="left alone"):
+        save_html(notes, town)
+    save_html(tmp_path / "a.html", town, sample=1)
+
+    assert notes.read_text() == "Mine."
+    assert len(saved_ids(save_html(tmp_path / "a.html", town, sample=2).path)) == 2
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sources": "stret"}, "Choose from: harbour, street"),
+        ({"sources": "stret"}, "harbour, street"),
         ({"search": "zebra"}, "No image passes"),
         ({"sample": 1001}, "at most 1,000"),
     ],

@@ -1,4 +1,5 @@
 import io
+import shlex
 import shutil
 import signal
 import subprocess
@@ -6,20 +7,19 @@ import sys
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
-from mircaps_assess import assess
-from mircaps_assess.clip.stage import SCORES
-from mircaps_assess.report.outputs import CLIP_SCORES
+import mircaps
 from mircaps_assess.view import view
+from mircaps_assess.view.cards import PAGE_SIZES
+from mircaps_cli.main import app
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
-from mircaps_core.folder.store import read_folder
+from mircaps_core.folder.store import Folder, read_folder
 from mircaps_fetch import add
-from tests.assess.view.folders import ODD_ID, ask, found, get
+from tests.assess.view.folders import ODD_ID, ask, found, get, store_clip_scores
 from tests.builders import add_street, encoded, is_red, make_image, write
 
 
@@ -46,6 +46,17 @@ from tests.builders import add_street, encoded, is_red, make_image, write
         ({"q": "red", "source": "harbour"}, 1),
         ({"q": "red person"}, 0),
         ({"q": "???"}, 0),
+        ({"q": "boats"}, 0),
+        ({"q": "runn"}, 0),
+        ({"q": "runn", "typing": 1}, 1),
+        ({"q": "p1", "typing": 1}, 1),
+        ({"q": "watercraft"}, 1),
+        ({"q": "011"}, 1),
+        ({"of": "regions"}, 27),
+        ({"of": "regions", "category": "person"}, 13),
+        ({"of": "regions", "domain": "cctv", "has": "no caption"}, 3),
+        ({"of": "regions", "q": "red"}, 12),
+        ({"of": "regions", "high": 0.15}, 3),
     ],
 )
 def test_filters_leave_the_images_that_pass_them_all(viewer, query, total):
@@ -65,6 +76,76 @@ def test_a_card_shows_the_caption_that_matched_even_a_regions(viewer):
     (card,) = get(viewer, "grid", q='person "p1"')["cards"]
 
     assert (card["image_id"], card["caption"]) == ("street/p1", "The person of p1.")
+    assert card["opens"] == get(viewer, "details", id="street/p1")["objects"][1]["region_id"]
+
+
+def test_a_card_has_a_score_only_beside_the_caption_that_has_it(viewer):
+    lowest, plain = (get(viewer, "grid", source="street", order=order)["cards"][0] for order in ("lowest", "id"))
+
+    assert (lowest["caption"], lowest["score"]) == ("The person of p0.", 0.05)
+    assert (plain["caption"], plain["score"]) == ("A street called p0.", None)
+
+
+def test_regions_are_counted_by_their_images_facets_and_their_own(viewer):
+    counts = get(viewer, "grid", of="regions", category="person")["counts"]
+
+    assert counts["source"] == {"harbour": 1, "street": 12}
+    assert counts["category"] == {"person": 13, "watercraft": 1, "<i>buoy</i>": 1, "car": 12}
+
+
+@pytest.mark.parametrize("order", ["", "id", "objects", "lowest", "smallest"])
+def test_the_pages_hold_each_region_once_in_one_order(viewer, monkeypatch, order):
+    everything = found(viewer, of="regions", order=order)
+    monkeypatch.setitem(PAGE_SIZES, "regions", 5)
+
+    assert [each for page in range(1, 7) for each in found(viewer, of="regions", order=order, page=page)] == everything
+    assert sorted(everything) == get(viewer, "ids", of="regions")
+
+
+def test_a_crop_shows_its_window(viewer):
+    crop = ask(viewer, "image", id="street/p0", size="crop", window=f"{10 / 96},{10 / 64},{30 / 96},{20 / 64}")[1]
+
+    assert Image.open(io.BytesIO(crop)).size == (224, 112)
+    assert is_red(Image.open(io.BytesIO(crop)))
+    assert ask(viewer, "image", id="street/p0", window="0,0,0,1")[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("chosen", "images", "regions"),
+    [
+        ({"sources": "harbour"}, 3, 3),
+        ({"categories": "car", "license": "commercial"}, 12, 12),
+        ({"ids": ["street/p1", "harbour/empty"]}, 2, 2),
+        ({"min_score": 0.58}, 12, 13),
+    ],
+)
+def test_it_shows_only_what_the_command_chose(town, chosen, images, regions):
+    with view(town, browser=False, **chosen) as viewer:
+        assert (len(found(viewer)), len(found(viewer, of="regions"))) == (images, regions)
+        assert get(viewer, "ids", q="person p0") == ["street/p0"] * ("categories" in chosen)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"source": "street", "split": ["train", "test"]},
+        {"category": ["watercraft", "<i>buoy</i>"], "domain": ["cctv", "general"]},
+        {"q": "p3"},
+        {"of": "regions", "high": 0.15},
+    ],
+)
+def test_the_command_and_the_call_choose_what_is_shown(town, viewer, query, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown, said = get(viewer, "ids", **query), get(viewer, "commands", **query)
+    (tmp_path / "ids.txt").write_text("\n".join(shown))
+
+    loaded = eval(said["python"], {"mircaps": mircaps})
+    done = CliRunner().invoke(app, shlex.split(said["command"])[1:])
+
+    splits = loaded.values() if isinstance(loaded, dict) else [loaded]
+    assert sorted(each for rows in splits for each in rows["region_id" if "of" in query else "image_id"]) == shown
+    assert done.exit_code == 0, done.output
+    assert len(list(tmp_path.glob("exported/**/*.jpg"))) == len(shown)
 
 
 def test_any_row_is_found_by_its_id_or_file_name(viewer):
@@ -89,19 +170,34 @@ def test_details_link_each_phrase_to_its_objects(viewer):
     assert [each["captions"][0]["text"] for each in details["objects"]] == ["The red car of p2.", "The person of p2."]
 
 
-def test_clip_scores_of_assess_are_offered_until_the_rows_change(tmp_path, root):
+def test_clip_scores_stay_when_other_rows_change(tmp_path, root):
     add_street(tmp_path / "a", count=3)
     with view(browser=False) as viewer:
         assert get(viewer, "grid")["scores"] == {}
-        rows = [{"image_id": f"street/p{n}", "caption": f"A street called p{n}.", "score": 30 - n} for n in range(3)]
-        pq.write_table(
-            pa.Table.from_pylist(rows, SCORES), assess(quality=False, clip=False).report.with_name(CLIP_SCORES)
-        )
+        store_clip_scores(root, {(f"street/p{n}", f"A street called p{n}."): 30 - n for n in range(3)})
 
         assert found(viewer, order="lowest", score="clip", high=29) == ["street/p2", "street/p1"]
         assert get(viewer, "details", id="street/p1")["captions"][0]["clip"] == 29
-        add_street(tmp_path / "b", "more", count=1, first_seed=50)
-        assert get(viewer, "grid")["scores"] == {}
+        assert b"<body data-served" in ask(viewer, "report")[1]
+        mircaps.edit([{"id": "street/p2", "field": "drop"}])
+        assert found(viewer, order="lowest", score="clip", high=29) == ["street/p1"]
+        mircaps.edit([{"id": "street/p1", "field": "caption", "old": "A street called p1.", "new": "A lane."}])
+        assert found(viewer, order="lowest", score="clip", high=29) == []
+
+
+def test_a_change_makes_it_read_only_the_new_shards(tmp_path, root, monkeypatch):
+    add_street(tmp_path / "a", count=2)
+    with view(browser=False) as viewer:
+        found(viewer, q="car")
+        add_street(tmp_path / "b", "lane", count=1, first_seed=50)
+        paths, parquet = [], Folder.parquet
+        monkeypatch.setattr(Folder, "parquet", lambda *given: (paths.append(given[1].path), parquet(*given))[1])
+
+        assert len(found(viewer, q="car")) == 3
+
+    shards = [path for path in paths if path.startswith("shards/")]
+    assert shards
+    assert all("lane" in path for path in shards)
 
 
 def test_it_follows_other_commands_and_stops_serving_what_was_removed(tmp_path, root):
@@ -119,7 +215,7 @@ def test_an_image_is_served_upright_and_without_its_exif(tmp_path, root):
     exif[274], exif[315] = 6, "Somebody's name"
     add(write(tmp_path / "in", {"a.jpg": encoded(make_image(0, (1200, 600), red=(0, 0, 300, 300)), exif=exif)}), "own")
     with view(browser=False) as viewer:
-        data, small = (ask(viewer, "image", id="own/a", **size)[1] for size in ({}, {"small": 1}))
+        data, small = (ask(viewer, "image", id="own/a", **size)[1] for size in ({}, {"size": "card"}))
 
     served = Image.open(io.BytesIO(data))
     assert (served.size, Image.open(io.BytesIO(small)).size) == ((600, 1200), (240, 480))

@@ -1,9 +1,12 @@
 
 /** The text, with what the search matched in <mark>. */
-function marked(text, terms) {
+function marked(text, terms = result.terms) {
   if (!terms.length) return [text];
   const letter = String.raw`[[\p{L}\p{N}\p{M}]--[\p{sc=Han}\p{sc=Hira}\p{sc=Kana}\p{sc=Thai}]]`;
-  const patterns = terms.map(({ words, whole }) => words.join(String.raw`[^\p{L}\p{N}]*`) + (whole ? `(?!${letter})` : `${letter}*`));
+  const anyOf = (spellings) => `(?:${spellings.join("|").replaceAll("'", "['’]")})`;
+  const patterns = terms.map(
+    ({ words, prefix }) => words.map(anyOf).join(String.raw`[^\p{L}\p{N}]*`) + (prefix ? `${letter}*` : `(?!['’]?${letter})`),
+  );
   const pieces = text.split(new RegExp(`(?<!${letter})(${patterns.join("|")})`, "iv"));
   return pieces.map((piece, at) => (at % 2 ? el("mark", {}, piece) : piece));
 }
@@ -11,90 +14,225 @@ function marked(text, terms) {
 /** Hovering over the node, or giving it the focus, lights these objects. */
 function linked(node, numbers) {
   node.dataset.objects = numbers.join(" ");
-  node.tabIndex = 0;
   return coloured(node, numbers[0]);
 }
 
 const objectsOf = (node) => node?.closest?.("[data-objects]")?.dataset.objects.split(" ").map(Number) ?? [];
 
-function captionList(captions, terms) {
-  const line = ({ text, aspect, origin, note, score, clip }) =>
-    el(
-      "li", { title: [origin, note].filter(Boolean).join("\n") },
-      aspect && el("small.aspect", {}, aspect),
-      el("span", { dir: "auto" }, marked(text, terms)),
-      score != null && el("small.score", { title: "Caption score" }, score.toFixed(2)),
-      clip != null && el("small.score", { title: "CLIPScore" }, `CLIP ${clip.toFixed(1)}`),
-    );
-  return captions.length ? el("ul.captions", {}, captions.map(line)) : null;
+/** A line that the arrow keys stop at. The keys that edit act on what it is `about`. */
+const item = (name, about, ...children) => el(`${name}.item`, { tabIndex: 0, about }, ...children);
+
+/** A small button that does what a key does, to the thing that it stands beside. */
+function actionButton(label, action, about) {
+  const onclick = (event) => (event.stopPropagation(), perform(action, about));
+  return allowed(action) && el("button.small", { onclick, tabIndex: about ? -1 : 0, title: titleOf(action) }, label);
 }
 
 function section(title, remark, ...content) {
   return el("section", {}, el("h3", {}, title, remark && el("span", {}, remark)), ...content);
 }
 
-function objectEntry(object, number, terms) {
-  const [, , width, height] = object.bbox.map(Math.round);
-  const described = object.description && !object.captions.some((caption) => caption.text === object.description);
-  const facts = [`${width} × ${height}`, object.mask && "mask", object.origin === "model" && "model-labelled"];
-  const entry = el(
-    "div.entry", {},
-    el("div", { title: object.region_id }, el("b", {}, object.category), el("small", {}, facts.filter(Boolean).join(" · "))),
-    described && el("p", { dir: "auto" }, marked(object.description, terms)),
-    captionList(object.captions, terms),
-  );
-  return linked(entry, [number]);
+function captionParts({ text, aspect, origin, score, clip }) {
+  return [
+    aspect && el("small.aspect", {}, aspect),
+    el("span", { dir: "auto" }, marked(text)),
+    origin === "human" && el("small.edited", {}, "edited"),
+    score != null && el("small.score", { title: "Caption score" }, score.toFixed(2)),
+    clip != null && el("small.score", { title: "CLIPScore" }, `CLIP ${clip.toFixed(1)}`),
+  ];
 }
 
-function textPanel(image, terms) {
-  const phrase = ({ text, objects }) => (objects.length ? linked(el("span.phrase", {}, marked(text, terms)), objects) : el("span", {}, marked(text, terms)));
-  const origins = [...new Set(image.captions.map((caption) => caption.origin))].filter(Boolean);
-  const facts = {
-    File: image.file_name,
-    Size: `${image.width} × ${image.height}`,
-    Domain: image.domain,
-    Licence: image.license,
-    Credit: image.attribution,
-    Metadata: image.metadata !== "{}" && image.metadata,
+function captionList(id, captions) {
+  const line = (caption) => {
+    const about = { id, caption: caption.text };
+    const node = item("li", about, captionParts(caption), el("span.actions", {}, actionButton("Drop", "drop", about)));
+    node.title = [caption.origin, caption.note].filter(Boolean).join("\n");
+    node.onclick = () => getSelection().isCollapsed && perform("change", about);
+    return drafts.editorFor(id, caption.text) ?? node;
   };
-  const entries = image.objects.map((object, number) => objectEntry(object, number, terms));
-  const hasText = (number) => image.objects[number].captions.length > 0 || Boolean(image.objects[number].description);
-  const describedFirst = [...entries.keys()].sort((one, other) => hasText(other) - hasText(one));
-  return el(
-    "div.text", {},
-    image.grounded.map(({ method, phrases }) => section("Grounded caption", method, el("p.grounded", { dir: "auto" }, phrases.map(phrase)))),
-    section("Captions", origins.join(", "), captionList(image.captions, terms) ?? el("p.soft", {}, "None yet. mircaps caption writes them.")),
-    entries.length > 0 && section("Objects", formatted(entries.length), describedFirst.map((number) => entries[number])),
-    section("Image", "", el("dl", {}, Object.entries(facts).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : [])))),
-  );
+  return el("ul.captions", {}, captions.map(line), drafts.otherEditors(id, captions));
 }
 
-/** Fills the details pane. Whatever is hovered lights its objects, and so everything else that is linked to them. */
-function showDetails(image, terms) {
-  const missing = () => stage.node.append(el("p.missing", {}, "This image's file cannot be shown. Run: mircaps verify"));
-  const stage = new Stage(image, missing), text = textPanel(image, terms), pane = byId("image");
-  let pinned = [];
-  const light = (numbers, spotlight = true) => {
-    stage.light(numbers, spotlight);
-    for (const node of text.querySelectorAll("[data-objects]")) {
+/** Two sets' captions side by side, those of one aspect on one line. */
+function comparedCaptions(id, sides) {
+  const lines = new Map();
+  sides.forEach((side, column) => {
+    const seen = [];
+    for (const caption of side[id] ?? []) {
+      const key = `${caption.aspect} ${seen.filter((aspect) => aspect === caption.aspect).length}`;
+      seen.push(caption.aspect);
+      if (!lines.has(key)) lines.set(key, [null, null]);
+      lines.get(key)[column] = caption;
+    }
+  });
+  // Where no aspect is on both sides, as with imported captions, each side is simply a list.
+  const columns = [0, 1].map((column) => [...lines.values()].map((line) => line[column]));
+  const [left, right] = [...lines.values()].some(([one, other]) => one && other) ? columns : columns.map((own) => own.filter(Boolean));
+  const cell = (side, own, at) => el(`div.${side}`, {}, own[at] ? captionParts(own[at]) : !at && !own.some(Boolean) && el("span.soft", {}, "None"));
+  const count = Math.max(left.length, right.length);
+  return el("div.compared", {}, [...Array(count).keys()].flatMap((at) => [cell("left", left, at), cell("right", right, at)]));
+}
+
+function tagList(id, tags) {
+  const remove = (tag) => EDITABLE && el("button", { ariaLabel: `Take off the tag ${tag}`, onclick: () => untag([id], tag) }, "×");
+  return tags.map((tag) => el("span.tag.own", {}, tag, remove(tag)));
+}
+
+/** The open image: its stage, and beside it the text. Whatever is hovered lights all that is linked to it. */
+class Details {
+  // The objects that stay lit, by id. If there is just one, it is selected.
+  pinned = [];
+
+  constructor(image) {
+    this.key = `${image.image_id} ${image.version}`;
+    this.stage = new Stage(image);
+    this.text = el("div.text");
+    this.hint = el("p.hint", { hidden: true });
+    this.stage.node.append(this.hint);
+    const pane = byId("image");
+    // A pointer that merely rests on the image must not dim it.
+    pane.onpointerover = ({ target }) => (objectsOf(target).length ? this.light(objectsOf(target), this.text.contains(target)) : this.light());
+    pane.onpointerleave = () => this.light();
+    pane.onclick = (event) => {
+      if (!this.stage.node.contains(event.target) || boxDraft) return;
+      const [number] = objectsOf(this.stage.shapeAt(event));
+      this.select(this.image.objects[number]?.region_id);
+    };
+    this.text.addEventListener("focusin", ({ target }) => this.restoring || this.pin(objectsOf(target).map((at) => this.image.objects[at].region_id)));
+    pane.replaceChildren(this.stage.node, this.text);
+  }
+
+  get items() {
+    return [...this.text.querySelectorAll(".item")];
+  }
+
+  get selected() {
+    return this.pinned.length === 1 ? this.objectWith(this.pinned[0]) : undefined;
+  }
+
+  objectWith(id) {
+    return this.image.objects.find((object) => object.region_id === id);
+  }
+
+  /** Shows the image as it is now. The zoom, the scrolling and the focus stay. */
+  show(image = this.image, compared = this.compared) {
+    const focused = document.activeElement, hadFocus = this.text.contains(focused), place = this.items.indexOf(focused);
+    if (image !== this.image) this.stage.setObjects(image.objects);
+    Object.assign(this, { image, compared, restoring: true });
+    drafts.forgetSaved(image);
+    this.text.replaceChildren(...this.sections().filter(Boolean));
+    const same = ({ about }) => about.id === focused.about?.id && about.caption === focused.about?.caption;
+    const next = hadFocus && (focused.isConnected ? focused : (this.items.find(same) ?? this.items[Math.min(place, this.items.length - 1)]));
+    // If the focused line is gone, the one that takes its place is selected.
+    this.restoring = !next || next === focused || same(next);
+    if (next) next.focus({ preventScroll: true });
+    this.restoring = false;
+    this.pin(this.pinned.filter((id) => this.objectWith(id)));
+    const about = { id: image.image_id };
+    byId("heading").replaceChildren(
+      ...[
+        el("b", {}, image.image_id),
+        actionButton("Copy id", "copy", about),
+        el("span.tag", {}, image.split),
+        image.leaks && el("span.tag.warm", {}, "has a near-duplicate in train"),
+      ].filter(Boolean),
+    );
+    byId("masks").parentNode.hidden = !image.objects.some((object) => object.mask);
+  }
+
+  /** Scrolls to an object and keeps it lit. With `toHit`, to the caption that the search or the score was about. */
+  select(id, { toHit = false, caption } = {}) {
+    const own = this.items.filter(({ about }) => about.id === id);
+    const hit = toHit && (own.find(({ about }) => caption && about.caption === caption) ?? own.find((node) => node.about.caption && node.querySelector("mark")));
+    const node = hit || (this.objectWith(id) && own[0]);
+    if (node) {
+      node.focus({ preventScroll: true });
+      (node.closest(".entry") ?? node).scrollIntoView({ block: toHit ? "center" : "nearest" });
+      node.scrollIntoView({ block: "nearest" });
+    } else if (this.text.contains(document.activeElement)) document.activeElement.blur();
+    this.pin(objectsOf(node || null).map((at) => this.image.objects[at].region_id));
+  }
+
+  pin(ids) {
+    if (String(ids) !== String(this.pinned) && boxDraft?.object) endBoxDraft();
+    this.pinned = ids;
+    if (EDITABLE && !boxDraft && !this.stage.dragging) this.stage.setBox(this.selected?.bbox ?? null);
+    this.light();
+    const id = this.selected?.region_id ?? this.image.image_id;
+    if (address().has("id") && address().get("id").startsWith(this.image.image_id)) setAddress({ id }, true);
+  }
+
+  light(hovered = [], spotlight = false) {
+    const pinned = this.pinned.map((id) => this.image.objects.indexOf(this.objectWith(id)));
+    const numbers = hovered.length ? hovered : pinned;
+    this.stage.light(numbers, spotlight || pinned.length > 0);
+    for (const node of this.text.querySelectorAll("[data-objects]")) {
       node.classList.toggle("lit", objectsOf(node).some((number) => numbers.includes(number)));
     }
-  };
-  // A pointer that merely rests on the image must not dim it.
-  const follow = ({ target }) => (objectsOf(target).length ? light(objectsOf(target), pinned.length > 0 || text.contains(target)) : light(pinned));
-  pane.onpointerover = follow;
-  text.addEventListener("focusin", follow);
-  pane.onpointerleave = () => light(pinned);
-  pane.onclick = ({ target }) => {
-    pinned = String(pinned) === String(objectsOf(target)) ? [] : objectsOf(target);
-    follow({ target });
-    if (stage.node.contains(target)) text.querySelector(".entry.lit")?.scrollIntoView({ block: "nearest" });
-  };
-  pane.replaceChildren(stage.node, text);
-  byId("heading").replaceChildren(
-    el("b", {}, image.image_id),
-    el("span.tag", {}, image.split),
-    image.leaks ? el("span.tag.warm", {}, "has a near-duplicate in train") : "",
-  );
-  byId("masks").parentNode.hidden = !image.objects.some((object) => object.mask);
+  }
+
+  sections() {
+    const { image, compared } = this, about = { id: image.image_id };
+    const phrase = ({ text, objects }) => (objects.length ? linked(el("span.phrase", { tabIndex: -1 }, marked(text)), objects) : el("span", {}, marked(text)));
+    const grounded = compared ? [] : image.grounded;
+    const scene = ({ method, phrases }) => section("Grounded caption", method, el("p.grounded", { dir: "auto" }, phrases.map(phrase)));
+    const origins = [...new Set(image.captions.map((caption) => caption.origin))].filter(Boolean);
+    const facts = {
+      File: image.file_name,
+      Size: `${image.width} × ${image.height}`,
+      Domain: image.domain,
+      Licence: image.license,
+      Credit: image.attribution,
+      Metadata: image.metadata !== "{}" && image.metadata,
+    };
+    const duplicate = (other) =>
+      el("a", { href: linkTo(other.image_id) }, el("img", { alt: "", src: dataset.pixels(other, "card").url }), el("span", {}, other.image_id), el("span.tag", {}, other.split));
+    const actions = [["Add caption", "caption"], ["New box", "box"], ["Tag", "tag"], ["Drop image", "dropImage"]];
+    return [
+      (EDITABLE || image.tags.length > 0) &&
+        el("div.tools", {}, actions.map(([label, action]) => actionButton(label, action, about)), tagList(image.image_id, image.tags)),
+      section(
+        "Captions", !compared && origins.join(", "),
+        compared ? comparedCaptions(image.image_id, compared) : captionList(image.image_id, image.captions),
+        !compared && !image.captions.length && el("p.soft", {}, "None yet. mircaps caption writes them."),
+      ),
+      ...grounded.map(scene),
+      image.duplicates.length > 0 && section("Near-duplicates", "", el("div.duplicates", {}, image.duplicates.map(duplicate))),
+      ...this.objectsByClass(),
+      drafts.orphans(image),
+      section("Image", "", el("dl", {}, Object.entries(facts).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : [])))),
+    ];
+  }
+
+  objectsByClass() {
+    const classes = Map.groupBy(this.image.objects.keys(), (number) => this.image.objects[number].category);
+    return [...classes]
+      .sort(([one], [other]) => one.localeCompare(other))
+      .map(([name, numbers]) => section(name, counted(numbers.length, "object"), numbers.map((number) => this.entry(number))));
+  }
+
+  entry(number) {
+    const object = this.image.objects[number], id = object.region_id, about = { id };
+    const [, , width, height] = object.bbox.map(Math.round);
+    const described = !this.compared && object.description && !object.captions.some((caption) => caption.text === object.description);
+    const facts = [`${width} × ${height}`, object.mask && "mask", object.origin === "human" && "edited"];
+    const actions = [
+      ...(object.proposed ? [["Accept", "accept"], ["Reject", "drop"]] : []),
+      ["Caption", "caption"], ["Class", "relabel"], ["Tag", "tag"], ["Copy id", "copy"],
+      ...(object.proposed ? [] : [["Drop", "drop"]]),
+    ];
+    const head = item(
+      "div", about,
+      el("b", { title: id }, marked(object.category)),
+      el("small", {}, facts.filter(Boolean).join(" · ")),
+      object.proposed && el("span.tag.warm", { title: "Model-labelled, by mircaps ground --discover" }, "proposed"),
+      tagList(id, object.tags),
+    );
+    // Most objects are never pointed at, and a crowd has hundreds.
+    const entry = el("div.entry", {}, head, described && el("p", { dir: "auto" }, marked(object.description)));
+    entry.onpointerenter = head.onfocus = () =>
+      head.querySelector(".actions") ?? head.append(el("span.actions", {}, actions.map(([label, action]) => actionButton(label, action, about))));
+    entry.append(this.compared ? comparedCaptions(id, this.compared) : captionList(id, object.captions));
+    return linked(entry, [number]);
+  }
 }

@@ -1,5 +1,5 @@
 
-const FACET_TITLES = { source: "Source", split: "Split", category: "Category", domain: "Domain", license: "Licence", has: "Has" };
+const FACET_TITLES = { source: "Source", split: "Split", category: "Category", tag: "Tag", domain: "Domain", license: "Licence", has: "Has" };
 const VALUES_SHOWN = 6, MOST_VALUES_SHOWN = 300;
 const expanded = new Set();
 
@@ -7,7 +7,7 @@ function facetGroup(name, counts, query, change) {
   const chosen = query.getAll(name);
   const entries = [...Object.entries(counts), ...chosen.filter((value) => !Object.hasOwn(counts, value)).map((value) => [value, 0])];
   if (name === "category") entries.sort((one, other) => other[1] - one[1] || one[0].localeCompare(other[0]));
-  const isLong = entries.length > (name === "source" ? 14 : VALUES_SHOWN + 1);
+  const isLong = entries.length > (name === "source" || name === "has" ? 14 : VALUES_SHOWN + 1);
   const limit = isLong && !expanded.has(name) ? VALUES_SHOWN : MOST_VALUES_SHOWN;
   const option = ([value, count]) => {
     const toggle = ({ target }) => change({ [name]: target.checked ? [...chosen, value] : chosen.filter((other) => other !== value) });
@@ -27,15 +27,19 @@ function facetGroup(name, counts, query, change) {
   );
 }
 
+function setOptions(select, options, chosen) {
+  select.replaceChildren(...options.map(([value, title]) => el("option", { value, selected: value === chosen }, title)));
+}
+
 function showScoreFilter({ scores, score, histogram }, query) {
   byId("score-filter").hidden = !score;
   for (const option of document.querySelectorAll("#order .scored")) option.hidden = !score;
   if (!score) return;
-  byId("score").replaceChildren(...Object.entries(scores).map(([value, { title }]) => el("option", { value, selected: value === score }, title)));
+  setOptions(byId("score"), Object.entries(scores).map(([value, { title }]) => [value, title]), score);
   const [low, high] = scores[score].span, step = (high - low) / histogram.length;
   const bar = (count, at) => {
     const [from, to] = [low + at * step, low + (at + 1) * step];
-    const node = el("i", { title: `${from.toFixed(2)} to ${to.toFixed(2)}: ${counted(count, "image")}` });
+    const node = el("i", { title: `${from.toFixed(2)} to ${to.toFixed(2)}: ${counted(count, noun())}` });
     node.style.height = count ? `${Math.max(5, (100 * count) / Math.max(...histogram))}%` : 0;
     node.classList.toggle("out", to < (query.get("low") ?? low) || from > (query.get("high") ?? high));
     return node;
@@ -51,5 +55,6 @@ function showFilters(result, query, change) {
   const focused = document.activeElement;
   byId("facets").replaceChildren(...Object.entries(result.counts).map(([name, counts]) => facetGroup(name, counts, query, change)));
   [...byId("facets").querySelectorAll("input")].find((box) => box.name === focused.name && box.value === focused.value)?.focus();
+  byId("indexing").hidden = !result.indexing;
   showScoreFilter(result, query);
 }

@@ -40,36 +40,48 @@ function maskPaths({ height, edges }) {
   return { area, rim };
 }
 
-/** An image with its boxes and masks. The wheel zooms, dragging moves, and a double click shows all of it again. */
+const clamped = (value, least, most) => Math.min(most, Math.max(least, value));
+
+/** An image with its boxes and masks. It zooms, and has one frame with handles, for the box that is being changed. */
 class Stage {
   static MOST_LABELS = 40;
+  // Set by whoever edits: called with the frame's box when a drag ends, and with whether that drew a new one.
+  onDragged = null;
+  // Whether a drag draws even when it could move the zoomed image.
+  drawing = false;
 
-  constructor(image, onMissing) {
-    const frame = [0, 0, image.width, image.height];
-    const pixels = (small) =>
-      svg("image", { href: dataset.imageUrl(image.image_id, small), width: image.width, height: image.height, preserveAspectRatio: "none" });
-    const full = pixels(false);
-    full.addEventListener("error", onMissing);
-    this.frame = frame;
-    this.objects = image.objects;
-    this.paths = image.objects.map((object) => object.mask && maskPaths(object.mask));
-    this.shapes = image.objects.map((object, number) => this.shape(object, number));
-    this.labels = image.objects.map((object, number) => coloured(el("span.label", {}, object.category), number));
-    this.holes = svg("g");
-    const area = (number) => image.objects[number].bbox[2] * image.objects[number].bbox[3];
-    this.largestFirst = [...image.objects.keys()].sort((one, other) => area(other) - area(one));
+  constructor(image) {
+    this.frame = [0, 0, image.width, image.height];
+    const pixels = (size) =>
+      svg("image", { href: dataset.pixels(image, size).url, width: image.width, height: image.height, preserveAspectRatio: "none" });
+    const full = pixels("full");
+    full.addEventListener("error", () => this.node.append(el("p.missing", {}, "This image's file cannot be shown. Run: mircaps verify")));
+    [this.holes, this.shapeLayer, this.labelLayer, this.objects, this.labels] = [svg("g"), svg("g"), el("div"), [], []];
     this.canvas = svg(
       "svg", {},
-      pixels(true), full,
-      svg("mask", { id: "spotlight" }, rectangle(frame, { fill: "white" }), this.holes),
-      rectangle(frame, { class: "shade", mask: "url(#spotlight)" }),
-      this.largestFirst.map((number) => this.shapes[number]),
+      pixels("card"), full,
+      svg("mask", { id: "spotlight" }, rectangle(this.frame, { fill: "white" }), this.holes),
+      rectangle(this.frame, { class: "shade", mask: "url(#spotlight)" }),
+      this.shapeLayer,
     );
-    this.node = el("div.stage", {}, this.canvas, this.labels);
-    this.node.classList.toggle("crowded", image.objects.length > Stage.MOST_LABELS);
+    this.handles = el("div.frame", { hidden: true }, ["nw", "n", "ne", "e", "se", "s", "sw", "w"].map((sides) => el(`i.${sides}`)));
+    this.node = el("div.stage", {}, this.canvas, this.labelLayer, this.handles);
     this.listen();
-    this.show(frame);
-    new ResizeObserver(() => this.placeLabels()).observe(this.node);
+    this.show(this.frame);
+    new ResizeObserver(() => this.place()).observe(this.node);
+  }
+
+  setObjects(objects) {
+    this.objects = objects;
+    this.paths = objects.map((object) => object.mask && maskPaths(object.mask));
+    this.shapes = objects.map((object, number) => this.shape(object, number));
+    this.labels = objects.map((object, number) => coloured(el("span.label", {}, object.category), number));
+    const area = (number) => objects[number].bbox[2] * objects[number].bbox[3];
+    this.largestFirst = [...objects.keys()].sort((one, other) => area(other) - area(one));
+    this.shapeLayer.replaceChildren(...this.largestFirst.map((number) => this.shapes[number]));
+    this.labelLayer.replaceChildren(...this.labels);
+    this.node.classList.toggle("crowded", objects.length > Stage.MOST_LABELS);
+    this.place();
   }
 
   shape(object, number) {
@@ -79,6 +91,7 @@ class Stage {
       paths && [svg("path", { class: "area", d: paths.area }), svg("path", { class: "rim", d: paths.rim })],
       rectangle(object.bbox, { class: "box" }),
     );
+    group.classList.toggle("proposed", object.proposed);
     return coloured(group, number);
   }
 
@@ -97,43 +110,100 @@ class Stage {
   show(view) {
     this.view = view;
     this.canvas.setAttribute("viewBox", view.join(" "));
-    this.placeLabels();
+    this.place();
   }
 
-  placeLabels() {
-    if (!this.node.isConnected) return;
-    const toScreen = this.canvas.getScreenCTM(), origin = this.node.getBoundingClientRect();
+  /** A factor under 1 zooms in. The point stays where it is. */
+  zoom(factor, at) {
+    const [x, y, width, height] = this.view, [bx, by, bw, bh] = this.box ?? this.view;
+    at ??= { x: bx + bw / 2, y: by + bh / 2 };
+    factor = Math.max(factor, this.frame[2] / 64 / width);
+    if (width * factor >= this.frame[2]) return this.show(this.frame);
+    this.show([at.x - (at.x - x) * factor, at.y - (at.y - y) * factor, width * factor, height * factor]);
+  }
+
+  /** Fills half of the view with the box. */
+  zoomTo([x, y, width, height]) {
+    const [, , w, h] = this.frame, share = Math.max((2 * width) / w, (2 * height) / h, 1 / 32);
+    this.show(share >= 1 ? this.frame : [x + (width - w * share) / 2, y + (height - h * share) / 2, w * share, h * share]);
+  }
+
+  /** Puts the frame with handles on a box, or with null takes it away. */
+  setBox(box) {
+    this.box = box;
+    this.handles.hidden = !box;
+    if (!box || !this.node.isConnected) return;
+    const [from, to] = [this.onScreen(box[0], box[1]), this.onScreen(box[0] + box[2], box[1] + box[3])];
+    Object.assign(this.handles.style, { translate: `${from.x}px ${from.y}px`, width: `${to.x - from.x}px`, height: `${to.y - from.y}px` });
+  }
+
+  /** The box with these sides moved, or with none all of it. It stays in the image, and at least a pixel wide. */
+  moved([x, y, width, height], sides, dx, dy) {
+    const along = (start, size, by, most, [first, last]) => {
+      if (!sides) return [clamped(start + by, 0, most - size), size];
+      if (!sides.includes(first) && !sides.includes(last)) return [start, size];
+      const [still, loose] = sides.includes(first) ? [start + size, start] : [start, start + size];
+      const to = clamped(loose + by, 0, most);
+      return [Math.min(still, to, most - 1), Math.max(1, Math.abs(to - still))];
+    };
+    const [[left, w], [top, h]] = [along(x, width, dx, this.frame[2], "we"), along(y, height, dy, this.frame[3], "ns")];
+    return [left, top, w, h].map((value) => Math.round(value * 100) / 100);
+  }
+
+  onScreen(x, y) {
+    const point = new DOMPoint(x, y).matrixTransform(this.canvas.getScreenCTM()), origin = this.node.getBoundingClientRect();
+    return { x: point.x - origin.x, y: point.y - origin.y };
+  }
+
+  place() {
+    if (!this.node.isConnected || !this.objects.length) return this.setBox(this.box);
     const HEIGHT = 18, widths = this.labels.map((label) => label.offsetWidth), shown = [];
+    const corners = this.objects.map(({ bbox }) => this.onScreen(bbox[0], bbox[1]));
     for (const number of this.largestFirst) {
-      const [x, y] = this.objects[number].bbox, corner = new DOMPoint(x, y).matrixTransform(toScreen);
-      const left = corner.x - origin.x - 1, right = left + widths[number];
-      const top = corner.y - origin.y - (corner.y - origin.y < HEIGHT ? 0 : HEIGHT);
+      const { x, y } = corners[number], left = x - 1, right = left + widths[number], top = y < HEIGHT ? y : y - HEIGHT;
       // A label that would cover a larger object's is shown only while its own object is lit.
       const covers = shown.some((other) => left < other.right && other.left < right && Math.abs(top - other.top) < HEIGHT);
       if (!covers) shown.push({ left, right, top });
       this.labels[number].classList.toggle("covering", covers);
       this.labels[number].style.translate = `${left}px ${top}px`;
     }
+    this.setBox(this.box);
   }
 
   listen() {
     const pointAt = (event) => new DOMPoint(event.x, event.y).matrixTransform(this.canvas.getScreenCTM().inverse());
     this.node.onwheel = (event) => {
       event.preventDefault();
-      const [x, y, width, height] = this.view, at = pointAt(event);
-      const factor = Math.max(Math.exp(event.deltaY / 400), this.frame[2] / 64 / width);
-      if (width * factor >= this.frame[2]) return this.show(this.frame);
-      this.show([at.x - (at.x - x) * factor, at.y - (at.y - y) * factor, width * factor, height * factor]);
+      this.zoom(Math.exp(event.deltaY / 400), pointAt(event));
     };
-    let grabbed = null, dragged = false;
-    this.node.onpointerdown = (event) => ([grabbed, dragged] = [pointAt(event), false]);
-    this.node.onclick = (event) => void (dragged && event.stopPropagation());
+    let start = null, dragged = false;
+    this.node.onpointerdown = (event) => {
+      this.node.setPointerCapture(event.pointerId);
+      const at = pointAt(event), onFrame = !this.drawing && this.handles.contains(event.target);
+      const draws = !onFrame && this.onDragged && (this.drawing || this.view === this.frame);
+      const corner = [clamped(at.x, 0, this.frame[2]), clamped(at.y, 0, this.frame[3])];
+      const [box, sides] = draws ? [[...corner, 0, 0], "se"] : [onFrame && this.box, event.target === this.handles ? "" : event.target.className];
+      [start, dragged] = [event.button === 0 && { event, box, sides, draws, at: draws ? { x: corner[0], y: corner[1] } : at }, false];
+    };
     this.node.onpointermove = (event) => {
-      if (!event.buttons || !grabbed || this.view === this.frame) return;
-      const [x, y, width, height] = this.view, at = pointAt(event);
-      dragged = true;
-      this.show([x + grabbed.x - at.x, y + grabbed.y - at.y, width, height]);
+      // A hand that trembles during a click changes nothing.
+      if (!event.buttons || !start || (!dragged && Math.hypot(event.x - start.event.x, event.y - start.event.y) < 4)) return;
+      const [x, y, width, height] = this.view, at = pointAt(event), [dx, dy] = [at.x - start.at.x, at.y - start.at.y];
+      [dragged, this.dragging] = [true, true];
+      if (start.box) this.setBox(this.moved(start.box, start.sides, dx, dy));
+      else if (this.view !== this.frame) this.show([x - dx, y - dy, width, height]);
     };
+    this.node.onpointerup = this.node.onpointercancel = ({ type }) => {
+      this.dragging = false;
+      if (dragged && start?.box && type === "pointerup") this.onDragged(this.box, start.draws);
+      start = null;
+    };
+    this.node.onclick = (event) => void (dragged && event.stopPropagation());
     this.node.ondblclick = () => this.show(this.frame);
+  }
+
+  /** What lies under a click, also where the frame covers it. */
+  shapeAt({ x, y }) {
+    return document.elementsFromPoint(x, y).find((node) => this.shapeLayer.contains(node));
   }
 }

@@ -1,0 +1,150 @@
+"""The page's edits. Each is on disk before it is answered; the shards catch up when the user pauses."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qs
+
+import msgspec
+
+from mircaps_assess.view.cards import details_of
+from mircaps_assess.view.grid import GridQuery, Shown
+from mircaps_assess.view.index import LiveIndex
+from mircaps_assess.view.server import Query, Refused, Response, json_response
+from mircaps_core.errors import MircapsError, explained, full_disk_behind
+from mircaps_core.folder import history
+from mircaps_core.folder.commit import catch_up
+from mircaps_core.folder.editing import StaleEdit, edit
+from mircaps_core.folder.locks import Busy
+
+# Rewriting shards holds up the next edit, so it waits for a pause. mircaps's own readers do not depend on it.
+IDLE_SECONDS = 5.0
+# Beyond this, rewriting the shards at once is quicker than showing the edits over them.
+_MOST_UNPACKED = 200
+
+
+class _PageWrite(msgspec.Struct, kw_only=True):
+    # What the page shows, so that the answer can bring it as it is afterwards.
+    query: str = ""
+    id: str | None = None
+
+
+class _EditRequest(_PageWrite):
+    edits: list[dict[str, str]]
+
+
+class _EditAllRequest(_PageWrite):
+    digest: str
+    field: Literal["tag", "drop"]
+    old: str = ""
+    new: str = ""
+
+
+class _UndoRequest(_PageWrite):
+    commit: int
+
+
+_Request = TypeVar("_Request", bound=_PageWrite)
+
+
+class PageEditor:
+    def __init__(self, live: LiveIndex, grid: Callable[[Query], dict[str, Any]]) -> None:
+        self._live, self._grid, self._lock = live, grid, threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._is_behind = False
+        self._packed_at_once: set[int | None] = set()
+
+    def edit(self, body: bytes) -> Response:
+        asked = _decoded(body, _EditRequest)
+        return self._stored(asked, lambda: asked.edits)
+
+    def edit_all(self, body: bytes) -> Response:
+        asked = _decoded(body, _EditAllRequest)
+
+        def records() -> list[dict[str, str]]:
+            shown = Shown(self._live.current(), GridQuery.of(parse_qs(asked.query)))
+            if shown.digest != asked.digest:
+                raise StaleEdit("The filters now leave others than the page showed. Nothing was changed; look again.")
+            return [{"id": each, "field": asked.field, "old": asked.old, "new": asked.new} for each in shown.ids()]
+
+        return self._stored(asked, records)
+
+    def undo(self, body: bytes) -> Response:
+        asked = _decoded(body, _UndoRequest)
+        with self._writing():
+            history.undo(self._live.root, commit=asked.commit, pack=asked.commit in self._packed_at_once)
+            return self._answer(asked, {})
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        try:
+            self._catch_up()
+        except (MircapsError, OSError) as error:
+            logging.getLogger("mircaps").warning(
+                "Your edits are saved, and the next mircaps command puts them in the shards. %s", explained(error)
+            )
+
+    def _stored(self, asked: _PageWrite, records: Callable[[], list[dict[str, str]]]) -> Response:
+        with self._writing():
+            pack = len(given := records()) > _MOST_UNPACKED
+            summary = edit(given, pack=pack, root=self._live.root)
+            if pack:
+                self._packed_at_once.add(summary.commit)
+            return self._answer(asked, {"commit": summary.commit, "regions": summary.new_regions})
+
+    def _answer(self, asked: _PageWrite, answer: dict[str, Any]) -> Response:
+        """The edit is stored, so nothing that fails here may say otherwise: the page then asks again by itself."""
+        self._is_behind = True
+        with suppress(MircapsError, OSError):
+            answer["grid"] = self._grid(parse_qs(asked.query))
+            if asked.id:
+                index = self._live.current()
+                answer["details"] = details_of(index, index.find(asked.id))
+        return json_response(answer)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            try:
+                yield
+            except (MircapsError, OSError) as error:
+                raise _refusal(error) from None
+            finally:
+                self._timer = threading.Timer(IDLE_SECONDS, self._when_idle)
+                self._timer.start()
+
+    def _when_idle(self) -> None:
+        # If this fails, the next edit's timer or `close` tries again.
+        with suppress(MircapsError, OSError):
+            self._catch_up()
+            self._live.current()
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            if self._is_behind:
+                catch_up(self._live.root)
+                self._is_behind = False
+
+
+def _decoded(body: bytes, kind: type[_Request]) -> _Request:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refused(HTTPStatus.BAD_REQUEST, f"That is not an edit: {error}") from None
+
+
+def _refusal(error: Exception) -> Refused:
+    """In words for someone who has a page before them, not a file or a command."""
+    if full_disk_behind(error):
+        return Refused(HTTPStatus.INSUFFICIENT_STORAGE, "The disk is full. Free some space, and save again.")
+    if isinstance(error, Busy):
+        return Refused(HTTPStatus.SERVICE_UNAVAILABLE, "Another mircaps command is storing its work. Try again.")
+    status = HTTPStatus.CONFLICT if isinstance(error, StaleEdit) else HTTPStatus.BAD_REQUEST
+    return Refused(status, re.sub(r"^[Rr]ecord \d+: ", "", str(error)))
