@@ -47,7 +47,7 @@ TITLES = {
 
 _CHARTED = ("width", "height", "aspect_ratio", "brightness", "contrast", "sharpness")
 _FAULT_TITLES = {
-    "darkest": "Darkest", "brightest": "Brightest", "flattest": "Lowest contrast", "blurriest": "Blurriest",
+    "darkest": "Darkest", "brightest": "Brightest", "flattest": "Flattest", "blurriest": "Blurriest",
     "narrowest": "Narrowest", "widest": "Widest", "smallest": "Smallest",
     "niqe": "Worst NIQE", "brisque": "Worst BRISQUE", "piqe": "Worst PIQE",
 }  # fmt: skip
