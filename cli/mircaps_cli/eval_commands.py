@@ -55,6 +55,9 @@ def _scoring(
 def captions(
     predictions: PredictionsOrModel = None,
     level: Annotated[str, typer.Option(metavar="image|region", help="Whose captions.")] = "image",
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The images of region --references, such as RefCOCOg's.")
+    ] = None,
     metrics: Annotated[
         list[str] | None,
         typer.Option(

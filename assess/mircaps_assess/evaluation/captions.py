@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
 from mircaps_assess.clip import ClipUnavailable, find_model, open_scorer
-from mircaps_assess.evaluation.caption_truth import CaptionTruth, truth_in_dataset, truth_in_file
+from mircaps_assess.evaluation.caption_truth import CaptionTruth, regions_in_file, truth_in_dataset, truth_in_file
 from mircaps_assess.evaluation.files import Id, read_records
 from mircaps_assess.evaluation.meteor import meteor, meteor_scores
 from mircaps_assess.evaluation.ngrams import are_tokenized, bleu, ngram_scores, tokenize
@@ -33,6 +35,7 @@ BERTSCORE_MODEL = "FacebookAI/roberta-large"
 MOST_CHARACTERS = 20_000
 
 _SHAPE = '[{"image_id": 1, "caption": "..."}]'
+_TABLE_6 = "On RefCOCOg, DenseWorld's Table 6 gives its DRC a CIDEr of 1.166 and a METEOR of 0.169."
 _NEED_A_MODEL = ("bertscore", "clipscore")
 
 
@@ -65,6 +68,7 @@ def evaluate_captions(
     metrics: Names = None,
     text_model: str | None = None,
     clip_model: str | None = None,
+    images: File | None = None,
 ) -> Evaluation:
     """Score a file of captions, or a model's. Rows without a prediction are left out and counted, as COCO does.
 
@@ -73,12 +77,39 @@ def evaluate_captions(
         metrics: Some of `METRICS`, or `all`. By default all for a model, and those that need no model for a file.
         text_model: For BERTScore; by default RoBERTa-large.
         clip_model: For CLIPScore; by default ViT-B/32.
+        images: The folder of the images of region `references`, for a model or CLIPScore.
     """
     if level not in ("image", "region"):
         raise MircapsError(f"There is no caption level {level!r}. Give image or region.")
-    check_one_of(predictions, scoring)
-    left_out, notes = Counter[str](), list[str]()
-    truth = truth_in_file(scoring.references) if scoring.references else truth_in_dataset(scoring, level, left_out)
+    if images is None:
+        check_one_of(predictions, scoring)
+    elif level != "region" or scoring.references is None:
+        raise MircapsError("--images goes with --level region and --references. Add those, or leave it out.")
+    left_out = Counter[str]()
+    with TemporaryDirectory() as scratch:
+        if scoring.references is None:
+            truth = truth_in_dataset(scoring, level, left_out)
+        elif level == "region":
+            truth = regions_in_file(scoring.references, images, Path(scratch))
+        else:
+            truth = truth_in_file(scoring.references)
+        result = _evaluated(predictions, scoring, level, truth, left_out, metrics, text_model, clip_model)
+    if "refcocog" in Path(scoring.references or "").name.lower():
+        result.notes.append(_TABLE_6)
+    return result
+
+
+def _evaluated(
+    predictions: File | ModelRun,
+    scoring: Scoring,
+    level: str,
+    truth: CaptionTruth,
+    left_out: Counter[str],
+    metrics: Names,
+    text_model: str | None,
+    clip_model: str | None,
+) -> Evaluation:
+    notes: list[str] = []
     wanted, required = _chosen_metrics(metrics, truth, isinstance(predictions, ModelRun), notes)
     baseline = [] if scoring.baseline is None else [_read(scoring.baseline, truth, Counter())]
     if isinstance(predictions, ModelRun):

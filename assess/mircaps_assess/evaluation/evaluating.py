@@ -37,6 +37,7 @@ def evaluate(
     keep_leaks: bool = False,
     device: str | None = None,
     level: str = "image",
+    images: File | None = None,
     metrics: Names = None,
     text_model: str | None = None,
     clip_model: str | None = None,
@@ -66,6 +67,7 @@ def evaluate(
         keep_leaks: Also score rows that have a near-duplicate in a training split.
         device: For the models that run here: `cuda`, `cuda:N`, `mps` or `cpu`.
         level: Whose captions: `image` or `region`.
+        images: The folder of the images of region `references`, such as RefCOCOg's, for a model to describe.
         metrics: Of captions: `bleu`, `cider`, `meteor`, `chair`, `bertscore`, `clipscore`, or `all`.
         text_model: The BERT-like model that compares texts.
         clip_model: The model of CLIPScore.

@@ -96,8 +96,8 @@ class Rows:
 
     @classmethod
     def of_dataset(cls, ids: Sequence[str]) -> "Rows":
-        """An export's numbers serve too, and the file stems that Ultralytics writes."""
-        return cls(ids, ((coco_id(each), *_stems(each.partition("/")[2])) for each in ids))
+        """An export's numbers serve too, and the file stems that Ultralytics writes, with or without the source."""
+        return cls(ids, ((coco_id(each), each.replace("/", ".", 1), *_stems(each.partition("/")[2])) for each in ids))
 
     @classmethod
     def of_coco(cls, images: Sequence[CocoImage], file: File) -> "Rows":

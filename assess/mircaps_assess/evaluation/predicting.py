@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from mircaps_assess.evaluation.caption_truth import CaptionTruth
+from mircaps_assess.evaluation.caption_truth import CaptionTruth, RegionInImage, regions_in_dataset
 from mircaps_assess.evaluation.result import File, Scoring
 from mircaps_build.extras import require_extra
 from mircaps_core.columns import texts
@@ -58,7 +58,9 @@ class ModelRun:
 
 def check_one_of(predictions: File | ModelRun, scoring: Scoring) -> None:
     if isinstance(predictions, ModelRun) and scoring.references is not None:
-        raise MircapsError("A model is scored on the dataset's images. Leave --references out, or `mircaps add` them.")
+        raise MircapsError(
+            "A model needs the images. Leave --references out, and `mircaps add` them; for region captions, give --images."
+        )
 
 
 def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: CaptionTruth, notes: list[str]) -> Path:
@@ -67,6 +69,14 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
 
     _refuse_to_send_restricted(run, scoring, truth.images)
     ids, trained = truth.rows.ids, trained_with(run.model)
+    if trained.get("kind") == "drc" and run.endpoint is None:
+        if level != "region" or run.prompt:
+            raise MircapsError(f"{run.model} is a DRC, which describes regions. Give --level region, and no --prompt.")
+        regions = truth.regions or regions_in_dataset(scoring, ids)
+        shown = [(os.fspath(each.file.path), *each[1:]) for each in regions]
+        return _predicted(
+            "region-captions", run, scoring, ids, shown, partial(_by_drc, run, scoring, ids, regions), notes
+        )
     prompt, max_pixels = (
         run.prompt or trained.get("prompt") or prompt_for(level),
         run.max_pixels or trained.get("max_pixels"),
@@ -77,7 +87,40 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
         for at, caption in describe([truth.files[at] for at in places], prompt, run.max_new_tokens, *options):
             yield places[at], [{f"{level}_id": ids[places[at]], "caption": caption}]
 
-    return _predicted(f"{level}-captions", run, scoring, ids, predict, notes)
+    # A crop is named after its window, so a moved box is described anew.
+    names = [(os.fspath(each.file.path), each.bbox) for each in truth.regions] or [
+        Path(file.path).name for file in truth.files
+    ]
+    return _predicted(f"{level}-captions", run, scoring, ids, names, predict, notes)
+
+
+def _by_drc(
+    run: ModelRun, scoring: Scoring, ids: Sequence[str], regions: Sequence[RegionInImage], places: list[int]
+) -> Iterator[tuple[int, Records]]:
+    """A pass for each region, so that no score depends on which other regions were chosen."""
+    from mircaps_build.grounding.labellers import Labeller, regions_of
+
+    from mircaps_build.captioning.recipe import load_recipe
+    from mircaps_build.grounding.asking import Lexicon
+    from mircaps_build.grounding.image import GroundingImage, Instance, Views
+    from mircaps_build.training.examples import Regions, open_image
+
+    def shown(region: RegionInImage) -> Regions:
+        image = GroundingImage("", "", region.file, *open_image(ImageFile(region.file.path)).size)
+        return regions_of(Views(image), [Instance(0, region.category, region.bbox, mask=region.mask)], lexicon)
+
+    drc, lexicon = Labeller.at(str(run.model), "drc"), Lexicon(load_recipe())
+    model = replace(drc, max_pixels=run.max_pixels or drc.max_pixels).region_captioner(scoring.device, None)
+    while places:
+        some, places = places[: model.batch], places[model.batch :]
+        for at, (reply,) in zip(
+            some, model.describe([shown(regions[at]) for at in some], run.max_new_tokens), strict=True
+        ):
+            if reply.error:
+                raise MircapsError(
+                    f"No caption for {ids[at]}: {reply.error}. Put that right; the same command resumes."
+                )
+            yield at, [{"region_id": ids[at], "caption": reply.text}]
 
 
 def predict_boxes(
@@ -99,7 +142,7 @@ def predict_boxes(
                 records.append({"image_id": ids[at], "category": category, "bbox": bbox, "score": round(score, 6)})
             yield at, records
 
-    return _predicted("boxes", run, scoring, ids, predict, notes)
+    return _predicted("boxes", run, scoring, ids, categories, predict, notes)
 
 
 def _predicted(
@@ -107,15 +150,22 @@ def _predicted(
     run: ModelRun,
     scoring: Scoring,
     ids: Sequence[str],
+    shown: object,
     predict: Callable[[list[int]], Iterator[tuple[int, Records]]],
     notes: list[str],
 ) -> Path:
-    folder, weights = read_folder(scoring.filters.root), _weights_stamp(run.model)
-    sources = sorted({each.partition("/")[0] for each in ids})
-    content = [folder.source(source).tables.get(table) for source in sources for table in ("images", "boxes")]
+    """`shown` is whatever decides the model's input, beyond the images' own pixels."""
+    if scoring.references is None:
+        folder = read_folder(scoring.filters.root)
+        sources = sorted({each.partition("/")[0] for each in ids})
+        content, home = [folder.source(source).tables.get("images") for source in sources], folder.root
+    else:
+        content, home = [], Path()
+    weights = _weights_stamp(run.model)
     settings = (run.model, weights, run.endpoint, run.prompt, run.max_new_tokens, run.max_pixels)
-    key, name = digest(kind, settings, ids, content)[:8], re.sub(r"[^\w.-]", "_", Path(run.model or "served").name)
-    file = Path(run.save or folder.root / "predictions" / f"{kind}-{name}-{key}.json").expanduser()
+    key = digest(kind, settings, ids, content, shown)[:8]
+    name = re.sub(r"[^\w.-]", "_", Path(run.model or "served").name)
+    file = Path(run.save or home / "predictions" / f"{kind}-{name}-{key}.json").expanduser()
     notes.append(f"Predictions: {file}")
     log = file.with_name(f".{file.name}.{key}.log")
     with locked_output(file, is_file=True):
@@ -164,5 +214,7 @@ def _refuse_to_send_restricted(run: ModelRun, scoring: Scoring, image_ids: Seque
 
     if run.endpoint is None or run.send_restricted or is_this_machine(run.endpoint):
         return
+    if scoring.references is not None:
+        raise MircapsError(f"The images of --images have no stated licence, so nothing was sent. {HOW_TO_SEND}")
     if (restricted := are_restricted(read_folder(scoring.filters.root), texts(image_ids))).any():
         raise MircapsError(f"{image_ids[int(restricted.argmax())]} is restricted, so nothing was sent. {HOW_TO_SEND}")
