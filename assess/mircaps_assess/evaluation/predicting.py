@@ -59,7 +59,7 @@ class ModelRun:
 def check_one_of(predictions: File | ModelRun, scoring: Scoring) -> None:
     if isinstance(predictions, ModelRun) and scoring.references is not None:
         raise MircapsError(
-            "A model needs the images. Leave --references out, and `mircaps add` them; for region captions, give --images."
+            "A model needs the images: `mircaps add` them and leave --references out, or for regions give --images."
         )
 
 

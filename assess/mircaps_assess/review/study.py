@@ -165,7 +165,8 @@ def sample_path(folder: Folder, compare: tuple[str, str] | None) -> Path:
 def read_sample(folder: Folder, compare: tuple[str, str] | None) -> StudySample | None:
     path = sample_path(folder, compare)
     try:
-        return msgspec.json.decode(path.read_bytes(), type=StudySample)
+        # Results are of the set that is named first, whichever that was when the sample was drawn.
+        return msgspec.structs.replace(msgspec.json.decode(path.read_bytes(), type=StudySample), compare=compare)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:

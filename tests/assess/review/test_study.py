@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+import mircaps
 from mircaps_assess.review import open_study, review_report
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
@@ -111,6 +112,19 @@ def test_an_answer_after_a_torn_line_is_kept(streets):
     rate(study, "B", [[0]])
 
     assert [rating.rater for rating in read_ratings(study.folder)] == ["A", "B"]
+
+
+def test_ratings_stay_with_a_nudged_box_and_a_dropped_image_leaves_the_study(streets):
+    study = open_study(per_source=1, sources="high")
+    rate(study, "A", [[1] * 8] * 2)
+    image, region = study.items
+    nudged = [region.bbox[0] + 1, *region.bbox[1:]]
+
+    mircaps.edit([{"id": region.id, "field": "bbox", "new": nudged}])
+    assert list(open_study().items[1].bbox) == nudged
+    assert counted() == 16
+    mircaps.edit([{"id": image.id, "field": "drop"}])
+    assert image.id not in [item.id for item in open_study().items]
 
 
 def test_filters_choose_the_sample_and_stay_with_it(streets):
