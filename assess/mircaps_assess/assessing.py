@@ -98,7 +98,11 @@ def assess(
             for name, rows in spans.items():
                 chunks = selection.chunks(name) if selection else chunks_in_use(folder, name)
                 tallies[name] = _tally(folder, name, chunks, rows, queue, chosen & ~damaged)
-                tallies[name].add_grounded(folder, name, images["image_id"][rows] if selection else None)
+                tallies[name].add_grounded(folder, name, selection)
+                if queue and selection and selection.caption_set:
+                    # The crops of a set that is not in use are cut when its region rows are first read.
+                    for part in selection.parts(["image_id"], name):
+                        selection.beside(part, "region", [])
             release_memory()
             scored = None
             if queue and model:

@@ -18,7 +18,7 @@ from mircaps_core.boxes import Floats, Keys, anchors_of, bbox_of, crop_windows, 
 from mircaps_core.chosen import Filters
 from mircaps_core.columns import Indices, is_in, numbers, positions, table_of, texts
 from mircaps_core.folder.chunks import Chunk
-from mircaps_core.folder.in_use import chunk_of, shown_images
+from mircaps_core.folder.in_use import IMPORTED, chunk_of, shown_images
 from mircaps_core.folder.ratings import Bbox, Rated
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.images.files import ImageFile
@@ -73,7 +73,7 @@ def items_in(
     ids = images["image_id"].filter(is_in(images["sha256"], texts([sha256 for sha256, _ in wanted]))).to_pylist()
     if not ids:
         return []
-    chunks = [chunk_of(folder, source, ids, name) for name in sets]
+    chunks = [chunk_of(folder, source, ids, _stored_name(folder, name)) for name in sets]
     captions, chunk, found = [_captions_by_subject(each, filters) for each in chunks], chunks[0], []
     rows = chunk.images.to_pylist()
     subjects: list[tuple[int, int, str, Bbox | None, Bbox | None]]
@@ -140,6 +140,10 @@ def _captions_by_subject(chunk: Chunk, filters: Filters) -> dict[tuple[str, int]
     for image_id, box, text in zip(*(passing[name].to_pylist() for name in ("image_id", "box", "text")), strict=True):
         found.setdefault((image_id, box), []).append(text)
     return found
+
+
+def _stored_name(folder: Folder, name: str | None) -> str | None:
+    return IMPORTED if name == "imported" and name not in folder.manifest.caption_sets else name
 
 
 def _tuples(boxes: Floats) -> list[Bbox]:

@@ -1,7 +1,7 @@
 """What the tables alone tell: counts, captions and boxes. One source is in memory at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from mircaps_core.assessment import Counts
 from mircaps_core.boxes import frames_of
 from mircaps_core.categories import CATEGORIES
-from mircaps_core.columns import Column, distinct, is_in, numbers, positions, texts
+from mircaps_core.chosen import Filters
+from mircaps_core.columns import Column, distinct, numbers, positions, texts
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import GROUNDED, SPLITS
@@ -84,19 +85,26 @@ class SourceTally:
         having = np.unique(categories * len(images) + chunk.image_of_box) // max(len(images), 1)
         self.images_by_category.update(dict(zip(names, np.bincount(having).tolist(), strict=True)))
 
-    def add_grounded(self, folder: Folder, source: str, only: Column | None) -> None:
-        """Of `only` these images, or of all. From the shards, since composed captions are stored nowhere else."""
-        columns = ["image_id", "caption", "method", "objects.description", "objects.mask"]
-        for shard in (shard for name, shard in folder.manifest.shards(GROUNDED.name) if name == source):
-            with folder.parquet(shard.file) as file:
-                for batch in file.iter_batches(_GROUNDED_ROWS_AT_ONCE, columns=columns):
-                    rows = batch if only is None else batch.filter(is_in(batch["image_id"], only))
-                    self.captions["grounded"].add(rows["caption"], rows["method"], len(rows))
-                    lists = rows["objects"].field("description")
-                    descriptions, methods = lists.flatten(), rows["method"].take(pc.list_parent_indices(lists))
-                    given = descriptions.drop_null()
-                    self.captions["object"].add(given, methods.filter(descriptions.is_valid()), len(given))
-                    self.masks += pc.count(rows["objects"].field("mask").flatten()).as_py()
+    def add_grounded(self, folder: Folder, source: str, selection: Filters | None) -> None:
+        """From the rows, since composed captions are stored nowhere else."""
+        for rows in _grounded_rows(folder, source, selection):
+            self.captions["grounded"].add(rows["caption"], rows["method"], len(rows))
+            lists = rows["objects"].field("description")
+            descriptions, methods = lists.flatten(), rows["method"].take(pc.list_parent_indices(lists))
+            given = descriptions.drop_null()
+            self.captions["object"].add(given, methods.filter(descriptions.is_valid()), len(given))
+            self.masks += pc.count(rows["objects"].field("mask").flatten()).as_py()
+
+
+def _grounded_rows(folder: Folder, source: str, selection: Filters | None) -> Iterator[pa.RecordBatch]:
+    if selection:
+        for part in selection.parts(["image_id"], source):
+            yield from selection.beside(part, GROUNDED.name, ["caption", "method", "objects"]).to_batches()
+        return
+    columns = ["caption", "method", "objects.description", "objects.mask"]
+    for shard in (shard for name, shard in folder.manifest.shards(GROUNDED.name) if name == source):
+        with folder.parquet(shard.file) as file:
+            yield from file.iter_batches(_GROUNDED_ROWS_AT_ONCE, columns=columns)
 
 
 def total(tallies: Iterable[SourceTally]) -> SourceTally:

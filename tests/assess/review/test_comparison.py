@@ -12,7 +12,7 @@ from tests.assess.review.rating import rate
 from tests.assess.review.test_rating_page import press
 from tests.assess.view.browser import expect
 from tests.assess.view.folders import ask
-from tests.builders import add_street
+from tests.builders import add_street, street
 from tests.builders import mircaps as command
 from tests.standins.chat_server import ChatServer
 
@@ -116,6 +116,21 @@ def test_a_judge_is_asked_both_ways_so_a_liking_for_one_position_is_a_tie(folder
 def test_a_wrong_pair_is_refused(folder, pair, message):
     with pytest.raises(mircaps.MircapsError, match=message):
         open_study(compare=pair)
+
+
+def test_assess_scores_a_set_that_is_not_in_use_on_crops_that_no_row_has(root, tmp_path):
+    pytest.importorskip("torch")
+    from tests.standins.clip import write_clip
+
+    mircaps.add(street(tmp_path / "in", 1), "plain")
+    with ChatServer(lambda call: "A car and a person stand in the machine's street.") as server:
+        mircaps.caption(endpoint=server.url, set_name="robot", use="off", verify=False)
+
+    result = mircaps.assess(
+        caption_set="robot", quality=False, clip_model=str(write_clip(tmp_path, ["A car."]))
+    ).assessment
+
+    assert result.overall.clip_score["region"].count == result.overall.counts.region_captions > 0
 
 
 def test_one_set_can_be_rated_while_it_is_not_in_use(folder):
