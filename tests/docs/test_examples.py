@@ -251,13 +251,14 @@ def test_review(reader, root):
     """Two more raters, each with a folder of their own."""
     for folder in (root, "b", "theirs"):
         add_street("street", root=folder, count=2)
+    caption(set_name="smolvlm", use="off")
     for rater in ("b", "theirs"):
         rate(open_study(rater), rater, [[1, 0] * 4] * 4)
         export_ratings(open_study(rater), f"{rater}.json")
 
     reader.follow(PAGES["review"])
 
-    results = reader.names["review_report"](reader.names["study"]).results
+    results = reader.names["mircaps"].review(report=True).report.results
     assert set(results.people["image"].raters) == {"b", "theirs"}
     assert re.search(r"gave [1-9]\d* answers", reader.output("mircaps review --judge"))
 
@@ -293,7 +294,9 @@ def test_evaluating(reader, root):
     # In a source of this name, an image of this name falls into the test split.
     files = {"tug.jpg": jpeg(0), "labels.json": coco_json({"tug.jpg": [("boat", [8, 8, 24, 16])]})}
     write(".", {"captions.csv": "file_name,caption\ntug.jpg,A tug.", "boxes.json": boxes, "old-boxes.json": "[]"})
-    write(".", {"truth.json": truth})
+    region = {"image_id": 1, "caption": "the tug", "bbox": [8, 8, 24, 16]}
+    refcocog = json.dumps({"images": [{"id": 1, "file_name": "tug.jpg"}], "annotations": [region]})
+    write(".", {"truth.json": truth, "refcocog.json": refcocog, "train2014/tug.jpg": jpeg(0)})
     add(write("harbour", files), "harbour", captions="captions.csv")
 
     reader.follow(page, json=lambda _saved_above: None)

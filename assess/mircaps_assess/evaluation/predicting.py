@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,29 +98,31 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
 def _by_drc(
     run: ModelRun, scoring: Scoring, ids: Sequence[str], regions: Sequence[RegionInImage], places: list[int]
 ) -> Iterator[tuple[int, Records]]:
-    """A pass for each region, so that no score depends on which other regions were chosen."""
-    from mircaps_build.grounding.labellers import Labeller, regions_of
-
+    """The dataset's regions share passes with their neighbours, as in `ground`. RefCOCOg's protocol has one at a time."""
     from mircaps_build.captioning.recipe import load_recipe
     from mircaps_build.grounding.asking import Lexicon
     from mircaps_build.grounding.image import GroundingImage, Instance, Views
+    from mircaps_build.grounding.labellers import Labeller, passes_over, regions_of
     from mircaps_build.training.examples import Regions, open_image
 
-    def shown(region: RegionInImage) -> Regions:
-        image = GroundingImage("", "", region.file, *open_image(ImageFile(region.file.path)).size)
-        return regions_of(Views(image), [Instance(0, region.category, region.bbox, mask=region.mask)], lexicon)
+    def shown(group: Sequence[Instance]) -> Regions:
+        file = regions[group[0].subject].file
+        image = GroundingImage("", "", file, *open_image(ImageFile(file.path)).size)
+        return regions_of(Views(image), group, lexicon)
 
+    together: dict[object, list[Instance]] = {}
+    for at in places:
+        file, category, bbox, mask = regions[at]
+        together.setdefault(at if scoring.references else file, []).append(Instance(at, category, bbox, mask=mask))
+    waiting = [group for own in together.values() for group in passes_over(own)]
     drc, lexicon = Labeller.at(str(run.model), "drc"), Lexicon(load_recipe())
     model = replace(drc, max_pixels=run.max_pixels or drc.max_pixels).region_captioner(scoring.device, None)
-    while places:
-        some, places = places[: model.batch], places[model.batch :]
-        for at, (reply,) in zip(
-            some, model.describe([shown(regions[at]) for at in some], run.max_new_tokens), strict=True
-        ):
+    while waiting:
+        some, waiting = waiting[: model.batch], waiting[model.batch :]
+        replies = chain.from_iterable(model.describe(list(map(shown, some)), run.max_new_tokens))
+        for at, reply in zip((each.subject for group in some for each in group), replies, strict=True):
             if reply.error:
-                raise MircapsError(
-                    f"No caption for {ids[at]}: {reply.error}. Put that right; the same command resumes."
-                )
+                raise MircapsError(f"No caption for {ids[at]}: {reply.error}. Put that right, and run it again.")
             yield at, [{"region_id": ids[at], "caption": reply.text}]
 
 

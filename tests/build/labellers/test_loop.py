@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import mircaps
 from mircaps_build import ground
 from mircaps_build.labellers import train_drc, train_scm
 from mircaps_build.labellers.examples import GroundedImages, RegionExamples, SceneExamples
@@ -79,6 +81,31 @@ def test_the_trained_models_replace_both_stages_and_that_is_recorded(trained, ta
         assert {each["origin"] for each in stored(fresh, kind)} == {f"model:{run[kind][model]}"}
     with pytest.raises(MircapsError, match="an SCM wrote them"):
         train_scm(Training(out=fresh.parent / "again"), Filters(fresh))
+
+
+def test_eval_runs_a_drc_on_the_datasets_regions_and_on_a_references_file(trained, fresh, tmp_path):
+    red, blue = SAID, SAID.replace("red", "blue")
+    (row, *_), options = (
+        packed(fresh),
+        {"level": "region", "model": str(trained["drc"]), "metrics": "bleu", "max_new_tokens": 99},
+    )
+    regions = dict(zip(row["objects"]["region_id"], (red, blue), strict=True))
+    mircaps.edit([{"id": name, "field": "caption", "new": text} for name, text in regions.items()])
+    image = Path(row["image"]["path"])
+    annotation = {"image_id": 1, "caption": red, "bbox": row["objects"]["bbox"][0]}
+    references = {"images": [{"id": 1, "file_name": image.name}], "annotations": [annotation]}
+    (tmp_path / "refs.json").write_text(json.dumps(references))
+
+    mircaps.evaluate("captions", split=["train", "validation", "test"], keep_leaks=True, save="own.json", **options)
+    mircaps.evaluate(
+        "captions", references=tmp_path / "refs.json", images=image.parent, save="refs-out.json", **options
+    )
+
+    own, other = (json.loads(Path(name).read_text()) for name in ("own.json", "refs-out.json"))
+    assert {each["region_id"]: each["caption"] for each in own} == regions
+    assert [(each["region_id"], bool(each["caption"])) for each in other] == [("1", True)]
+    with pytest.raises(MircapsError, match="--level region"):
+        mircaps.evaluate("captions", **options | {"level": "image"}, references="refs.json", images=image.parent)
 
 
 def test_what_the_verifier_doubts_is_dropped_from_both(trained, fresh):
