@@ -98,7 +98,7 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
 def _by_drc(
     run: ModelRun, scoring: Scoring, ids: Sequence[str], regions: Sequence[RegionInImage], places: list[int]
 ) -> Iterator[tuple[int, Records]]:
-    """The dataset's regions share passes with their neighbours, as in `ground`. RefCOCOg's protocol has one at a time."""
+    """The dataset's regions share passes with their neighbours, as in `ground`. RefCOCOg's go one at a time."""
     from mircaps_build.captioning.recipe import load_recipe
     from mircaps_build.grounding.asking import Lexicon
     from mircaps_build.grounding.image import GroundingImage, Instance, Views

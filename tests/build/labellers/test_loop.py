@@ -24,6 +24,7 @@ pytest.importorskip("peft")
 
 from safetensors.torch import load_file
 
+from mircaps_build.training.drc import RegionCaptioner
 from tests.build.training.tiny_checkpoints import write_checkpoint
 
 BOXES = {"boxes_only": True, "yes": True}
@@ -83,29 +84,29 @@ def test_the_trained_models_replace_both_stages_and_that_is_recorded(trained, ta
         train_scm(Training(out=fresh.parent / "again"), Filters(fresh))
 
 
-def test_eval_runs_a_drc_on_the_datasets_regions_and_on_a_references_file(trained, fresh, tmp_path):
-    red, blue = SAID, SAID.replace("red", "blue")
-    (row, *_), options = (
-        packed(fresh),
-        {"level": "region", "model": str(trained["drc"]), "metrics": "bleu", "max_new_tokens": 99},
+def test_eval_shows_a_drc_what_training_did_and_reads_a_references_file(trained, taught, root, monkeypatch):
+    row, passes, describe = packed(shutil.copytree(taught, root))[0], [], RegionCaptioner.describe
+    monkeypatch.setattr(
+        RegionCaptioner, "describe", lambda own, given, most: passes.extend(given) or describe(own, given, most)
     )
-    regions = dict(zip(row["objects"]["region_id"], (red, blue), strict=True))
-    mircaps.edit([{"id": name, "field": "caption", "new": text} for name, text in regions.items()])
-    image = Path(row["image"]["path"])
-    annotation = {"image_id": 1, "caption": red, "bbox": row["objects"]["bbox"][0]}
-    references = {"images": [{"id": 1, "file_name": image.name}], "annotations": [annotation]}
-    (tmp_path / "refs.json").write_text(json.dumps(references))
+    ids, image = row["objects"]["region_id"], Path(row["image"]["path"])
+    mircaps.edit([{"id": name, "field": "caption", "new": SAID} for name in ids])
+    annotation = {"image_id": 1, "caption": SAID, "bbox": row["objects"]["bbox"][1]}
+    Path("refs.json").write_text(
+        json.dumps({"images": [{"id": 1, "file_name": image.name}], "annotations": [annotation]})
+    )
+    options = {"level": "region", "model": str(trained["drc"]), "metrics": "bleu", "max_new_tokens": 4}
 
     mircaps.evaluate("captions", split=["train", "validation", "test"], keep_leaks=True, save="own.json", **options)
-    mircaps.evaluate(
-        "captions", references=tmp_path / "refs.json", images=image.parent, save="refs-out.json", **options
-    )
+    mircaps.evaluate("captions", references="refs.json", images=image.parent, **options)
 
-    own, other = (json.loads(Path(name).read_text()) for name in ("own.json", "refs-out.json"))
-    assert {each["region_id"]: each["caption"] for each in own} == regions
-    assert [(each["region_id"], bool(each["caption"])) for each in other] == [("1", True)]
-    with pytest.raises(MircapsError, match="--level region"):
-        mircaps.evaluate("captions", **options | {"level": "image"}, references="refs.json", images=image.parent)
+    example = RegionExamples(GroundedImages(Filters(root, ids=row["image_id"]).open("grounded", keep_leaks=True)))[0]
+    own, other = passes
+    assert own[:4] == example[:4]
+    assert (other.names, other.masks) == (["object"], example.masks[1:])
+    assert [each["region_id"] for each in json.loads(Path("own.json").read_text())] == ids
+    with pytest.raises(MircapsError, match="is a DRC"):
+        mircaps.evaluate("captions", references="refs.json", images=image.parent, prompt="Say.", **options)
 
 
 def test_what_the_verifier_doubts_is_dropped_from_both(trained, fresh):
