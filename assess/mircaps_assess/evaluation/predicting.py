@@ -89,7 +89,7 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
             yield places[at], [{f"{level}_id": ids[places[at]], "caption": caption}]
 
     # A crop is named after its window, so a moved box is described anew.
-    names = [(os.fspath(each.file.path), each.bbox) for each in truth.regions] or [
+    names: object = [(os.fspath(each.file.path), each.bbox) for each in truth.regions] or [
         Path(file.path).name for file in truth.files
     ]
     return _predicted(f"{level}-captions", run, scoring, ids, names, predict, notes)
