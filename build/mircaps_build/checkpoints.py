@@ -60,8 +60,6 @@ class Checkpoint:
             raise ValueError(f"it lacks weights such as {missing[0]} ({len(missing):,} in all)")
         return model
 
-    whole_model = model
-
     @property
     def commit(self) -> str | None:
         """On the Hub, once it has been loaded. A folder has none."""

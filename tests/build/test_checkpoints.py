@@ -19,6 +19,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mircaps_build.checkpoints import Checkpoint, loading
+from mircaps_build.training.drc import RegionCaptioner
 from tests.build.grounding.stand_ins import tiny_sam
 from tests.build.training.tiny_checkpoints import write_checkpoint
 from tests.builders import add_street
@@ -110,3 +111,8 @@ def test_training_does_not_resume_from_a_checkpoint_that_lacks_weights(root, tmp
 
     with pytest.raises(MircapsError, match="checkpoint-1 lacks weights"):
         train()
+
+
+def test_a_drc_without_its_own_layer_is_refused(tmp_path):
+    with pytest.raises(MircapsError, match="lacks the weights of its layer"):
+        RegionCaptioner(write_checkpoint("idefics3", tmp_path), "cpu", None, None)

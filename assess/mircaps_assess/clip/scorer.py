@@ -185,6 +185,6 @@ def _processor(checkpoint: Checkpoint) -> Any:
 
 def _load_tower(kind: Callable[[Any], Tower], checkpoint: Checkpoint, device: torch.device) -> Tower:
     """The weights are mapped, not read, so loading them once for each tower keeps the other's out of memory."""
-    tower = kind(checkpoint.whole_model(transformers.CLIPModel).requires_grad_(False).to(device, torch.float32))
+    tower = kind(checkpoint.model(transformers.CLIPModel).requires_grad_(False).to(device, torch.float32))
     gc.collect()
     return tower

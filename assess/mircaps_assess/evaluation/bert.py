@@ -27,7 +27,7 @@ class TextEncoder:
             if tuned_layer:
                 config.num_hidden_layers = _LAYERS.get(name.rpartition("/")[2], config.num_hidden_layers)
             self._tokenizer = checkpoint.load(transformers.AutoTokenizer)
-            self._model = checkpoint.whole_model(transformers.AutoModel, dtype=torch.float32).to(self._device)
+            self._model = checkpoint.model(transformers.AutoModel, dtype=torch.float32).to(self._device)
         # RoBERTa spells a word differently at the start of a text.
         self._prefix = " " if config.model_type == "roberta" else ""
         self.layer: int = config.num_hidden_layers

@@ -12,8 +12,7 @@ from typing import Any, Generic, NamedTuple
 from PIL import Image
 
 from mircaps_build.engines.completions import data_url
-from mircaps_build.engines.images import DEFAULT_MAX_PIXELS, fit_image
-from mircaps_build.engines.intake import Conversation, Intake
+from mircaps_build.engines.intake import DEFAULT_MAX_PIXELS, Conversation, Intake, fit_image
 from mircaps_build.engines.interface import KEY_VARIABLE, Endpoints, EngineInfo, Job, Reply, T
 from mircaps_build.engines.server import Replica, Server, ServerAddress, common_model
 from mircaps_core.arguments import one_or_many

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from mircaps_build.checkpoints import quietly
 from mircaps_build.engines import Reply
-from mircaps_build.engines.local.cpu_vision import speed_up
 from mircaps_build.engines.local.devices import NO_MEMORY, choose_device, choose_dtype, is_out_of_memory
 from mircaps_build.engines.local.families import FAMILIES
-from mircaps_build.engines.local.linear import can_pack
+from mircaps_build.engines.local.linear import can_pack, speed_up
 from mircaps_build.training.drc_inputs import ID_TOKENS, LAYER, LAYOUTS, MOST_TOKENS_AN_OBJECT, Marking, RegionFormat
 from mircaps_build.training.examples import Regions
 from mircaps_build.training.fitting import Learner
@@ -47,6 +46,8 @@ class RegionCaptioner:
     """`batch` is the number of passes to give `describe` at once."""
 
     def __init__(self, directory: str, device: str | None, dtype: str | None, max_pixels: int | None) -> None:
+        if not _stored_layer(Path(directory)):
+            raise MircapsError(f"The DRC in {directory} lacks the weights of its layer {LAYER}. Train it again.")
         chosen = choose_device(device)
         self._model, processor, self._marking = load_drc(directory, choose_dtype(dtype, chosen))
         self._model.to(chosen).eval().requires_grad_(False)

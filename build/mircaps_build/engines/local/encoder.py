@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mircaps_build.engines.local.cpu_vision import speed_up
 from mircaps_build.engines.local.families import Family
-from mircaps_build.engines.local.linear import can_pack
+from mircaps_build.engines.local.linear import can_pack, speed_up
 from mircaps_build.engines.local.tree import Table
 
 _ONE_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids")

@@ -127,7 +127,7 @@ def _closed_model(checkpoint: Checkpoint) -> Any:
         return checkpoint.model(transformers.AutoModelForObjectDetection)
     config.backbone_config = transformers.AutoConfig.for_model("resnet", depths=depths, out_features=["stage4"])
     with quietly():  # it would list timm's unused batch counters
-        return checkpoint.whole_model(transformers.AutoModelForObjectDetection, key_mapping=_FROM_TIMM)
+        return checkpoint.model(transformers.AutoModelForObjectDetection, key_mapping=_FROM_TIMM)
 
 
 def _detections(image: Image.Image, names: Sequence[str], scores: Tensor, corners: Tensor) -> Iterator[Detection]:
