@@ -7,11 +7,12 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL
 
 EXPORT_MARK = "mircaps-export.json"
-# The file that marks a directory as an export, a staged version or a dataset folder, and a word near its start.
+# The file that marks a directory as an export, staged version, training run or dataset, and a word near its start.
 MARKS = {
     EXPORT_MARK: b'"request"',
     "release.json": b"mircaps_release_format",
     f"release.json{PARTIAL}": b"mircaps_release_format",
+    "mircaps-training.json": b'"settings"',
     "manifest.json": b"mircaps_format_version",
 }
 _START_BYTES = 4096

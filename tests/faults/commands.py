@@ -121,7 +121,7 @@ WEAK_POINTS = [
     ("verify --repair", "create.*labels/", lambda at: FullDisk(at, room=9)),
     ("verify --repair", "crops/.*jpg$", lambda at: Kill(at, torn=9)),
     ("remove", "create.*lists/", lambda at: FullDisk(at, brief=True)),
-    ("export yolo", r"create.*\.jpg$", lambda at: FullDisk(at, brief=True)),
+    ("export yolo", r"create.*\.jpg\.partial$", lambda at: FullDisk(at, brief=True)),
     ("export --overwrite", "rename out/mircaps-export", Kill),
     ("train captioner", "create out/checkpoint-2/adapter_config", lambda at: FullDisk(at, room=8192)),
     ("train captioner", "rename out/mircaps-training", Pause),

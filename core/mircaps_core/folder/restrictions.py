@@ -47,18 +47,15 @@ def restricted_by_terms(source: str, licences: Column) -> Mask:
     return numbers(map_distinct(licences, restricted, pa.bool_()))
 
 
-def restricted_hashes(folder: Folder, *, unstated: bool = True) -> set[str]:
+def restricted_hashes(folder: Folder) -> set[str]:
     """The hashes of all images with restricted terms, in any source, and of all their near-duplicates.
 
-    Without `unstated`, a user's own images for which they gave no licence are not restricted by that alone.
+    Every command goes by this. An image without a licence is restricted, the user's own too.
     """
     absent, seeds = folder.read_list("absent", ABSENT), []
     for source in folder.manifest.sources:
         images = folder.table(source, "images", ["sha256", "license"])
-        by_terms = restricted_by_terms(source, images["license"])
-        if not unstated and source not in CATALOGUE:
-            by_terms = by_terms & numbers(pc.not_equal(images["license"], UNKNOWN))
-        seeds += images["sha256"].filter(by_terms).to_pylist()
+        seeds += images["sha256"].filter(restricted_by_terms(source, images["license"])).to_pylist()
         # Back in its own source, an image is judged by the terms that it has now.
         absent = absent.filter(
             ~(numbers(pc.equal(absent["source"], source)) & is_in(absent["sha256"], images["sha256"]))
@@ -67,12 +64,12 @@ def restricted_hashes(folder: Folder, *, unstated: bool = True) -> set[str]:
     return set(spread(dict.fromkeys([*seeds, *absent["sha256"].to_pylist()]), pairs))
 
 
-def are_restricted(folder: Folder, image_ids: Column, *, unstated: bool = True) -> Mask:
+def are_restricted(folder: Folder, image_ids: Column) -> Mask:
     """Which of these images are among `restricted_hashes`."""
     images = pa.concat_tables(
         folder.table(source, "images", ["image_id", "sha256"]) for source in folder.manifest.sources
     )
-    restricted = is_in(images["sha256"], texts(list(restricted_hashes(folder, unstated=unstated))))
+    restricted = is_in(images["sha256"], texts(list(restricted_hashes(folder))))
     return is_in(image_ids, images["image_id"].filter(restricted))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import pyarrow.compute as pc
 
-from mircaps_card.exports.job import Job
+from mircaps_card.exports.job import ExportJob
 from mircaps_core import masks
 from mircaps_core.chosen import Part, coco_id
 from mircaps_core.columns import numbers, owners_of, positions, texts, whole
@@ -50,7 +50,7 @@ class _Caption(msgspec.Struct, gc=False):
     caption: str
 
 
-def write_coco(job: Job) -> None:
+def write_coco(job: ExportJob) -> None:
     # 0 means "no match" to pycocotools, and background to many trainers.
     box_ids, caption_ids = count(1), count(1)
     # COCO's ids may have gaps, so a class keeps the one that `eval detection` knows it by.
@@ -74,7 +74,7 @@ def write_coco(job: Job) -> None:
     job.warn_of_unlabelled()
 
 
-def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_ExportedImage]:
+def _images(job: ExportJob, part: Part, licences: dict[str, int]) -> list[_ExportedImage]:
     rows = part.rows
     ids = rows["image_id"].to_pylist()
     sizes = (numbers(rows[side]).tolist() for side in ("width", "height"))
@@ -86,7 +86,7 @@ def _images(job: Job, part: Part, licences: dict[str, int]) -> list[_ExportedIma
     return list(map(_ExportedImage, map(coco_id, ids), job.put_images(part), *sizes, *about))
 
 
-def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count[int]") -> list[_Annotation]:
+def _annotations(job: ExportJob, part: Part, images: list[_ExportedImage], ids: "count[int]") -> list[_Annotation]:
     boxes = job.boxes(part)
     owners = [images[at].id for at in boxes.owner.tolist()]
     classes = (positions(boxes.category, texts(job.all_classes)) + 1).tolist()
@@ -106,7 +106,7 @@ def _annotations(job: Job, part: Part, images: list[_ExportedImage], ids: "count
     return annotations
 
 
-def _masks_by_region(job: Job, part: Part) -> dict[str, Any]:
+def _masks_by_region(job: ExportJob, part: Part) -> dict[str, Any]:
     if not job.has_masks:
         return {}
     objects = whole(job.chosen.beside(part, GROUNDED.name, ["objects"])["objects"])

@@ -13,7 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from mircaps_card.exports.images import Images
-from mircaps_card.exports.job import Job, Options, as_text
+from mircaps_card.exports.job import ExportJob, Options, as_text
 from mircaps_core.chosen import AMBIGUOUS, Part
 from mircaps_core.columns import is_in, lists, offsets_of, owners_of, texts, whole
 from mircaps_core.conversations import prompt_for
@@ -128,11 +128,11 @@ class _Conversation(msgspec.Struct, gc=False, omit_defaults=True, kw_only=True):
     conversations: tuple[_Turn, _Turn]
 
 
-def write_llava(job: Job) -> None:
+def write_llava(job: ExportJob) -> None:
     _write(job, None, "json")
 
 
-def write_qwen(job: Job) -> None:
+def write_qwen(job: ExportJob) -> None:
     _write(job, Qwen(job.options), "json")
     options = job.options
     if options.qwen_version == "2.5" and set(options.tasks) - {"image", "dense"}:
@@ -142,7 +142,7 @@ def write_qwen(job: Job) -> None:
         )
 
 
-def write_internvl(job: Job) -> None:
+def write_internvl(job: ExportJob) -> None:
     _write(job, InternVl(), "jsonl")
     if length := sum(by_split["train"] for what, by_split in job.written.items() if what != "images"):
         entry = {"root": f"{job.out.path}/", "annotation": f"{job.out.path}/train.jsonl", "length": length}
@@ -150,7 +150,7 @@ def write_internvl(job: Job) -> None:
         job.out.write("meta.json", as_json(meta))
 
 
-def _write(job: Job, dialect: Dialect | None, suffix: str) -> None:
+def _write(job: ExportJob, dialect: Dialect | None, suffix: str) -> None:
     with job.json_files() as files:
         for part in job.parts(["captions", "caption_info"]):
             split, asked = part.shard.split, _Questions(job, part)
@@ -177,7 +177,7 @@ def _records(
 
 
 class _Questions:
-    def __init__(self, job: Job, part: Part) -> None:
+    def __init__(self, job: ExportJob, part: Part) -> None:
         self._job, self._part = job, part
         ids, widths, heights = (part.rows[name].to_pylist() for name in ("image_id", "width", "height"))
         self.frames: dict[str, Frame] = dict(zip(ids, zip(widths, heights, strict=True), strict=True))

@@ -13,7 +13,7 @@ from mircaps_card.exports.coco import write_coco
 from mircaps_card.exports.conversations import write_internvl, write_llava, write_qwen
 from mircaps_card.exports.destination import destination
 from mircaps_card.exports.glamm import write_glamm
-from mircaps_card.exports.job import Job, Options
+from mircaps_card.exports.job import ExportJob, Options
 from mircaps_card.exports.paper import write_paper
 from mircaps_card.exports.webdataset import write_webdataset
 from mircaps_card.exports.yolo import write_yolo
@@ -31,7 +31,7 @@ QWEN_MIN_PIXELS, QWEN_MAX_PIXELS = 4 * 28 * 28, 16_384 * 28 * 28
 
 
 class _Format(NamedTuple):
-    write: Callable[[Job], None]
+    write: Callable[[ExportJob], None]
     tasks: tuple[str, ...] = ()
     usual_tasks: tuple[str, ...] = ()
 
@@ -118,7 +118,7 @@ def export(
     state = [entry.packed for entry in folder.manifest.sources.values()]
     request = digest(format, options, chosen.identity, state, str(folder.root))
     with destination(path, folder.root, format, request, overwrite=overwrite) as out:
-        job = Job(chosen, out, options)
+        job = ExportJob(chosen, out, options)
         FORMATS[format].write(job)
         job.counts[f"images {LEAKING} (--keep-leaks keeps them)"] += chosen.leaking
         written = {what: dict(by_split) for what, by_split in job.written.items() if by_split.total()}

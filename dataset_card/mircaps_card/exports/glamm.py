@@ -3,7 +3,7 @@
 from itertools import count
 from typing import Any
 
-from mircaps_card.exports.job import Job, as_text
+from mircaps_card.exports.job import ExportJob, as_text
 from mircaps_core import masks
 from mircaps_core.chosen import AMBIGUOUS, coco_id
 from mircaps_core.columns import is_in, texts
@@ -17,7 +17,7 @@ _PROMPT = "Please segment the object. The object is: "
 _GLAMM_SPLITS = {"validation": "val", "test": "test"}
 
 
-def write_glamm(job: Job) -> None:
+def write_glamm(job: ExportJob) -> None:
     if not job.has_masks:
         raise MircapsError("GLaMM's format ties phrases to masks, and the dataset has none. Run: mircaps ground")
     mask_ids = count(1)
@@ -53,7 +53,7 @@ def write_glamm(job: Job) -> None:
                 files.add_coco(f"{prefix}_mask_gt.json", images, regions, categories=categories)
 
 
-def _groundings(job: Job, row: Row) -> Row:
+def _groundings(job: ExportJob, row: Row) -> Row:
     groundings: Row = {}
     phrases = masked_phrases(row)
     job.counts["phrases left unlinked: an object has no mask"] += len(row["spans"]["start"]) - len(phrases)
@@ -66,7 +66,7 @@ def _groundings(job: Job, row: Row) -> Row:
     return groundings
 
 
-def _referring(job: Job, row: Row, file_name: str) -> list[Row]:
+def _referring(job: ExportJob, row: Row, file_name: str) -> list[Row]:
     objects, ambiguous = referring_objects(row, job.chosen.categories)
     job.counts[AMBIGUOUS] += ambiguous
     return [

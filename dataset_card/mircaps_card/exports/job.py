@@ -39,7 +39,7 @@ class Options:
 
 
 @dataclass
-class Job:
+class ExportJob:
     chosen: Filters
     out: Destination
     options: Options

@@ -7,7 +7,7 @@ from itertools import groupby
 import pyarrow as pa
 
 from mircaps_card.exports.images import Images
-from mircaps_card.exports.job import Job
+from mircaps_card.exports.job import ExportJob
 from mircaps_core.chosen import Part
 from mircaps_core.columns import Column, is_in, texts
 from mircaps_core.folder import layout
@@ -16,20 +16,20 @@ from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.spreadsheet import csv_bytes
 
 
-def write_paper(job: Job) -> None:
+def write_paper(job: ExportJob) -> None:
     for source, parts in groupby(job.parts(), lambda part: part.source):
         _write_source(job, source, pa.chunked_array([ids for part in parts for ids in _tallied(job, part).chunks]))
     job.warn_of_unlabelled()
 
 
-def _tallied(job: Job, part: Part) -> Column:
+def _tallied(job: ExportJob, part: Part) -> Column:
     job.tally("images", part.shard.split, len(part.rows))
     job.tally("boxes", part.shard.split, len(job.boxes(part).owner))
     job.image_ids.append(part.rows["image_id"])
     return part.rows["image_id"]
 
 
-def _write_source(job: Job, source: str, ids: Column) -> None:
+def _write_source(job: ExportJob, source: str, ids: Column) -> None:
     folder, out = job.chosen.folder, job.out
     top, originals = folder.layout_dir(source).name, folder.images_dir(source)
     images, directory = Images(job.counts, job.options.link, verbatim=True), out.directory(f"{top}/images")
@@ -53,7 +53,7 @@ def _write_source(job: Job, source: str, ids: Column) -> None:
                 files[name].write(csv_bytes(table(chunk), header=not number))
 
 
-def _chosen_chunks(job: Job, source: str, ids: Column) -> Iterator[Chunk]:
+def _chosen_chunks(job: ExportJob, source: str, ids: Column) -> Iterator[Chunk]:
     grounding = Grounding(job.chosen.folder) if job.options.model_boxes else None
     for chunk in job.chosen.whole_images(source):
         chunk = chunk.only(chunk.images["image_id"].filter(is_in(chunk.images["image_id"], ids)))

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from mircaps_card.exports.images import upright_jpeg
-from mircaps_card.exports.job import Job
+from mircaps_card.exports.job import ExportJob
 from mircaps_core.progress import Advance, progress
 from mircaps_core.schemas import SPLITS
 from mircaps_core.stripes import mixed_stripes, read_stripe
@@ -18,7 +18,7 @@ from mircaps_core.stripes import mixed_stripes, read_stripe
 Row = dict[str, Any]
 
 
-def write_webdataset(job: Job) -> None:
+def write_webdataset(job: ExportJob) -> None:
     with progress("Exporting", sum(shard.file.rows for _, shard in job.chosen.shards)) as advance:
         for split in SPLITS:
             samples, numbers = enumerate(_rows(job, split, advance)), count()
@@ -34,7 +34,7 @@ def write_webdataset(job: Job) -> None:
                         _add_sample(job, archive, f"{split}{number:09}", row)
 
 
-def _rows(job: Job, split: str, advance: Advance) -> Iterator[Row]:
+def _rows(job: ExportJob, split: str, advance: Advance) -> Iterator[Row]:
     """With the sources interleaved: a reader's shuffle buffer only mixes nearby samples."""
     files = [(source, shard.file) for source, shard in job.chosen.shards if shard.split == split]
     for stripe in mixed_stripes(files):
@@ -45,7 +45,7 @@ def _rows(job: Job, split: str, advance: Advance) -> Iterator[Row]:
         advance(len(rows))
 
 
-def _one_shard(job: Job, split: str, samples: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+def _one_shard(job: ExportJob, split: str, samples: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
     """Goes by the originals' sizes, so that a resumed export finds the same cuts without reading them."""
     size = 0
     for number, row in samples:
@@ -57,7 +57,7 @@ def _one_shard(job: Job, split: str, samples: Iterator[tuple[int, Row]]) -> Iter
             return
 
 
-def _add_sample(job: Job, archive: tarfile.TarFile, key: str, row: Row) -> None:
+def _add_sample(job: ExportJob, archive: tarfile.TarFile, key: str, row: Row) -> None:
     image = upright_jpeg(row.pop("image")["path"], job.counts)
     row.pop("context", None)  # a path on this machine
     caption = row["caption"] if "caption" in row else next(iter(row["captions"]), "")

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from mircaps_card.exports.job import Job
+from mircaps_card.exports.job import ExportJob
 from mircaps_core.boxes import frames_of
 from mircaps_core.chosen import coco_id
 from mircaps_core.columns import positions, texts
@@ -22,7 +22,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_yolo(job: Job) -> None:
+def write_yolo(job: ExportJob) -> None:
     for part in job.parts():
         part = part._replace(rows=part.rows.filter(job.labelled(part)))
         if not len(part.rows):
@@ -47,7 +47,7 @@ def _flat_stem(image_id: str) -> str:
     return image_id.replace("/", ".", 1) if len(image_id.encode()) <= _LONGEST_STEM else str(coco_id(image_id))
 
 
-def _write_settings(job: Job) -> None:
+def _write_settings(job: ExportJob) -> None:
     present = job.written["images"]
     checked_on = next(split for split in ("validation", "test", "train") if split in present)
     if checked_on != "validation":
@@ -63,5 +63,5 @@ def _write_settings(job: Job) -> None:
         job.notes.append(f"To train the paper's YOLOv12s with Ultralytics (AGPL, installed by you): {command}")
 
 
-def _write_yaml(job: Job, name: str, content: dict[str, Any]) -> None:
+def _write_yaml(job: ExportJob, name: str, content: dict[str, Any]) -> None:
     job.out.write(name, yaml.safe_dump(content, sort_keys=False).encode())

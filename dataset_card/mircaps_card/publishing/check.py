@@ -1,4 +1,4 @@
-"""The last word before an upload: every staged file is read back and held against the folder's own tables.
+"""The last word before an upload: every staged file is read back and compared with the folder's own tables.
 
 Nothing here trusts the plan or the writer, and nothing turns it off.
 """

@@ -24,7 +24,7 @@ from mircaps_fetch.labels.pairing import images_in
 from mircaps_fetch.release import JoinSettings, PaperRelease
 from mircaps_fetch.sources import SOURCES
 
-# What intake appends to the stems of namesakes.
+# What `add` appends to the stems of namesakes.
 _SUFFIXES = re.compile(r"(-[0-9a-f]{8})+$")
 
 
