@@ -231,10 +231,10 @@ def test_duplicates(reader):
     photos = {f"{seed:02}.jpg": jpeg(seed, red=(8, 8, 24, 16)) for seed in range(12)}
     write("photos", photos | {"12.jpg": copy_of(3), "13.jpg": copy_of(11)})
 
-    reader.follow(PAGES["twins"])
+    reader.follow(PAGES["duplicates"])
 
-    assert [tuple(pair) for pair in reader.names["pairs"]] == [(3, 12), (11, 13)]
-    assert [tuple(pair) for pair in reader.names["some"]] == [(3, 12)]
+    assert [(int(a.stem), int(b.stem)) for a, b in reader.names["pairs"]] == [(3, 12), (11, 13)]
+    assert [(int(a.stem), int(b.stem)) for a, b in reader.names["some"]] == [(3, 12)]
 
 
 def test_viewing(reader):
