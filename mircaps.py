@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from mircaps_assess.review.reviewing import review
     from mircaps_assess.view import view
     from mircaps_build import caption, ground
+    from mircaps_build.captioning.recipe import recipe
+    from mircaps_build.captioning.sets import sets
     from mircaps_build.train import train
     from mircaps_card import publish
     from mircaps_card.exports import export
@@ -59,8 +61,10 @@ __all__ = [
     "log",
     "masks",
     "publish",
+    "recipe",
     "remove",
     "review",
+    "sets",
     "show",
     "sources",
     "spans",

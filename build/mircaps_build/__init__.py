@@ -7,11 +7,11 @@ from mircaps_core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mircaps_build.captioning.run import caption
-    from mircaps_build.captioning.sets import caption_sets, use_caption_set
+    from mircaps_build.captioning.sets import use_caption_set
     from mircaps_build.grounding.run import ground
     from mircaps_build.runs.models import ModelOptions
 
-__all__ = ["ModelOptions", "caption", "caption_sets", "ground", "use_caption_set"]
+__all__ = ["ModelOptions", "caption", "ground", "use_caption_set"]
 
 # Or transformers would fetch compiled layers from the Hub and run them. Every model loader imports this package.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")

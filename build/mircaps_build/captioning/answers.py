@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from enum import StrEnum
+from typing import Self
 
 from mircaps_build.captioning.recipe import Aspect
 from mircaps_build.engines import Reply
@@ -14,24 +15,40 @@ from mircaps_core.text.cleanse import cleanse
 
 
 class Reason(StrEnum):
-    """Why an aspect has no caption."""
+    """Why a caption, description or mask is missing. The code is stored; the `text` is only ever shown."""
 
-    NOT_APPLICABLE = "skipped: the aspect does not apply"
-    UNKNOWN_FACT = "skipped: its prompt needs a box or a name, and there is none"
-    UNVERIFIED = "dropped: the pixels do not bear it out"
-    REPEAT = "dropped: repeats another caption"
-    OFF_TOPIC = "dropped: not about its aspect"
-    UNNAMED = "dropped: does not name its subject"
-    REFUSAL = "failed: a refusal"
-    LOOP = "failed: a loop"
-    CUT_OFF = "failed: cut off"
-    EMPTY = "failed: no sentence"
-    ERROR = "failed: no answer"
+    text: str
+
+    def __new__(cls, code: str, text: str) -> Self:
+        member = str.__new__(cls, code)
+        member._value_, member.text = code, text
+        return member
+
+    NOT_APPLICABLE = "not_applicable", "skipped: the aspect does not apply"
+    UNKNOWN_FACT = "unknown_fact", "skipped: its prompt needs a box or a name, and there is none"
+    UNVERIFIED = "unverified", "dropped: the pixels do not bear it out"
+    REPEAT = "repeat", "dropped: repeats another caption"
+    OFF_TOPIC = "off_topic", "dropped: not about its aspect"
+    UNNAMED = "unnamed", "dropped: does not name its subject"
+    ABOUT_THE_VIEW = "about_the_view", "dropped: speaks of the outline or the crop"
+    QUOTATION = "quotation", "dropped: quotes text, which a model this small invents"
+    INCONSISTENT = "inconsistent", "dropped: most of its sentences are not borne out"
+    NO_PIXELS = "no_pixels", "dropped: the segmenter found nothing in the box"
+    REFUSAL = "refusal", "failed: a refusal"
+    LOOP = "loop", "failed: a loop"
+    CUT_OFF = "cut_off", "failed: cut off"
+    EMPTY = "empty", "failed: no sentence"
+    ERROR = "error", "failed: no answer"
 
     @property
     def final(self) -> bool:
-        """Whether the model has had its say. If not, the next run asks again."""
-        return not self.startswith("failed")
+        """Whether the model has had its say about an aspect. If not, the next run asks again."""
+        return self not in (Reason.REFUSAL, Reason.LOOP, Reason.CUT_OFF, Reason.EMPTY, Reason.ERROR)
+
+
+def explained(stored: str) -> str:
+    """The text for a stored reason. Format 1 stored the text itself."""
+    return next((reason.text for reason in Reason if reason == stored), stored)
 
 
 _LATER_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL | re.IGNORECASE)

@@ -11,6 +11,7 @@ from mircaps_build.captioning.dialogue import AspectOutcome
 from mircaps_build.captioning.facts import BoxFacts, image_facts, region_facts
 from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.captioning.step import Subject
+from mircaps_build.runs.runner import Scope
 from mircaps_core.boxes import bbox_of, region_ids, visible_sides
 from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of
 from mircaps_core.folder.generated import caption_results
@@ -21,19 +22,20 @@ from mircaps_core.schemas import BBOX, GENERATED_CAPTIONS
 
 _IMAGE_COLUMNS = ("image_id", *FILE_COLUMNS, "metadata")
 _BOX_COLUMNS = ("image_id", "box", *BBOX, "category", "source_class")
-_EARLIER_COLUMNS = ("subject", "aspect", "text", "reason", "detail", "attempts")
+_EARLIER_COLUMNS = ("subject", "aspect", "text", "settled", "attempts")
 
 
 class SourcePlan:
     """Masks over a source's `Subjects`. `wanted` is what the command covers, and `pending` what is left of that."""
 
-    def __init__(self, folder: Folder, source: str, recipe: Recipe, levels: Collection[str]) -> None:
+    def __init__(self, folder: Folder, source: str, scope: Scope, recipe: Recipe, levels: Collection[str]) -> None:
         self.source, self._folder, self._recipe = source, folder, recipe
         images, boxes = shown_tables(folder, source)
         self.images, self._boxes = images.select(_IMAGE_COLUMNS), boxes.select(_BOX_COLUMNS)
         self.subjects = subjects_of(folder, source)
         self.of_box: Mask = self.subjects.boxes != 0
         self.wanted: Mask = np.where(self.of_box, "region" in levels, "image" in levels)
+        self.wanted &= np.concatenate([scope.images(source, images), scope.boxes(source, boxes)])
         self.withheld: Mask = np.zeros_like(self.wanted)
         self.pending: Mask = self.wanted.copy()
         self._earlier = GENERATED_CAPTIONS.empty_table().select(_EARLIER_COLUMNS)
@@ -142,6 +144,7 @@ def _outcomes(rows: pa.Table) -> dict[str, AspectOutcome]:
     found: dict[str, AspectOutcome] = {}
     for row in rows.to_pylist():
         if row["aspect"] not in found or not found[row["aspect"]].final:
-            reason = row["reason"] and Reason(row["reason"])
-            found[row["aspect"]] = AspectOutcome(row["text"], None, reason, row["detail"], row["attempts"])
+            # All that counts of a stored reason is whether to ask again.
+            reason = None if row["settled"] else Reason.ERROR
+            found[row["aspect"]] = AspectOutcome(row["text"], None, reason, None, row["attempts"])
     return found

@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -88,10 +88,28 @@ class Recipe(Struct, forbid_unknown_fields=True, dict=True):
     kinds: dict[str, KindSources] = {}
     calibrations: dict[str, Calibration] = {}
 
-    @cached_property
+    @classmethod
+    def of(cls, written: dict[str, Any]) -> Self:
+        """Raises ValueError for tables that are no recipe."""
+        recipe = msgspec.convert(written, cls)
+        recipe.__dict__["written"] = written
+        recipe.check()
+        return recipe
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """The file's own tables. A set stores these, and no default, so that a new field changes nothing for it."""
+        return dict(self.__dict__["written"])
+
+    @property
     def digest(self) -> str:
-        """Names the recipe's content; comments and spacing do not count."""
-        return digest(self)[:8]
+        """Names what was written; comments and spacing do not count."""
+        return digest(self.written)[:8]
+
+    def asks_as(self, other: "Recipe") -> bool:
+        """With today's defaults filled in. The order of aspects, groups and other names counts too."""
+        ordered = ("aspects", "groups", "other_names")
+        return self == other and all(list(getattr(self, name)) == list(getattr(other, name)) for name in ordered)
 
     def is_small(self, model: str) -> bool:
         return any(part.lower() in model.lower() for part in self.small_models)
@@ -161,7 +179,8 @@ class Recipe(Struct, forbid_unknown_fields=True, dict=True):
                 raise ValueError(f"in [aspects.{name}]: {error.pattern!r} is no regular expression ({error})") from None
 
 
-def default_recipe_text() -> str:
+def recipe() -> str:
+    """The default captioning recipe as TOML, to edit for `caption(recipe=...)`."""
     return files(__package__).joinpath("recipe.toml").read_text("utf-8")
 
 
@@ -170,14 +189,12 @@ def load_recipe(path: str | os.PathLike[str] | None = None) -> Recipe:
     try:
         if path is not None and Path(path).expanduser().stat().st_size > _MOST_BYTES:
             raise ValueError(f"it is larger than {_MOST_BYTES:,} bytes")
-        text = default_recipe_text() if path is None else Path(path).expanduser().read_text("utf-8-sig")
-        recipe = msgspec.convert(tomllib.loads(text), Recipe)
-        recipe.check()
+        text = recipe() if path is None else Path(path).expanduser().read_text("utf-8-sig")
+        return Recipe.of(tomllib.loads(text))
     except (OSError, ValueError, RecursionError, OverflowError) as error:
         raise MircapsError(
             f"The recipe {path} cannot be used: {error}.\nIt is a TOML file in UTF-8; `mircaps recipe` prints one."
         ) from None
-    return recipe
 
 
 def filled(template: str, values: Mapping[str, str]) -> str | None:

@@ -1,34 +1,34 @@
 """`mircaps caption`."""
 
-import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mircaps_build.captioning.answers import Reason
+from mircaps_build.captioning.answers import Reason, explained
 from mircaps_build.captioning.plan import SourcePlan, leave_out_copies, share_limit
 from mircaps_build.captioning.recipe import LEVELS, Recipe, load_recipe
-from mircaps_build.captioning.sets import SetSummary, check_use, set_name_for, summarise_sets
+from mircaps_build.captioning.sets import SetSummary, check_use, set_for, summarise_sets
 from mircaps_build.captioning.step import CaptionStep, Result, Subject
 from mircaps_build.engines import EngineInfo
 from mircaps_build.executors import Announce, Executor, Needs
-from mircaps_build.runs.models import ModelOptions, Models, origin_of
+from mircaps_build.runs.models import ModelOptions, Models, chosen_settings, origin_of
 from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
-from mircaps_build.runs.runner import Round, RunOptions, RunSummary, Stage, chosen_sources, run_stage
+from mircaps_build.runs.runner import Round, RunKeywords, RunSummary, Scope, Stage, format_duration, run_stage
 from mircaps_build.runs.storage import shared_paths
-from mircaps_core.columns import joined, numbers, table_of
-from mircaps_core.errors import MircapsError, check_choice, check_number
+from mircaps_core.arguments import File, with_keywords
+from mircaps_core.columns import joined, numbers, table_of, texts
+from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.generated import Generated, caption_results
 from mircaps_core.folder.in_use import choose_use
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root
+from mircaps_core.printable import count_lines
 from mircaps_core.report import REPORT_COLUMNS
 from mircaps_core.spreadsheet import csv_parts
 
@@ -51,58 +51,65 @@ class CaptionSummary(RunSummary):
     new_captions: int = 0
     caption_set: SetSummary | None = None
 
+    def planned_lines(self) -> Iterator[str]:
+        yield (
+            f"Would write up to {self.most_captions:,} captions to the set {self.set_name}; "
+            f"{self.already_done:,} images and boxes are done already."
+        )
+        yield from count_lines(self.left_out)
 
+    def done_lines(self) -> Iterator[str]:
+        if self.images or self.boxes:
+            yield (
+                f"Wrote {self.new_captions:,} captions in {format_duration(self.seconds)}, "
+                f"and turned down {self.rejected.total():,} answers on the way."
+            )
+        else:
+            yield f"There is nothing left to describe; {self.already_done:,} images and boxes are done."
+        if counts := dict(sorted((self.left_out | self.missing).items())):
+            yield from count_lines(counts)
+            yield f"Each is listed in {self.report}"
+        if self.failed:
+            yield f"The same command asks again for the {self.failed:,} that failed."
+        if self.caption_set:
+            yield from self.caption_set.lines()
+
+    def check(self) -> None:
+        super().check()
+        if self.missing and not (self.caption_set and self.caption_set.captions):
+            raise MircapsError(f"{self.model} wrote nothing usable. Read its answers in {self.report}")
+
+
+@with_keywords
 def caption(
     *,
     level: Literal["image", "region"] | None = None,
-    sources: Iterable[str] | str = (),
-    limit: int | None = None,
-    recipe: str | os.PathLike[str] | None = None,
+    recipe: File | None = None,
     set_name: str | None = None,
     use: CaptionUse | None = None,
-    ray: str | None = None,
-    dry_run: bool = False,
-    yes: bool = False,
-    confirm: Callable[[str], bool] | None = None,
-    announce: Callable[[str], None] = lambda _: None,
     root: Root = None,
-    **model_options: Any,
+    **keywords: Unpack[RunKeywords],
 ) -> CaptionSummary:
-    """Write a checked caption for each aspect of every image and box, into a named set. A rerun resumes.
+    """Write a checked caption for each aspect of the chosen images and boxes, into a named set. A rerun resumes.
 
     Args:
         level: Only whole images, or only boxes. By default both.
-        sources: By default all.
-        limit: Only this many images, the first of each source in turn, with their boxes.
         recipe: A TOML file of prompts, in place of the default.
-        set_name: By default one made from the model and the settings, so that equal commands share a set.
-        use: What the set does in these sources (see `use_caption_set`). With `fill`, only what has no caption is
-            described. By default everything is described, and the set shows wherever there is no other caption.
-        ray: The address of a Ray cluster to run on: `auto`, or `HOST:PORT`.
-        dry_run: Count the work and time a trial of it, and store nothing.
-        yes: Go ahead with a run of over an hour.
-        confirm: Asked about such a run otherwise. Without it, the run is refused.
-        announce: Told the model and the work, before it starts.
-        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
-        model_options: The fields of `ModelOptions`, such as `model`, `endpoint` and `verify`.
-
-    Raises:
-        MircapsError: The run cannot start or go on. What was written so far is kept for the next run.
+        set_name: The set to write. By default one named after the model, so that equal commands share a set.
+        use: What the set does in these sources (see `sets`). With `fill`, only what has no caption is described.
+            By default everything is described, and the set shows wherever there is no other caption.
     """
     check_choice("--level", level, LEVELS)
-    check_number("--limit", limit, least=1)
     check_use(use)
-    prompts, options = load_recipe(recipe), ModelOptions(**model_options)
+    prompts, options = None if recipe is None else load_recipe(recipe), ModelOptions.among(keywords)
 
-    def plan(folder: Folder, executor: Executor) -> Captioning:
-        levels = [level] if level else LEVELS
-        plans = [SourcePlan(folder, name, prompts, levels) for name in chosen_sources(folder, sources)]
-        return Captioning(folder, plans, prompts, Models(options.named(executor)), set_name, use, limit)
+    def plan(folder: Folder, scope: Scope, executor: Executor) -> Captioning:
+        models = Models(options.named(executor))
+        name, own = set_for(folder, chosen_settings(models.identity), prompts, set_name)
+        plans = [SourcePlan(folder, source, scope, own, [level] if level else LEVELS) for source in scope.sources]
+        return Captioning(folder, plans, own, models, name, use, scope.limit, default_recipe=prompts is None)
 
-    run = RunOptions(
-        root=root, ray=ray, device=options.device, dry_run=dry_run, yes=yes, confirm=confirm, announce=announce
-    )
-    return run_stage(plan, run).summary
+    return run_stage(plan, root, keywords).summary
 
 
 class Captioning(Stage[Subject, Result]):
@@ -115,15 +122,20 @@ class Captioning(Stage[Subject, Result]):
         plans: list[SourcePlan],
         recipe: Recipe,
         models: Models,
-        set_name: str | None,
+        name: str,
         use: CaptionUse | None,
         limit: int | None,
+        *,
+        default_recipe: bool,
     ) -> None:
         self.folder, self._plans, self._recipe, self._options, self._use = folder, plans, recipe, models.options, use
-        self._identity = models.identity | {"recipe": recipe.digest}
-        self._name = set_name_for(folder, self._identity, set_name)
-        self.command = f"caption --set {self._name}"
+        self._name, self._identity, self._default_recipe = name, chosen_settings(models.identity), default_recipe
+        self.command = f"caption --set {name}"
         self._plan(limit)
+        if default_recipe and not recipe.asks_as(load_recipe()):
+            self.summary.notes.append(
+                f"The set {name} keeps the default recipe that it began with. For today's, begin another with --set."
+            )
 
     @property
     def _set(self) -> CaptionSet | None:
@@ -173,15 +185,14 @@ class Captioning(Stage[Subject, Result]):
         settings = {
             "identity": self._identity,
             "recipe": self._recipe.digest,
-            "recipe_content": msgspec.to_builtins(self._recipe),
+            "recipe_content": self._recipe.written,
+            "default_recipe": self._default_recipe,
             "writer": asdict(writer),
             "verifier": asdict(verifier) if self._options.verify else {},
         }
-        settings = self.folder.manifest.caption_sets.setdefault(
-            self._name, CaptionSet(origin_of(writer), settings)
-        ).settings
+        stored = self.folder.manifest.caption_sets.setdefault(self._name, CaptionSet(origin_of(writer), settings))
         for role, info in (("writer", writer), ("verifier", verifier)):
-            if (revision := settings.get(role, {}).get("revision")) and info.revision not in (None, revision):
+            if (revision := stored.settings.get(role, {}).get("revision")) and info.revision not in (None, revision):
                 raise MircapsError(
                     f"A worker loaded {info.model} at commit {info.revision}, but the set began with {revision}. "
                     "Run the command again, and every worker will ask for that one."
@@ -189,7 +200,7 @@ class Captioning(Stage[Subject, Result]):
 
     def rows(self, result: Result) -> Iterator[tuple[str, Sequence[Mapping[str, Any]]]]:
         summary = self.summary
-        summary.rejected.update({str(reason): count for reason, count in result.rejected.items()})
+        summary.rejected.update({reason.text: count for reason, count in result.rejected.items()})
         for row in result.rows:
             summary.new_captions += row["text"] is not None
             if row["reason"] == Reason.ERROR:
@@ -224,7 +235,11 @@ class Captioning(Stage[Subject, Result]):
                     items = plan.item_ids(subjects[start : start + _ROWS_AT_A_TIME])
                     yield table_of(REPORT_COLUMNS, reason=reason, item=items, detail="")
             for rows, at in _without_caption(self.folder, self._name, plan):
-                reasons, details = joined("caption ", rows["reason"]), rows["detail"].fill_null("")
+                codes = rows["reason"].combine_chunks().dictionary_encode()
+                reasons = texts([f"caption {explained(code)}" for code in codes.dictionary.to_pylist()]).take(
+                    codes.indices
+                )
+                details = rows["detail"].fill_null("")
                 self.summary.missing.update(reasons.to_pylist())
                 self.summary.failed += int(np.count_nonzero(~numbers(rows["settled"])))
                 yield table_of(

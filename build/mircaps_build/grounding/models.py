@@ -1,7 +1,7 @@
 """What a run was asked to do, as plain values, and the models that any process opens from them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
@@ -17,8 +17,8 @@ from mircaps_build.grounding.labellers import Labeller, RegionDescriber, SceneMe
 from mircaps_build.grounding.objects import Describer, ObjectDescriber
 from mircaps_build.grounding.perception import DEFAULT_DETECTOR, Detector, Segmenter
 from mircaps_build.grounding.scenes.writer import Composer, Narrator, SceneWriter
-from mircaps_build.runs.models import ModelOptions, Models, OpenModels, PairedEngine, origin_of
-from mircaps_core.arguments import one_or_many
+from mircaps_build.runs.models import ModelOptions, Models, OpenModels, PairedEngine, chosen_settings, origin_of
+from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.categories import CATEGORIES, category_of
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.grounding import Kind
@@ -52,9 +52,9 @@ class Settings:
     def __post_init__(self) -> None:
         check_number("--threshold", self.threshold, least=0, below=1)
         if self.discover is False and self.categories:
-            raise MircapsError("--categories limits discovery, which --no-discover turns off. Leave out one of them.")
+            raise MircapsError("--look-for limits discovery, which --no-discover turns off. Leave out one of them.")
         if (self.discover or self.categories) and "masks" not in self.stages:
-            given = "--discover" if self.discover else "--categories"
+            given = "--discover" if self.discover else "--look-for"
             raise MircapsError(f"Discovery is part of the masks stage. Add --stage masks, or leave out {given}.")
         if self.boxes_only and self.segmenter:
             raise MircapsError("--boxes-only makes no masks, so it needs no --segmenter. Leave out one of them.")
@@ -76,20 +76,20 @@ class Settings:
         )
 
 
-def stages_of(asked: Iterable[str] | str) -> tuple[GroundStage, ...]:
+def stages_of(asked: Names) -> tuple[GroundStage, ...]:
     names = set(one_or_many(asked))
     if unknown := sorted(names - set(STAGES)):
         raise MircapsError(f"--stage cannot be {unknown[0]!r}. Choose from: {', '.join(STAGES)}.")
     return tuple(stage for stage in STAGES if stage in names or not names)
 
 
-def categories_of(asked: Iterable[str] | str) -> tuple[str, ...]:
+def categories_of(asked: Names) -> tuple[str, ...]:
     """Names, or lists of them with commas between. `paper` stands for the paper's 15."""
     names = {category_of(name) for each in one_or_many(asked) for name in each.split(",")}
+    if names == {"anything"}:
+        return ()
     if names == {""} or len(names) > _MOST_CATEGORIES:
-        raise MircapsError(
-            f"--categories takes 1 to {_MOST_CATEGORIES} names, as in helmet,vest; or `paper` for the 15."
-        )
+        raise MircapsError(f"--look-for takes 1 to {_MOST_CATEGORIES} names, as in helmet,vest; or `paper` for the 15.")
     return tuple(sorted((names | set(CATEGORIES) if "paper" in names else names) - {"paper", ""}))
 
 
@@ -117,7 +117,7 @@ class GroundingModels:
             identity["descriptions"] = self._models.identity | ({"drc": self.drc.name} if self.drc else {})
         if "scene" in settings.stages:
             identity["scenes"] = self._models.identity | ({"scm": self.scm.name} if self.scm else {})
-        return identity
+        return {kind: chosen_settings(own) for kind, own in identity.items()}
 
     def origin_of(self, labeller: Labeller | None) -> str:
         """Of what this labeller writes, or without one the chat model."""

@@ -14,10 +14,6 @@ from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
 from mircaps_build.verification.verifier import Verification, Verifier
 
-ABOUT_THE_VIEW = "dropped: speaks of the outline or the crop"
-UNREADABLE = "dropped: quotes text, which a model this small invents"
-INCONSISTENT = "dropped: most of its sentences are not borne out"
-
 _BRIEF = (
     "The picture shows {a_name}, cut out of a photograph; blank parts are hidden or not its own. Write a caption for "
     "it in one sentence of at most 20 words: what it is, its colours and its main features."
@@ -51,7 +47,7 @@ class ObjectDescription:
     brief: str | None = None
     text: str | None = None
     score: float | None = None
-    reason: str | None = None
+    reason: Reason | None = None
     detail: str | None = None
 
     @property
@@ -113,9 +109,9 @@ class ObjectDescriber:
         if error := next((verdict.error for verdict in verdicts if verdict.error), None):
             return replace(brief, reason=Reason.ERROR, detail=error)
         passed = {sentence: verdict.score for sentence, verdict in zip(new, verdicts, strict=True) if verdict.passed}
-        self._asking.rejected[f"detail {Reason.UNVERIFIED}"] += len(new) - len(passed)
+        self._asking.rejected[f"detail {Reason.UNVERIFIED.text}"] += len(new) - len(passed)
         if not passed or 2 * len(passed) < len(new):
-            reason = INCONSISTENT if new else Reason.REPEAT if sentences else reason or Reason.EMPTY
+            reason = Reason.INCONSISTENT if new else Reason.REPEAT if sentences else reason or Reason.EMPTY
             return replace(brief, reason=reason, detail=_quoted(reply))
         scores = [score for score in (brief.score, *passed.values()) if score is not None]
         return ObjectDescription(brief.brief, " ".join([brief.brief, *passed]), min(scores, default=None))
@@ -132,26 +128,26 @@ class ObjectDescriber:
             if failed := next((reply for reply in replies if reply.finish == "error"), None):
                 return ObjectDescription(reason=Reason.ERROR, detail=failed.error)
             read = [self._read_brief(item, reply) for reply in replies]
-            self._asking.rejected.update(f"brief caption {reason}" for _, reason in read if reason)
+            self._asking.rejected.update(f"brief caption {reason.text}" for _, reason in read if reason)
             if usable := list(dict.fromkeys(brief for brief, reason in read if not reason)):
                 return usable
         return ObjectDescription(reason=read[-1][1], detail=_quoted(replies[-1]))
 
-    def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, str | None]:
+    def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, Reason | None]:
         brief = _FILLER.sub("", sentence_of(reply))
         if ground := _GROUND.search(brief):
             brief = without_clause_about(brief, ground[0]) or brief
         return brief, fault_of(brief, reply.finish) or self._misfit(item, brief)
 
-    def _misfit(self, item: Instance, brief: str) -> str | None:
-        if reason := ABOUT_THE_VIEW if _GROUND.search(brief) else self._unverifiable(brief):
+    def _misfit(self, item: Instance, brief: str) -> Reason | None:
+        if reason := Reason.ABOUT_THE_VIEW if _GROUND.search(brief) else self._unverifiable(brief):
             return reason
         return None if self._lexicon.is_about(brief, item.category) else Reason.UNNAMED
 
-    def _unverifiable(self, sentence: str) -> str | None:
+    def _unverifiable(self, sentence: str) -> Reason | None:
         if speaks_of_marks(sentence) or _PLACE_IN_VIEW.search(sentence):
-            return ABOUT_THE_VIEW
-        return UNREADABLE if self._small and _QUOTE.search(sentence) else None
+            return Reason.ABOUT_THE_VIEW
+        return Reason.QUOTATION if self._small and _QUOTE.search(sentence) else None
 
     def _verified_brief(self, item: Instance, brief: str, verifier: Verifier | None) -> Dialogue[ObjectDescription]:
         """A caption that names one thing too many may hold without that clause."""
@@ -163,7 +159,7 @@ class ObjectDescriber:
             return ObjectDescription(brief, brief, verdict.score)
         if verdict.error:
             return ObjectDescription(reason=Reason.ERROR, detail=verdict.error)
-        self._asking.rejected[f"brief caption {Reason.UNVERIFIED}"] += 1
+        self._asking.rejected[f"brief caption {Reason.UNVERIFIED.text}"] += 1
         return ObjectDescription(reason=Reason.UNVERIFIED, detail=brief)
 
     def _detail(self, item: Instance, brief: str) -> Dialogue[Reply]:
@@ -173,21 +169,21 @@ class ObjectDescriber:
         (reply,) = yield [Request(prompt, tokens, answer_start=f"The {name}")]
         return reply
 
-    def _usable_sentences(self, item: Instance, reply: Reply) -> tuple[list[str], str | None]:
+    def _usable_sentences(self, item: Instance, reply: Reply) -> tuple[list[str], Reason | None]:
         """With the reason why the last of the others was dropped."""
         sentences = list(sentences_in(_FILLER.sub("", sentence_of(reply))))
-        reason: str | None = Reason.ERROR if reply.finish == "error" else None
+        reason: Reason | None = Reason.ERROR if reply.finish == "error" else None
         if reply.finish == "length":
             sentences, reason = sentences[:-1], Reason.CUT_OFF
         # The usual mistake is to describe the image's main object in place of the outlined one.
         if sentences and not self._lexicon.is_about(sentences[0], item.category):
-            self._asking.rejected[f"detail {Reason.UNNAMED}"] += len(sentences)
+            self._asking.rejected[f"detail {Reason.UNNAMED.text}"] += len(sentences)
             return [], fault_of(sentences[0], "stop") or Reason.UNNAMED
         usable = []
         for sentence in sentences[:_MOST_SENTENCES]:
             if fault := fault_of(sentence, "stop") or self._unverifiable(sentence):
                 reason = fault
-                self._asking.rejected[f"detail {fault}"] += 1
+                self._asking.rejected[f"detail {fault.text}"] += 1
             else:
                 usable.append(sentence)
         return usable, reason

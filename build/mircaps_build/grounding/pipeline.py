@@ -24,8 +24,6 @@ from mircaps_core.folder.grounding import Kind
 
 Keep: TypeAlias = Callable[[Kind, Mapping[str, Any]], None]
 
-NO_PIXELS = "dropped: the segmenter found nothing in the box"
-
 
 class ImagePipeline:
     """One image's way through the stages."""
@@ -125,7 +123,7 @@ class _ResultRows:
         if item.mask:
             self._keep("masks", item.subject, origin, counts=item.mask["counts"], score=score)
         else:
-            self._keep("masks", item.subject, origin, reason=NO_PIXELS)
+            self._keep("masks", item.subject, origin, reason=Reason.NO_PIXELS)
 
     def description(self, item: Instance, description: ObjectDescription, origin: str) -> None:
         self._keep("descriptions", item.subject, origin, settled=description.final, **asdict(description))

@@ -1,6 +1,6 @@
 """What a run has to do, as a few flags for each image and box. Stored results are read only as they are needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from mircaps_build.captioning.recipe import Recipe
 from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_build.grounding.models import Settings
 from mircaps_build.runs.restricted import withheld_hashes
+from mircaps_build.runs.runner import Scope
 from mircaps_core.boxes import Floats, bbox_of
 from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of
 from mircaps_core.folder.chunks import Chunk
@@ -25,25 +26,28 @@ _COST_OF_ENCODING, _COST_OF_DISCOVERY, _COST_OF_A_MENTION = 1.0, 15.0, 0.3
 
 
 @dataclass(frozen=True)
-class Scope:
-    """The images that a command covers. `chosen` holds their ids if it is not all of these sources'."""
+class Coverage:
+    """What a command covers. Under a limit, `limited` holds the ids of the images that it leaves."""
 
-    sources: Sequence[str]
-    chosen: Column | None
+    scope: Scope
+    limited: Column | None
     restricted: Column
 
+    def images(self, source: str, images: pa.Table) -> Mask:
+        return self.scope.images(source, images) if self.limited is None else is_in(images["image_id"], self.limited)
 
-def scope_of(folder: Folder, sources: Sequence[str], limit: int | None, settings: Settings, recipe: Recipe) -> Scope:
+
+def coverage_of(folder: Folder, scope: Scope, settings: Settings, recipe: Recipe) -> Coverage:
     """A limit chooses the same images as it does for `caption`."""
     restricted = withheld_hashes(folder, settings.models)
-    if limit is None:
-        return Scope(sources, None, restricted)
-    plans = [SourcePlan(folder, source, recipe, ["image"]) for source in sources]
+    if scope.limit is None:
+        return Coverage(scope, None, restricted)
+    plans = [SourcePlan(folder, source, scope, recipe, ["image"]) for source in scope.sources]
     for plan in plans:
         plan.withhold(restricted)
-    share_limit(plans, limit)
+    share_limit(plans, scope.limit)
     chosen = [plan.images["image_id"].filter(plan.wanted[: len(plan.images)]) for plan in plans]
-    return Scope(sources, pa.chunked_array([part for own in chosen for part in own.chunks], pa.string()), restricted)
+    return Coverage(scope, pa.chunked_array([part for own in chosen for part in own.chunks], pa.string()), restricted)
 
 
 class ChunkPlan:
@@ -57,7 +61,7 @@ class ChunkPlan:
         source: str,
         grounding: Grounding,
         own: Chunk,
-        scope: Scope,
+        coverage: Coverage,
         settings: Settings,
         recipe: Recipe,
         since: int,
@@ -65,9 +69,10 @@ class ChunkPlan:
         self.source, self.results = source, GroundedChunk(grounding, own)
         self.chunk = chunk = self.results.chunk
         images, owners = chunk.images, chunk.image_of_box
-        self.chosen = np.ones(len(images), bool) if scope.chosen is None else is_in(images["image_id"], scope.chosen)
-        self.withheld = self.chosen & is_in(images["sha256"], scope.restricted)
+        self.chosen = coverage.images(source, images)
+        self.withheld = self.chosen & is_in(images["sha256"], coverage.restricted)
         self.discovered = ~is_in(chunk.boxes["box"], own.boxes["box"])
+        self.chosen_boxes = self.chosen[owners] & (self.discovered | coverage.scope.boxes(source, chunk.boxes))
         self.too_small = recipe.region.too_small(bbox_of(chunk.boxes), visible_heights(images)[owners])
 
         askable, stages = self.chosen & ~self.withheld, settings.stages
@@ -75,8 +80,8 @@ class ChunkPlan:
         searchable = askable if settings.discovery_asks_the_model else self.chosen
         self.covers: dict[Kind, Mask] = {
             "discoveries": searchable & open_world & ("masks" in stages),
-            "masks": self.chosen[owners] & ("masks" in stages and not settings.boxes_only),
-            "descriptions": askable[owners] & ~self.too_small & ("objects" in stages),
+            "masks": self.chosen_boxes & ("masks" in stages and not settings.boxes_only),
+            "descriptions": askable[owners] & self.chosen_boxes & ~self.too_small & ("objects" in stages),
             "scenes": askable & (np.diff(chunk.box_offsets) > 0) & ("scene" in stages),
         }
         made = {kind: self.results.runs(kind, final_only=True) for kind in grounding}
@@ -137,14 +142,14 @@ class ChunkPlan:
 
 
 def plan_chunks(
-    folder: Folder, scope: Scope, settings: Settings, recipe: Recipe, since: int = 0, *, with_logs: bool = False
+    folder: Folder, coverage: Coverage, settings: Settings, recipe: Recipe, since: int = 0, *, with_logs: bool = False
 ) -> list[ChunkPlan]:
     grounding = Grounding(folder, with_logs=with_logs)
     return [
-        ChunkPlan(source, grounding, chunk, scope, settings, recipe, since)
-        for source in scope.sources
+        ChunkPlan(source, grounding, chunk, coverage, settings, recipe, since)
+        for source in coverage.scope.sources
         for chunk in chunks_in_use(folder, source)
-        if len(chunk.images) and (scope.chosen is None or is_in(chunk.images["image_id"], scope.chosen).any())
+        if coverage.images(source, chunk.images).any()
     ]
 
 

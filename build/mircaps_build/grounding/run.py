@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,42 +14,37 @@ from mircaps_build.grounding.grounder import GroundStep, Result
 from mircaps_build.grounding.image import GroundingImage
 from mircaps_build.grounding.models import GroundingModels, Settings, categories_of, stages_of
 from mircaps_build.grounding.perception import DEFAULT_DETECTOR
-from mircaps_build.grounding.plan import ChunkPlan, Scope, plan_chunks, scope_of
+from mircaps_build.grounding.plan import ChunkPlan, Coverage, coverage_of, plan_chunks
 from mircaps_build.grounding.summary import GroundSummary, notes_on_other_settings, take_stock
-from mircaps_build.runs.models import ModelOptions
+from mircaps_build.runs.models import ModelOptions, chosen_settings
 from mircaps_build.runs.restricted import HOW_TO_SEND
-from mircaps_build.runs.runner import Round, RunOptions, Stage, chosen_sources, run_stage
+from mircaps_build.runs.runner import Round, RunKeywords, Scope, Stage, run_stage
 from mircaps_build.runs.storage import shared_paths
-from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.arguments import File, Names, with_keywords
+from mircaps_core.errors import MircapsError
 from mircaps_core.folder.generated import Generated, grounding_results
-from mircaps_core.folder.grounding import KINDS
+from mircaps_core.folder.grounding import KINDS, Kind
 from mircaps_core.folder.store import Folder, Root, digest
 
 # The objects that discovery is taken to find in an image, when work is dealt out.
 _USUAL_DISCOVERIES = 10
 
 
+@with_keywords
 def ground(
     *,
-    stages: Iterable[str] | str = (),
+    stages: Names = None,
     redo: bool = False,
     discover: bool | None = None,
-    categories: Iterable[str] | str = (),
+    look_for: Names = None,
     boxes_only: bool = False,
     segmenter: str | None = None,
     detector: str | None = None,
     threshold: float | None = None,
-    drc: str | os.PathLike[str] | None = None,
-    scm: str | os.PathLike[str] | None = None,
-    sources: Iterable[str] | str = (),
-    limit: int | None = None,
-    ray: str | None = None,
-    dry_run: bool = False,
-    yes: bool = False,
-    confirm: Callable[[str], bool] | None = None,
-    announce: Callable[[str], None] = lambda _: None,
+    drc: File | None = None,
+    scm: File | None = None,
     root: Root = None,
-    **model_options: Any,
+    **keywords: Unpack[RunKeywords],
 ) -> GroundSummary:
     """Give each image masks, object descriptions and a grounded caption. A rerun resumes, and replaces nothing.
 
@@ -57,33 +52,24 @@ def ground(
         stages: Any of `masks`, `objects` and `scene`. By default all.
         redo: Replace what these stages made before. The same call resumes a redo that was interrupted.
         discover: Also look for objects that have no box. By default only in images that have no labels.
-        categories: Discover only these; `paper` stands for the paper's 15. By default anything.
+        look_for: Discover only these categories; `paper` stands for the paper's 15. By default `anything`.
         boxes_only: Make no masks.
         segmenter: A SAM model's Hub id or folder. By default `sam-vit-huge` on CUDA, and `sam-vit-base` elsewhere.
         detector: An OWLv2, Grounding DINO or DETR-like model. By default `google/owlv2-base-patch16-ensemble`.
         threshold: The least score of a detection. By default the usual one for the detector's family.
         drc: The folder of a `train drc` run, whose model then describes the objects. `model` still verifies.
         scm: That of a `train scm` run, whose model then writes the scenes.
-        sources: By default all.
-        limit: Only this many images, the first of each source in turn.
-        ray: The address of a Ray cluster to run on: `auto`, or `HOST:PORT`.
-        dry_run: Count the work and time a trial of it, and store nothing.
-        yes: Go ahead with a run of over an hour.
-        confirm: Asked about such a run otherwise. Without it, the run is refused.
-        announce: Told the work and the models, before they start.
-        root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
-        model_options: The fields of `ModelOptions`. `device` and `dtype` also hold for the segmenter.
-
-    Raises:
-        MircapsError: The run cannot start or go on. What was made so far is kept for the next run.
     """
-    check_number("--limit", limit, least=1)
-    place = {name: model_options.pop(name, None) for name in ("device", "dtype")}
-    models = ModelOptions(**model_options)
+    if discover and keywords.get("categories") and not look_for:
+        raise MircapsError(
+            "--category chooses images, not what is discovered there. Add --look-for NAMES, or --look-for anything."
+        )
+    place: dict[str, Any] = {"device": keywords.get("device"), "dtype": keywords.get("dtype")}
+    models = ModelOptions.among({**keywords, **dict.fromkeys(place)})
     settings = Settings(
         stages=stages_of(stages),
         discover=discover,
-        categories=categories_of(categories),
+        categories=categories_of(look_for),
         boxes_only=boxes_only,
         segmenter=segmenter,
         detector=detector or DEFAULT_DETECTOR,
@@ -94,15 +80,14 @@ def ground(
         **place,
     )
 
-    def plan(folder: Folder, executor: Executor) -> GroundingRun:
-        names, named = chosen_sources(folder, sources), GroundingModels(settings.named(executor))
-        redo_key = digest(named.identity, discover, names, limit) if redo else None
-        return GroundingRun(folder, named, scope_of(folder, names, limit, settings, named.recipe), redo_key, dry_run)
+    def plan(folder: Folder, scope: Scope, executor: Executor) -> GroundingRun:
+        named = GroundingModels(settings.named(executor))
+        covered = (discover, scope.sources, scope.limit, *([scope.filters] if scope.filters else []))
+        redo_key = _redo_key(folder, named.identity, *covered) if redo else None
+        coverage = coverage_of(folder, scope, settings, named.recipe)
+        return GroundingRun(folder, named, coverage, redo_key, keywords.get("dry_run", False))
 
-    run = RunOptions(
-        root=root, ray=ray, device=settings.device, dry_run=dry_run, yes=yes, confirm=confirm, announce=announce
-    )
-    return run_stage(plan, run).summary
+    return run_stage(plan, root, keywords).summary
 
 
 class GroundingRun(Stage[GroundingImage, Result]):
@@ -110,9 +95,9 @@ class GroundingRun(Stage[GroundingImage, Result]):
     summary: GroundSummary
 
     def __init__(
-        self, folder: Folder, models: GroundingModels, scope: Scope, redo_key: str | None, dry_run: bool
+        self, folder: Folder, models: GroundingModels, coverage: Coverage, redo_key: str | None, dry_run: bool
     ) -> None:
-        self.folder, self._models, self._scope = folder, models, scope
+        self.folder, self._models, self._coverage = folder, models, coverage
         self._redo_key, self._dry_run = redo_key, dry_run
         entry = folder.manifest.grounding
         self._number = len(entry.runs)
@@ -150,7 +135,7 @@ class GroundingRun(Stage[GroundingImage, Result]):
         return step, Needs(
             items=summary.images,
             gpu=step.runs_a_model,
-            paths=shared_paths(self.folder, self._scope.sources, *names),
+            paths=shared_paths(self.folder, self._coverage.scope.sources, *names),
             batch=chat.batch,
             weigh=lambda image: max(1, len(image.items) + _USUAL_DISCOVERIES * image.wants_discovery),
         )
@@ -191,12 +176,14 @@ class GroundingRun(Stage[GroundingImage, Result]):
         searched = sum(int(plan.covers["discoveries"].sum()) for plan in self._plans)
         if labelled := sum(int(plan.chosen.sum()) for plan in self._plans) - searched:
             if not searched:
-                raise MircapsError(f"--categories would be looked for nowhere: every image has labels. {advice}")
-            self.summary.notes.append(f"--categories were not looked for in {labelled:,} images with labels. {advice}")
+                raise MircapsError(f"--look-for would be looked for nowhere: every image has labels. {advice}")
+            self.summary.notes.append(
+                f"The categories were not looked for in {labelled:,} images with labels. {advice}"
+            )
 
     def _plan(self) -> list[ChunkPlan]:
         settings, recipe = self._models.settings, self._models.recipe
-        return plan_chunks(self.folder, self._scope, settings, recipe, self._since, with_logs=self._dry_run)
+        return plan_chunks(self.folder, self._coverage, settings, recipe, self._since, with_logs=self._dry_run)
 
     def _costs(self, begun: set[str]) -> dict[str, float]:
         """The cost of each image that wants something and has not been begun, copies aside."""
@@ -216,3 +203,13 @@ class GroundingRun(Stage[GroundingImage, Result]):
 
         items = chain.from_iterable(map(images, self._plans))
         return Round(items, len(costs), sum(costs.values()), lambda image: costs[image.image_id])
+
+
+def _redo_key(folder: Folder, identity: dict[Kind, Any], *scope: object) -> str:
+    """Names this redo. One that is unfinished keeps the name that it got from the settings as it stored them."""
+    entry = folder.manifest.grounding
+    for key, since in entry.redoing.items():
+        stored = entry.runs[since]
+        if key == digest(stored, *scope) and {kind: chosen_settings(own) for kind, own in stored.items()} == identity:
+            return key
+    return digest(identity, *scope)

@@ -1,21 +1,24 @@
 """What a run did, what the images that it covers now have, and the report of what they lack."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
+from mircaps_build.captioning.answers import explained
 from mircaps_build.grounding.plan import ChunkPlan
+from mircaps_build.runs.models import chosen_settings
 from mircaps_build.runs.restricted import WITHHELD
-from mircaps_build.runs.runner import RunSummary
+from mircaps_build.runs.runner import RunSummary, format_duration
 from mircaps_core.boxes import region_ids
 from mircaps_core.columns import Mask, numbers
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.grounding import Kind
 from mircaps_core.folder.store import Folder
+from mircaps_core.printable import count_lines
 from mircaps_core.report import Report
 
 _STAGE_OF: dict[Kind, str] = {"discoveries": "masks", "masks": "masks", "descriptions": "objects", "scenes": "scene"}
@@ -48,6 +51,31 @@ class GroundSummary(RunSummary):
     descriptions: int = 0
     methods: dict[str, MethodCount] = field(default_factory=dict)
 
+    def planned_lines(self) -> Iterator[str]:
+        yield f"Would work on {self.images:,} images" + (", and make:" if self.images else ".")
+        yield from count_lines(+self.wanted)
+        if self.wanted["discoveries"]:
+            yield "Discovered objects come on top of these."
+
+    def done_lines(self) -> Iterator[str]:
+        if self.images:
+            yield f"Worked on {self.images:,} images in {format_duration(self.seconds)}."
+        else:
+            yield "There is nothing left to ground."
+        if self.rejected:
+            yield "Repaired or turned down on the way:"
+            yield from count_lines(dict(sorted(self.rejected.items())))
+        yield (
+            f"There are now {self.objects:,} objects ({self.discovered:,} discovered), "
+            f"{self.masks:,} with a mask and {self.descriptions:,} with a description."
+        )
+        for method, count in sorted(self.methods.items()):
+            share = count.mentioned / count.objects
+            yield f"{count.images:>11,}  scenes by method {method}, which mention {share:.0%} of their objects"
+        if self.missing:
+            yield from count_lines(dict(sorted(self.missing.items())))
+            yield f"Each is listed in {self.report}"
+
 
 def take_stock(folder: Folder, plans: Sequence[ChunkPlan], kinds: Sequence[Kind], summary: GroundSummary) -> None:
     """Count what is stored, and write the report of what is missing among these kinds."""
@@ -64,7 +92,11 @@ def notes_on_other_settings(folder: Folder, plans: Sequence[ChunkPlan], identity
     """Results are never replaced unasked, so a user who changed the model is told why nothing happens."""
     notes = []
     for kind, settings in identity.items():
-        others = [run for run, used in enumerate(folder.manifest.grounding.runs) if used.get(kind) != settings]
+        others = [
+            run
+            for run, used in enumerate(folder.manifest.grounding.runs)
+            if chosen_settings(used.get(kind, {})) != settings
+        ]
         kept = (plan.covers[kind] & ~plan.wants[kind] & np.isin(plan.results.runs(kind), others) for plan in plans)
         if count := sum(int(own.sum()) for own in kept):
             notes.append(
@@ -75,7 +107,7 @@ def notes_on_other_settings(folder: Folder, plans: Sequence[ChunkPlan], identity
 
 
 def _chosen(plan: ChunkPlan, kind: Kind) -> Mask:
-    return plan.chosen[plan.chunk.image_of_box] if kind in ("masks", "descriptions") else plan.chosen
+    return plan.chosen_boxes if kind in ("masks", "descriptions") else plan.chosen
 
 
 def _count_results(plan: ChunkPlan, summary: GroundSummary) -> None:
@@ -112,4 +144,6 @@ def _list_missing(plan: ChunkPlan, kinds: Sequence[Kind], report: Report) -> Non
         for reason in pc.unique(rows["reason"]).drop_null().to_pylist():
             listed = numbers(pc.equal(rows["reason"], reason).fill_null(False))
             for noun, own in ((_NOUNS[kind], listed & ~has_brief), ("description's details", listed & has_brief)):
-                report.add_all(f"{noun} {reason}", items.filter(own), rows["detail"].filter(own).fill_null(""))
+                report.add_all(
+                    f"{noun} {explained(reason)}", items.filter(own), rows["detail"].filter(own).fill_null("")
+                )

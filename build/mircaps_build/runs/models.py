@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property, partial
 from pathlib import PurePath
 from typing import Any, Generic, NamedTuple, Self
@@ -63,6 +63,11 @@ class ModelOptions:
     verifier: str | None = None
     verifier_endpoint: Endpoints | None = None
     send_restricted: bool = False
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """From a command's keywords, of which the others are left alone."""
+        return cls(**{field.name: keywords[field.name] for field in fields(cls) if field.name in keywords})
 
     def __post_init__(self) -> None:
         if self.has_verifier and not self.verify:
@@ -160,6 +165,11 @@ class Models:
             concurrency=options.concurrency,
             key_variable=KEY_VARIABLE if is_the_writers else "MIRCAPS_VERIFIER_API_KEY",
         )
+
+
+def chosen_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what was left unset. They are stored and compared so, and a new option then stops no run resuming."""
+    return {name: value for name, value in settings.items() if value is not None and value is not False and value != []}
 
 
 def _identity(options: ModelOptions) -> dict[str, Any]:

@@ -13,16 +13,24 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
 
 from mircaps_build.executors import Announce, Executor, Needs, Step, Workers, open_executor
-from mircaps_core.arguments import one_or_many
-from mircaps_core.errors import MircapsError
+from mircaps_build.executors.interface import ignore
+from mircaps_core.arguments import FilterKeywords, Names, StageKeywords, among, one_or_many
+from mircaps_core.boxes import region_ids
+from mircaps_core.chosen import Filters
+from mircaps_core.columns import Mask, is_in
+from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.clean import superseded_bytes_worth_cleaning
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.generated import Generated
 from mircaps_core.folder.store import Folder, Root, read_folder
+from mircaps_core.printable import Printable
 from mircaps_core.progress import format_bytes, progress
 
 Item = TypeVar("Item")
@@ -33,21 +41,47 @@ LONG_RUN_SECONDS = 3600
 _SECONDS_OF_A_FAIR_BATCH = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """What every stage's command takes. See `caption`."""
+class RunKeywords(StageKeywords, total=False):
+    """
+    limit: Only this many images, the first of each source in turn, with their boxes.
+    ray: The address of a Ray cluster to run on: `auto`, or `HOST:PORT`.
+    dry_run: Count the work and time a trial of it, and store nothing.
+    yes: Go ahead with a run of over an hour.
+    confirm: Asked about such a run otherwise. Without it, the run is refused.
+    announce: Told the work and the models, before they start.
+    """
 
-    root: Root = None
-    ray: str | None = None
-    device: str | None = None
-    dry_run: bool = False
-    yes: bool = False
-    confirm: Callable[[str], bool] | None = None
-    announce: Announce = lambda _: None
+    limit: int | None
+    ray: str | None
+    dry_run: Annotated[bool, False]
+    yes: Annotated[bool, False]
+    confirm: Callable[[str], bool] | None
+    announce: Callable[[str], None] | None
+
+
+class Scope:
+    """The images and boxes that a command's filters choose. It is fixed before the run changes any caption."""
+
+    def __init__(self, folder: Folder, filters: Filters, limit: int | None) -> None:
+        self.limit = limit
+        self.filters = {name: value for name, value in filters.keywords.items() if name != "sources"}
+        self.sources = chosen_sources(folder, filters.sources or ())
+        self._ids: dict[str, tuple[pa.Array, pa.Array]] = {}
+        if self.filters:
+            chosen = filters.open_tables(folder)
+            self._ids = {source: chosen.ids_in(source) for source in sorted(chosen.source_names)}
+            self.sources = list(self._ids)
+
+    def images(self, source: str, images: pa.Table) -> Mask:
+        return is_in(images["image_id"], self._ids[source][0]) if self.filters else np.ones(len(images), bool)
+
+    def boxes(self, source: str, boxes: pa.Table) -> Mask:
+        return is_in(region_ids(boxes), self._ids[source][1]) if self.filters else np.ones(len(boxes), bool)
 
 
 @dataclass(kw_only=True)
-class RunSummary:
+class RunSummary(Printable):
+    dry_run: bool = False
     estimated_seconds: float | None = None
     seconds: float = 0.0
     # This run's answers that were turned down or repaired, by reason. Most are replaced by a later try.
@@ -59,6 +93,28 @@ class RunSummary:
     report: Path | None = None
     changes: Changes = field(default_factory=Changes)
     notes: list[str] = field(default_factory=list)
+
+    def planned_lines(self) -> Iterable[str]:
+        raise NotImplementedError
+
+    def done_lines(self) -> Iterable[str]:
+        raise NotImplementedError
+
+    def lines(self) -> Iterator[str]:
+        yield from self.planned_lines() if self.dry_run else self.done_lines()
+        if self.dry_run and self.estimated_seconds is not None:
+            yield f"That would take about {format_duration(self.estimated_seconds)}, judging by a short trial."
+        yield from self.notes
+        if not self.dry_run:
+            yield str(self.changes)
+
+    def check(self) -> None:
+        """Raise MircapsError if something went wrong that the user must put right."""
+        if self.last_error:
+            raise MircapsError(
+                f"Some requests got no answer; the last because {self.last_error}\n"
+                "Put that right and run the command again. It asks only for what is missing."
+            )
 
 
 @dataclass
@@ -116,18 +172,21 @@ class Stage(ABC, Generic[Item, Result]):
 AnyStage = TypeVar("AnyStage", bound=Stage[Any, Any])
 
 
-def run_stage(plan: Callable[[Folder, Executor], AnyStage], options: RunOptions) -> AnyStage:
+def run_stage(plan: Callable[[Folder, Scope, Executor], AnyStage], root: Root, options: RunKeywords) -> AnyStage:
     """Run the stage that `plan` makes. Results are logged the moment they exist, so a second call resumes."""
+    check_number("--limit", options.get("limit"), least=1)
+    filters = Filters(root, **among(options, FilterKeywords))
     with (
-        open_executor(options.ray, options.device) as executor,
-        nullcontext(read_folder(options.root)) if options.dry_run else writing(options.root) as folder,
+        open_executor(options.get("ray"), options.get("device")) as executor,
+        nullcontext(read_folder(root)) if options.get("dry_run") else writing(root) as folder,
     ):
         if not folder.manifest.sources:
             raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        stage = plan(folder, executor)
+        stage = plan(folder, Scope(folder, filters, options.get("limit")), executor)
+        stage.summary.dry_run = options.get("dry_run", False)
         if first := next(rounds := stage.rounds(), None):
             _work(stage, chain([first], rounds), executor, options)
-        if not options.dry_run:
+        if not stage.summary.dry_run:
             stage.compact()
             stage.conclude()
             stage.summary.changes = commit(folder, stage.command)
@@ -137,31 +196,34 @@ def run_stage(plan: Callable[[Folder, Executor], AnyStage], options: RunOptions)
         return stage
 
 
-def _work(stage: Stage[Item, Result], rounds: Iterable[Round[Item]], executor: Executor, options: RunOptions) -> None:
+def _work(stage: Stage[Item, Result], rounds: Iterable[Round[Item]], executor: Executor, options: RunKeywords) -> None:
     def opened(models: Any) -> None:
-        if not options.dry_run:
+        if not stage.summary.dry_run:
             stage.register(models)
             stage.folder.save_manifest()
 
-    with executor.start(*stage.step(options.announce), options.announce, opened) as workers:
+    announce = options.get("announce") or ignore
+    with executor.start(*stage.step(announce), announce, opened) as workers:
         start = time.monotonic()
         for number, current in enumerate(rounds):
-            _work_round(stage, current, workers, options, trial=not number and (options.dry_run or not options.yes))
-            if options.dry_run:
+            _work_round(
+                stage, current, workers, options, trial=not number and (stage.summary.dry_run or not options.get("yes"))
+            )
+            if stage.summary.dry_run:
                 return
             stage.compact()
         stage.summary.seconds = time.monotonic() - start
 
 
 def _work_round(
-    stage: Stage[Item, Result], left: Round[Item], workers: Workers[Item, Result], options: RunOptions, *, trial: bool
+    stage: Stage[Item, Result], left: Round[Item], workers: Workers[Item, Result], options: RunKeywords, *, trial: bool
 ) -> None:
     with ExitStack() as stack:
         log_in = cache(lambda name: stack.enter_context(stage.stores()[name].log()))
 
         def keep(_: Item, result: Result) -> None:
             for name, rows in stage.rows(result):
-                if not options.dry_run:
+                if not stage.summary.dry_run:
                     log_in(name).append(rows)
 
         def work(items: Iterable[Item], advance: Callable[[int], None] = lambda _: None) -> None:
@@ -175,9 +237,9 @@ def _work_round(
             start = time.monotonic()
             seconds = _seconds_left(work, left, workers.count)
             stage.summary.estimated_seconds = seconds + time.monotonic() - start
-            if options.dry_run:
+            if stage.summary.dry_run:
                 return
-            _confirm_long_run(seconds, options.confirm)
+            _confirm_long_run(seconds, options.get("confirm"))
         with progress(stage.doing, left.count) as advance:
             work(left.items, advance)
 
@@ -217,7 +279,7 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds < 48 * 3600 else f"{seconds / 86_400:,.1f} days"
 
 
-def chosen_sources(folder: Folder, sources: Iterable[str] | str) -> list[str]:
+def chosen_sources(folder: Folder, sources: Names) -> list[str]:
     """These sources, or all. Raises MircapsError for one that the folder lacks."""
     names = sorted(set(one_or_many(sources)) or folder.manifest.sources)
     for name in names:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mircaps_build.captioning.recipe import default_recipe_text
+from mircaps_build.captioning.recipe import recipe as default_recipe_text
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from tests.build.captioning.scripted import ASPECTS, aspect_of, but, good, is_question, odds

@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from mircaps_build import caption_sets, use_caption_set
+from mircaps import sets
+from mircaps_build import use_caption_set
 from mircaps_build.runs import restricted, runner
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
@@ -83,7 +84,7 @@ def test_a_kill_loses_only_what_was_in_flight_even_if_clean_follows(root, add_ca
     log.write_bytes(log.read_bytes() + b'[{"subject": 12')
     clean()
 
-    assert caption_sets()[0].captions == 6 * 7
+    assert sets().sets[0].captions == 6 * 7
     assert run(level="image").images == 6
     assert (len(shown()), verify().problems, list(root.rglob("*.results"))) == (12 * 7, [], [])
 
@@ -133,7 +134,7 @@ def test_a_source_that_is_already_out_can_be_purged(add_cars, run, shown):
     assert (
         "cars was already out.\nPurged its edits and 7 generated rows." in mircaps("remove", "cars", "--purge").stdout
     )
-    assert (caption_sets()[0].captions, len(shown("copy"))) == (7, 7)
+    assert (sets().sets[0].captions, len(shown("copy"))) == (7, 7)
 
 
 def test_a_purge_after_clean_says_what_to_do(add_cars, run):
@@ -146,7 +147,7 @@ def test_a_purge_after_clean_says_what_to_do(add_cars, run):
         remove("cars", purge=True)
     with pytest.raises(MircapsError, match="no source named"):
         remove("cras", purge=True)
-    assert caption_sets()[0].captions == 7
+    assert sets().sets[0].captions == 7
 
 
 def test_an_image_in_two_sources_is_described_once(add_cars, run, shown):
@@ -179,7 +180,7 @@ def test_a_set_steps_back_only_where_another_caption_arrives(add_cars, run, show
 
     add_cars(count=2, captions=write(".", {"own.csv": "file_name,caption\np0.jpg,My own car."}) / "own.csv")
 
-    assert (len(shown()), caption_sets()[0].sources["cars"].use) == (1 + 7, "fill")
+    assert (len(shown()), sets().sets[0].sources["cars"].use) == (1 + 7, "fill")
     assert (run(level="image").caption_set.captions, len(shown())) == (14, 1 + 7)
 
 

@@ -35,14 +35,14 @@ def test_images_without_labels_are_discovered_by_default_and_labelled_ones_are_n
 def test_discovered_objects_neither_repeat_a_sources_box_nor_enter_its_labels(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, ["red"], seeds=[0])
     layout = read_folder(root).layout_dir("blocks")
-    labels = {path: path.read_bytes() for path in layout.rglob("*.txt")}
+    labels = {path: path.read_bytes() for path in layout.rglob("p*.txt")}
 
     models.ground(discover=True, stages="masks")
 
     (row,) = packed(root, "image")
     assert objects_of(row) == [("car", "model"), ("car", "source"), ("kite", "model"), ("person", "model")]
     assert row["labelled_categories"] == ["car"]
-    assert {path: path.read_bytes() for path in layout.rglob("*.txt")} == labels
+    assert {path: path.read_bytes() for path in layout.rglob("p*.txt")} == labels
 
 
 def test_a_discovered_object_gives_way_to_a_box_that_its_source_gains(tmp_path, root, models):
@@ -69,7 +69,7 @@ def test_an_object_that_one_source_labels_is_still_discovered_in_a_copy_without_
 def test_the_papers_categories_as_boxes_need_neither_segmenter_nor_chat_model(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, ["red"], seeds=[0])
 
-    models.ground(stages="masks", discover=True, categories="paper", boxes_only=True)
+    models.ground(stages="masks", discover=True, look_for="paper", boxes_only=True)
 
     (row,) = packed(root)
     assert objects_of(row) == [("car", "model"), ("car", "source"), ("person", "model")]
@@ -82,11 +82,11 @@ def test_categories_are_never_silently_left_unsought(tmp_path, root, models):
     add_blocks(tmp_path / "in", root, ["red"], seeds=[0])
 
     with pytest.raises(MircapsError, match=r"every image has labels.*add --discover"):
-        models.ground(categories="person")
-    with pytest.raises(MircapsError, match="leave out --categories"):
-        models.ground(categories="person", stages="scene")
+        models.ground(look_for="person")
+    with pytest.raises(MircapsError, match="leave out --look-for"):
+        models.ground(look_for="person", stages="scene")
     add_blocks(tmp_path / "bare", root, (), name="bare", seeds=[1])
-    mixed = models.ground(categories="person", stages="masks")
+    mixed = models.ground(look_for="person", stages="masks")
 
     assert mixed.discovered == 1
     assert "not looked for in 1 images with labels" in mixed.notes[0]
@@ -96,7 +96,7 @@ def test_a_redo_replaces_the_discovered_objects_and_keeps_the_words_about_those_
     add_blocks(tmp_path / "in", root, (), seeds=[0])
     models.ground()
 
-    models.ground(stages="masks", redo=True, categories="person")
+    models.ground(stages="masks", redo=True, look_for="person")
 
     assert objects_of(packed(root)[0]) == [("person", "model")]
     assert models.ground().made == {"scenes": 1}

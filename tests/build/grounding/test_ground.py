@@ -306,8 +306,8 @@ def test_a_composed_scene_opens_with_the_caption_that_its_image_has_now(tmp_path
     [
         ({"stages": "words"}, "Choose from: masks, objects, scene"),
         ({"stages": "scene", "discover": True}, "part of the masks stage"),
-        ({"discover": False, "categories": "paper"}, "--no-discover"),
-        ({"categories": ","}, "--categories takes"),
+        ({"discover": False, "look_for": "paper"}, "--no-discover"),
+        ({"look_for": ","}, "--look-for takes"),
         ({"threshold": 2}, "--threshold"),
         ({"limit": 0}, "--limit"),
     ],

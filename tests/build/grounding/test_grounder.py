@@ -1,11 +1,13 @@
 import pickle
 from dataclasses import replace
 
+from mircaps import Filters
 from mircaps_build.grounding.grounder import Grounder
 from mircaps_build.grounding.models import Settings
-from mircaps_build.grounding.plan import plan_chunks, scope_of
+from mircaps_build.grounding.plan import coverage_of, plan_chunks
 from mircaps_build.grounding.scenes.writer import SceneWriter
 from mircaps_build.runs.models import ModelOptions
+from mircaps_build.runs.runner import Scope
 from mircaps_core.folder.generated import grounding_results
 from mircaps_core.folder.store import read_folder
 from tests.build.grounding.stand_ins import BLOCKS, add_blocks, links, packed
@@ -16,7 +18,8 @@ def test_a_grounder_with_another_narrator_works_from_pickled_values_into_logs_of
     models.answers["scene"] = lambda _: "[A man]<obj1> walks past [a red car]<obj2>."
     folder, settings = read_folder(root), Settings(models=ModelOptions(endpoint=models.server.url, concurrency=2))
     recipe = Grounder(settings).recipe
-    (plan,) = plan_chunks(folder, scope_of(folder, ["blocks"], None, settings, recipe), settings, recipe)
+    coverage = coverage_of(folder, Scope(folder, Filters(), None), settings, recipe)
+    (plan,) = plan_chunks(folder, coverage, settings, recipe)
     settings, images = pickle.loads(pickle.dumps((settings, list(plan.images(folder, plan.costs().nonzero()[0])))))
 
     def keep(kind, row):

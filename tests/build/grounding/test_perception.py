@@ -133,7 +133,7 @@ def test_real_detr_and_sam_find_the_people_in_an_unlabelled_photograph(tmp_path,
     photo = shared_data / "coco" / "images" / "000000252219.jpg"
     add(write(tmp_path / "in", {photo.name: photo.read_bytes()}), "street", root=root)
 
-    ground(stages="masks", categories="person", yes=True, **models)
+    ground(stages="masks", look_for="person", yes=True, **models)
 
     found = packed(root)[0]["objects"]["mask"]
     people = [each["segmentation"] for each in labels if (each["image_id"], each["category_id"]) == (252219, 1)]
