@@ -64,7 +64,7 @@ def _scene(directory: Path, seed: int, place_first: bool) -> tuple[GroundingImag
 def write_small_smolvlm(directory: Path) -> None:
     """SmolVLM's architecture with random weights. A tile is 96 pixels a side, and nine tokens."""
     texts = [f" An A {colour} ball kite is at the {place}." for colour in COLOURS for place in PLACES]
-    texts.append(f"Image: Describe each object. {' '.join(BEARINGS)}")
+    texts.append(f"Picture: Describe each object. {' '.join(BEARINGS)}")
     shape = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 6, "initializer_range": 0.04}
     ends = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     text = shape | ends | {"vocab_size": 400, "num_hidden_layers": 4}

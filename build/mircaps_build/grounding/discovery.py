@@ -59,7 +59,7 @@ class NoAnswer(MircapsError):
 
 
 class Discoverer:
-    """ScoredMask-everything needs a chat model that `names_masks`. With `categories`, there are no tags either."""
+    """Segment-everything needs a chat model that `names_masks`. With `categories`, there are no tags either."""
 
     def __init__(
         self, detector: Detector, categories: Sequence[str], asking: Callable[[], Asking], *, names_masks: bool

@@ -128,7 +128,7 @@ class RegionFormat:
         turn = {"role": "user", "content": [cut, {"type": "image"}, cut]}
         before, self._image, after = processor.apply_chat_template([turn], add_generation_prompt=True).split(_CUT)
         self._before, self._after = (
-            self._tokens(f"{before}GroundingImage:"),
+            self._tokens(f"{before}Picture:"),
             self._tokens(f"\nDescribe each object.{after}"),
         )
 

@@ -1,4 +1,4 @@
-"""ScoredMask Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
+"""Segment Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from mircaps_core.masks import Rle
 Logits = NDArray[np.float32]
 
 _MEAN, _DEVIATION = np.array([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]], np.float32)
-# ScoredMask-everything keeps SAM's published thresholds. Specks, and masks of the whole frame, are no objects.
+# Segment-everything keeps SAM's published thresholds. Specks, and masks of the whole frame, are no objects.
 _LEAST_SCORE, _LEAST_STABILITY = 0.88, 0.95
 _SHARES_OF_THE_FRAME = (0.003, 0.9)
 
