@@ -50,7 +50,7 @@ DOCUMENTS = (RELEASE_FILE, EXCLUDED_FILE, CROISSANT_FILE, CHART_FILE, CARD_FILE)
 SHARD_PATH = re.compile(rf"data/({'|'.join(PUBLISHED)})/({'|'.join(SPLITS)})-[0-9a-f]{{6}}-([a-z0-9_-]+)\.parquet")
 
 # Models and caption files are named without their directory where their origin is made.
-_ORIGIN_WITH_PATH = r"^\w+:([/~\\]|\.\.?/|[A-Za-z]:)"
+_ORIGIN_WITH_PATH = r"(file|model):(~|\.\.?|[A-Za-z]:)?[/\\]"
 
 T = TypeVar("T")
 
