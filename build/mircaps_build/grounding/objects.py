@@ -12,7 +12,7 @@ from mircaps_build.grounding.asking import Asking, sentences_in, speaks_of_marks
 from mircaps_build.grounding.image import OUTLINE_COLOUR, Instance, Views
 from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
-from mircaps_build.verification.verifier import Verification, Verifier
+from mircaps_build.verification.verifier import SentenceVerdict, Verifier
 
 _BRIEF = (
     "The picture shows {a_name}, cut out of a photograph; blank parts are hidden or not its own. Write a caption for "
@@ -105,7 +105,7 @@ class ObjectDescriber:
         for sentence in sentences:
             if not repeats(sentence, [brief.brief, *new], self._lexicon.stems(item.category)):
                 new.append(sentence)
-        verdicts = (yield from verifier.check(new)) if verifier else [Verification()] * len(new)
+        verdicts = (yield from verifier.check(new)) if verifier else [SentenceVerdict()] * len(new)
         if error := next((verdict.error for verdict in verdicts if verdict.error), None):
             return replace(brief, reason=Reason.ERROR, detail=error)
         passed = {sentence: verdict.score for sentence, verdict in zip(new, verdicts, strict=True) if verdict.passed}
@@ -151,7 +151,7 @@ class ObjectDescriber:
 
     def _verified_brief(self, item: Instance, brief: str, verifier: Verifier | None) -> Dialogue[ObjectDescription]:
         """A caption that names one thing too many may hold without that clause."""
-        (verdict,) = (yield from verifier.check([brief])) if verifier else [Verification()]
+        (verdict,) = (yield from verifier.check([brief])) if verifier else [SentenceVerdict()]
         shorter = verdict.doubted and without_clause_about(brief, verdict.doubted)
         if verifier and shorter and not (fault_of(shorter, "stop") or self._misfit(item, shorter)):
             brief, (verdict,) = shorter, (yield from verifier.check([shorter]))

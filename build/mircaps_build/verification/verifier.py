@@ -55,7 +55,7 @@ class Claim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verification:
+class SentenceVerdict:
     """`score` is the chance of the least likely claim, or None for a model without probabilities or calibration.
 
     `doubted` is the first claim that failed: a thing, or the sentence. `seen` are the things that passed.
@@ -95,7 +95,7 @@ class Verifier:
         self._calibration, self._known = calibration, {name.lower() for name in known}
         self._replies: dict[Claim, Reply] = {}
 
-    def check(self, sentences: Sequence[str]) -> Dialogue[list[Verification]]:
+    def check(self, sentences: Sequence[str]) -> Dialogue[list[SentenceVerdict]]:
         """A verdict on each sentence, from one round of questions."""
         claims = [self._claims(sentence) for sentence in sentences]
         new = list(dict.fromkeys(claim for own in claims for claim in own if claim not in self._replies))
@@ -108,7 +108,7 @@ class Verifier:
         things = [thing for thing in things_in(sentence) if thing not in self._known and not is_part(thing)]
         return [*(Claim("thing", thing) for thing in things), Claim("statement", sentence)]
 
-    def _verdict(self, claims: list[Claim], replies: dict[Claim, Reply]) -> Verification:
+    def _verdict(self, claims: list[Claim], replies: dict[Claim, Reply]) -> SentenceVerdict:
         chances, doubted = [], []
         for claim in claims:
             reply = replies[claim]
@@ -118,7 +118,7 @@ class Verifier:
                 added = claim.kind == "thing" and self._summary is not None and claim not in self._summary
                 holds = reply.log_odds >= curve.threshold + self._margin * added
             elif reply.yes is None:
-                return Verification(
+                return SentenceVerdict(
                     error=reply.error or f"the verifier said neither Yes nor No, but {reply.text[:40]!r}"
                 )
             else:
@@ -128,4 +128,4 @@ class Verifier:
         if self._summary is None and not doubted:
             self._summary = claims
         seen = tuple(claim.text for claim in claims if claim.kind == "thing" and claim.text not in doubted)
-        return Verification(min(chances) if len(chances) == len(claims) else None, next(iter(doubted), None), seen)
+        return SentenceVerdict(min(chances) if len(chances) == len(claims) else None, next(iter(doubted), None), seen)
