@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from mircaps_assess.review.answers import Answers, chosen_raters, names_of, rater_of
-from mircaps_assess.review.study import Study, StudySample, items_of, read_sample, write_sample
+from mircaps_assess.review.study import Study, StudySample, read_sample, write_sample
 from mircaps_core.arguments import File, Names, one_or_many
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.commit import open_folder
@@ -89,7 +89,7 @@ def merge_ratings(paths: File | Iterable[File], root: Root = None, *, redraw: bo
             + ("To rate the file's sample here, add --redraw, which deletes no rating. " if own else "")
             + "For one study, give every rater the same file from: mircaps review --export FILE"
         )
-    if not (own or items_of(folder, sample)):
+    if not (own or Study.of(folder, sample).items):
         raise MircapsError(
             f"{folder.root} holds none of the captioned images of {largest}, so nothing was merged. "
             f"Add its sources first ({', '.join(sample.sources)}), or give the right --root."

@@ -11,7 +11,7 @@ from mircaps_assess.pixels.stage import file_stamp
 from mircaps_assess.review.answers import PAIRWISE_QUESTION, QUESTIONS, Answers, rater_name
 from mircaps_assess.review.items import StudyItem
 from mircaps_assess.review.report import report_html
-from mircaps_assess.review.study import ItemCache, Study, sample_path
+from mircaps_assess.review.study import Study, sample_path
 from mircaps_assess.review.tables import results_of
 from mircaps_assess.view.pages import assemble
 from mircaps_assess.view.server import (
@@ -65,7 +65,6 @@ class _RatingPage:
         self._study, self._rater = study, rater
         self._choices = _LEFT_OR_RIGHT if study.sample.compare else _YES_OR_NO
         self._lock = threading.RLock()
-        self._cache: ItemCache = {}
         self._stamps: list[str] = []
         self._items: dict[str, StudyItem] = {}
         self._version = ""
@@ -168,7 +167,7 @@ class _RatingPage:
             file_stamp(str(path)) for path in (folder.root / MANIFEST, sample_path(folder, self._study.sample.compare))
         ]
         if stamps != self._stamps:
-            self._study = self._study.as_it_is_now(self._cache)
+            self._study = self._study.as_it_is_now()
             self._items = {digest(item.rated): item for item in self._study.items}
             self._stamps, self._version = stamps, digest([(key, item.bbox) for key, item in self._items.items()])
         return self._items

@@ -1,7 +1,7 @@
 """The study's sample. It is drawn once and kept, so that later changes to the dataset waste nobody's answers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Unpack
@@ -83,6 +83,12 @@ class Study:
     folder: Folder
     sample: StudySample
     items: list[StudyItem]
+    cache: ItemCache = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, folder: Folder, sample: StudySample, cache: ItemCache | None = None) -> "Study":
+        cache = dict(cache or {})
+        return cls(folder, sample, _items_of(folder, sample, cache), cache)
 
     def summary(self) -> list[str]:
         """The sample's size, and whatever makes it other than what was asked for."""
@@ -107,11 +113,11 @@ class Study:
             lines.append(f"Sources outside the study: {', '.join(outside)}. To include them, give --redraw.")
         return lines
 
-    def as_it_is_now(self, cache: ItemCache) -> "Study":
+    def as_it_is_now(self) -> "Study":
         """After changes to the dataset, or a new draw."""
         folder = open_folder(self.folder.root)
         sample = read_sample(folder, self.sample.compare) or self.sample
-        return Study(folder, sample, items_of(folder, sample, cache))
+        return Study.of(folder, sample, self.cache)
 
 
 @with_keywords
@@ -147,15 +153,15 @@ def open_study(
         before = kept.filters.but(sources=kept.sources).keywords
         same = (seed, per_source) == (kept.seed, kept.per_source) and filters.keywords.items() <= before.items()
         if not redraw:
-            if same and (items := items_of(folder, kept)):
-                return Study(folder, kept, items)
+            if same and (study := Study.of(folder, kept)).items:
+                return study
             if is_under_way(folder, kept):
                 raise MircapsError(_why_kept(folder, kept, same=same))
             present = [name for name in kept.sources if name in folder.manifest.sources]
             filters = kept.filters.but(root, sources=present or None).but(**filters.keywords)
     sample = _draw(folder, seed or 0, per_source or (DENSEWORLD_PAIRS if pair else PAPER_PER_SOURCE), filters, pair)
     write_sample(folder, sample)
-    return Study(folder, sample, items_of(folder, sample))
+    return Study.of(folder, sample)
 
 
 def sample_path(folder: Folder, compare: tuple[str, str] | None) -> Path:
@@ -184,9 +190,8 @@ def is_under_way(folder: Folder, sample: StudySample) -> bool:
     return any((rated.sha256, rated.bbox) in places for rated in given)
 
 
-def items_of(folder: Folder, sample: StudySample, cache: ItemCache | None = None) -> list[StudyItem]:
+def _items_of(folder: Folder, sample: StudySample, cache: ItemCache) -> list[StudyItem]:
     """What the folder holds of the sample. An image counts under whatever name and source it has now."""
-    cache = {} if cache is None else cache
     wanted = {(each.sha256, each.bbox): each.source for each in sample.drawn}
     sets = [folder.manifest.caption_sets.get(name) for name in sample.sets if name]
     found: dict[Place, StudyItem] = {}
