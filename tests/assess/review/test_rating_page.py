@@ -140,6 +140,7 @@ def test_a_server_that_hangs_is_said_so_and_takes_no_run_of_answers(page, study,
         released.set()
 
     expect(page.locator("[aria-pressed=true]")).to_have_count(1)
+    expect(page.locator("#problem")).to_be_hidden()
     assert stored(study, "a") == ["y-------", "--------"]
 
 

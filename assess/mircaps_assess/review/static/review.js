@@ -12,7 +12,7 @@ let item = 0, question = 0, shownSince = Infinity;
 const unsaved = [];
 let undoable = [], sent = 0, slow = false;
 // Whether the page must ask the server what is really stored, and what it has to say meanwhile.
-let doubtful = false, lostAnswer = "", serverFault = "";
+let doubtful = false, mayYetCount = false, lostAnswer = "", serverFault = "";
 const pageName = Math.random().toString(36).slice(2);
 
 const imageUrl = (number) => `image?item=${items[number].key}&v=${items[number].image}`;
@@ -123,7 +123,7 @@ async function save() {
     const lost = unsaved.splice(0).reverse();
     for (const each of lost) [each.own.answers[each.asked], undoable] = [each.before, each.history];
     const what = lost.length > 1 ? `Your last ${lost.length} changes were` : answer === null ? "Your undo was" : "Your answer was";
-    [lostAnswer, doubtful] = [`${what} not saved. ${error.message}`, true];
+    [lostAnswer, doubtful, mayYetCount] = [`${what} not saved. ${error.message}`, true, Boolean(error.unanswered)];
     showItem(placeOf(own.key), asked);
     if (!error.unanswered) follow();
     return;
@@ -177,11 +177,15 @@ async function follow() {
   if (!idle()) return;
   const current = items[item], changed = session.version !== version;
   ({ version, items } = session);
+  if (lostAnswer && mayYetCount) {
+    lostAnswer = "";
+    say("The mircaps command answers again. The page shows what is saved: please check your last answer.");
+  }
   [doubtful, serverFault] = [false, ""];
   undoable = undoable.filter(([key]) => placeOf(key) >= 0);
   const same = placeOf(current?.key), reworded = items.findIndex((each) => each.image === current?.image);
   if (same >= 0 && !byId("rating").hidden) return showItem(same, question);
-  if (same < 0) shownSince = Infinity, byId("stage").replaceChildren();
+  if (same < 0) byId("stage").replaceChildren();
   if (changed) say(reworded >= 0 && same < 0 ? "The captions of this item have changed. Please rate it again." : "The study has changed.");
   item = Math.max(0, same >= 0 ? same : reworded >= 0 ? reworded : Math.min(item, items.length - 1));
   showNextOpen(item);
@@ -259,7 +263,7 @@ onkeydown = (event) => {
   // A key that stays down must not answer a run of questions.
   if (!event.repeat || key.startsWith("arrow")) ACTIONS[key]();
 };
-onresize = fitCaptions;
+new ResizeObserver(fitCaptions).observe(byId("rating"));
 onbeforeunload = (event) => void (unsaved.length && event.preventDefault());
 
 (async () => {
