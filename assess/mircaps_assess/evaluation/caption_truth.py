@@ -52,7 +52,7 @@ class _ExpressionRegion(msgspec.Struct, gc=False):
 
 
 class _Expressions(msgspec.Struct):
-    """RefCOCOg as MDETR lays it out: an entry of `images` for each expression. Osprey has the caption there."""
+    """RefCOCOg in the form of MDETR: an entry of `images` for each expression. Osprey has the caption there."""
 
     annotations: list[_ExpressionRegion]
     images: list[_ExpressionImage] = []

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mircaps_assess.iqa import brisque, niqe, piqe
+from mircaps_assess.iqa import piqe
 from mircaps_assess.iqa.coefficients import normalised, redo_borders
+from mircaps_assess.iqa.scene_statistics import NIQE_BLOCK, brisque_score, niqe_score
 from mircaps_core.images.reading import Pixels
 
 
@@ -30,7 +31,7 @@ def quality_scores(grey: Pixels) -> QualityScores:
         coefficients = normalised(padded, "edge")
         piqe_score = piqe.score(coefficients)
     del padded
-    brisque_score = brisque.score(grey, redo_borders(coefficients, grey, "constant"))
-    blocks = grey[: height - height % niqe.BLOCK, : width - width % niqe.BLOCK]
-    niqe_score = niqe.score(blocks, redo_borders(coefficients, blocks, "edge")) if blocks.size else np.nan
-    return QualityScores(niqe_score, brisque_score, piqe_score)
+    brisque = brisque_score(grey, redo_borders(coefficients, grey, "constant"))
+    blocks = grey[: height - height % NIQE_BLOCK, : width - width % NIQE_BLOCK]
+    niqe = niqe_score(blocks, redo_borders(coefficients, blocks, "edge")) if blocks.size else np.nan
+    return QualityScores(niqe, brisque, piqe_score)

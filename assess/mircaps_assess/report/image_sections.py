@@ -10,8 +10,8 @@ from mircaps_assess.report.markup import (
     TIMES,
     Content,
     Html,
+    collapsed,
     counted,
-    folded,
     histogram,
     id_link,
     long_table,
@@ -118,7 +118,7 @@ def worst_images(assessment: Assessment, thumbnails: Thumbnails) -> Content:
         parts += [
             tag("h3", _FAULT_TITLES[fault], " ", None if fault in QUALITY_MEASURES else tag("small", measure.lower())),
             _cards("div.cards", card, ranked[:_WORST_SHOWN]),
-            folded(len(rest), tag("div.narrow.dense", table(["Image", measure], rest))),
+            collapsed(len(rest), tag("div.narrow.dense", table(["Image", measure], rest))),
         ]
     return parts and [parts, note("Every image's measures are in ", tag("code", "pictures.csv"), ".")]
 
@@ -158,7 +158,7 @@ def clip_score(assessment: Assessment, thumbnails: Thumbnails) -> Content:
             [[caption(pair), " ", id_link(pair.region_id or pair.image_id)], f"{pair.score:.1f}"]
             for pair in pairs[_CARDS_SHOWN:]
         ]
-        more = folded(len(rest), tag("div.dense", table(["Caption", "CLIPScore"], rest)))
+        more = collapsed(len(rest), tag("div.dense", table(["Caption", "CLIPScore"], rest)))
         return [tag("h3", f"Worst {LEVELS[level].lower()}"), _cards("div.cards", card, pairs), more]
 
     return [

@@ -67,11 +67,11 @@ def table(head: Sequence[Content], rows: Iterable[Sequence[Content]], total: Seq
 
 
 def long_table(head: Sequence[Content], rows: Sequence[Sequence[Content]]) -> Html:
-    """A table of any length. All but its first rows are folded away."""
-    return tag("div", table(head, rows[:ROWS_SHOWN]), folded(len(rows) - ROWS_SHOWN, table(head, rows[ROWS_SHOWN:])))
+    """A table of any length. All but its first rows are collapsed."""
+    return tag("div", table(head, rows[:ROWS_SHOWN]), collapsed(len(rows) - ROWS_SHOWN, table(head, rows[ROWS_SHOWN:])))
 
 
-def folded(count: int, content: Content) -> Content:
+def collapsed(count: int, content: Content) -> Content:
     return tag("details", tag("summary", f"{count:,} more"), content) if count > 0 else None
 
 

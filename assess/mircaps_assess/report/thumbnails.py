@@ -17,7 +17,7 @@ from mircaps_core.folder.restrictions import restricted_hashes
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.images.reading import BadImage
 
-_SIDE = 256
+_SIDE, _SHOWN_HEIGHT = 256, 120
 
 
 class Thumbnails:
@@ -70,7 +70,7 @@ def _reduced_jpeg(path: str) -> Image.Image | None:
     """A JPEG decodes several times faster at a fraction of its size."""
     try:
         with Image.open(path, formats=["JPEG"]) as image:
-            image.draft(None, (_SIDE // 2, _SIDE // 2))
+            image.draft(None, (_SHOWN_HEIGHT, _SHOWN_HEIGHT))
             return ImageOps.exif_transpose(image).convert("RGB")
     except Exception:  # Pillow raises many kinds of error; the full decoder has the last word
         return None
