@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import mircaps
 from mircaps_assess.review import open_study, review
 from mircaps_assess.review.answers import Answers
 from mircaps_core.folder.clean import remove
@@ -260,3 +261,18 @@ def test_only_its_own_page_may_write_and_only_real_answers(study):
         assert post(sent=["page", 2]) == 200
         assert post(sent=["page", 1], answer=False) == 409
         assert stored(study, "a")[0] == "y-------"
+
+
+def test_an_edit_or_a_takedown_ends_answers_that_would_not_count(study):
+    image, region = (digest(item.rated) for item in study.items)
+    with review(study, browser=False) as server:
+        own = {"Origin": f"http://127.0.0.1:{urlsplit(server.url).port}", "Content-Type": "application/json"}
+
+        def post(item):
+            body = json.dumps({"rater": "A", "item": item, "question": 1, "answer": True})
+            return ask(server, "answer", body=body, headers=own)[0]
+
+        mircaps.edit([{"id": study.items[0].id, "field": "caption", "new": "One more."}])
+        assert (post(image), post(region)) == (404, 200)
+        mircaps.exclude(study.items[1].id.partition("#")[0])
+        assert post(region) == ask(server, "image", item=region)[0] == 404
