@@ -1,4 +1,4 @@
-"""`caption`, `sets` and `recipe`."""
+"""`caption`, `sets`, `recipe` and `ground`."""
 
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ from mircaps_cli.options import (
     SourcesOption,
     at_the_terminal,
     filter_options,
+    in_panel,
     keywords,
     model_options,
     stage_options,
@@ -60,3 +61,43 @@ def sets(
 def recipe() -> None:
     """Print the default captioning recipe, to edit for `caption --recipe`."""
     sys.stdout.write(mircaps.recipe())
+
+
+_option = in_panel("Masks and discovery")
+
+
+@app.command()
+@with_options(stage_options, model_options, filter_options)
+def ground(
+    *,
+    stages: Annotated[
+        list[str] | None,
+        typer.Option("--stage", metavar="masks|objects|scene", help="Only this stage. May be repeated."),
+    ] = None,
+    redo: Annotated[bool, typer.Option("--redo", help="Replace what these stages made before.")] = False,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only N images.")] = None,
+    discover: Annotated[
+        bool | None,
+        _option("--discover/--no-discover", help="Find objects that have no box. Default: in images without labels."),
+    ] = None,
+    look_for: Annotated[
+        list[str] | None,
+        _option(
+            "--look-for",
+            "--categories",
+            metavar="NAMES",
+            help="Discover only these, as in helmet,vest; `paper` for the 15.",
+        ),
+    ] = None,
+    boxes_only: Annotated[bool, _option("--boxes-only", help="Make no masks.")] = False,
+    segmenter: Annotated[str | None, _option(metavar="ID", help="A SAM model. Default: by the device.")] = None,
+    detector: Annotated[str | None, _option(metavar="ID", help="OWLv2 (default), Grounding DINO or DETR.")] = None,
+    threshold: Annotated[float | None, _option(metavar="SCORE", help="The least score of a detection.")] = None,
+    drc: Annotated[str | None, typer.Option(metavar="DIR", help="Describe objects with a `train drc` model.")] = None,
+    scm: Annotated[str | None, typer.Option(metavar="DIR", help="Write scenes with a `train scm` model.")] = None,
+    **shared: Any,
+) -> None:
+    """Make masks, object descriptions and a dense grounded caption for each image. Run it again to resume."""
+    summary = mircaps.ground(**keywords(locals()), **at_the_terminal())
+    print(summary)
+    summary.check()

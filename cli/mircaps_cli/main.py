@@ -13,15 +13,9 @@ from mircaps_cli import (
     assess_commands,
     caption_commands,
     data_commands,
-    eval_commands,
     export_commands,
-    fetch_commands,
     folder_commands,
-    ground_commands,
-    publish_commands,
-    review_commands,
     train_commands,
-    view_commands,
 )
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 
@@ -54,20 +48,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (
-    data_commands,
-    fetch_commands,
-    caption_commands,
-    ground_commands,
-    assess_commands,
-    view_commands,
-    review_commands,
-    export_commands,
-    train_commands,
-    eval_commands,
-    publish_commands,
-    folder_commands,
-):
+for commands in (assess_commands, caption_commands, data_commands, export_commands, folder_commands, train_commands):
     app.add_typer(commands.app)
 
 

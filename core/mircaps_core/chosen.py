@@ -241,7 +241,7 @@ class Filters:
             return boxes
         return boxes.where(numbers(pc.not_equal(flat["origin"], "model")))
 
-    def labelled_pictures(self, *, model_boxes: bool = False) -> tuple[pa.Table, Boxes, int]:
+    def labelled_images(self, *, model_boxes: bool = False) -> tuple[pa.Table, Boxes, int]:
         """Every image that has box labels, their boxes, and how many images have none."""
         columns = ["image", "image_id", "source", "labelled_categories"]
         tables, unlabelled = [ROWS["image"].empty_table().select(columns)], 0

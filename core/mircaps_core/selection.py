@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.arguments import Names as Names
 from mircaps_core.boxes import region_ids
 from mircaps_core.columns import (
     Column,

@@ -51,7 +51,7 @@ def test_add_verify_remove_and_clean(root):
     next(root.glob("datasets/*/images/*")).unlink()
     damaged = mircaps("verify")
     assert (damaged.returncode, "image missing" in damaged.stdout) == (1, True)
-    assert "Took out cams: 3 images" in mircaps("remove", "cams").stdout
+    assert "Took out 3 images" in mircaps("remove", "cams").stdout
     assert mircaps("clean").stdout.startswith("Freed")
     assert not (root / "datasets").exists()
 

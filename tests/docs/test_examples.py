@@ -169,13 +169,10 @@ def test_captioning(reader, world, root):
 @pytest.mark.usefixtures("tiny_models")
 def test_engines(reader, root):
     add(street("street", 1), "street", format="yolo")
-    write(".", {"bus.jpg": jpeg(0)})
 
     reader.follow(PAGES["engines"])
 
     assert len(packed(root, "image")[0]["captions"]) > 4
-    name, text, log_odds = reader.names["result"]
-    assert name == "bus.jpg" and text.startswith("The bus is") and isinstance(log_odds, float)
 
 
 def test_scaling(reader, root):
@@ -326,9 +323,11 @@ def test_publishing(reader, world, hub, root, monkeypatch):
     assert not any(b"1a0d6000" in data for name, data in hub.files(REPO, "v1.0.1").items() if name.startswith("data/"))
 
 
+@pytest.mark.usefixtures("tiny_models")
 def test_architecture(reader, world, root, monkeypatch, tmp_path):
     """The source is added to a copy of the checkout, in which its commands then run."""
     demo()
+    write(".", {"bus.jpg": jpeg(0)})
     clone = tmp_path / "clone"
     for name in [*SOURCE_ROOTS, "tests"]:
         shutil.copytree(CHECKOUT / name, clone / name)
@@ -364,6 +363,8 @@ def test_architecture(reader, world, root, monkeypatch, tmp_path):
     assert (pier["image_id"], pier["objects"]["category"]) == ("harbour/pier", ["watercraft", "person"])
     card = (clone / "staged" / "README.md").read_text()
     assert "none of the paper's 13 sources" in card and "The Harbour dataset" in card
+    name, text, log_odds = reader.names["result"]
+    assert name == "bus.jpg" and text.startswith("The bus is") and isinstance(log_odds, float)
 
 
 def test_the_folders_own_readme(root):

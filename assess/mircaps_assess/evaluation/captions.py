@@ -20,11 +20,10 @@ from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict
 from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation, mean, summed
 from mircaps_build.extras import require_extra
 from mircaps_build.verification.chair import Chair
-from mircaps_core.arguments import one_or_many
+from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import progress
-from mircaps_core.selection import Names
 
 if TYPE_CHECKING:
     from mircaps_assess.evaluation.bert import TextEncoder

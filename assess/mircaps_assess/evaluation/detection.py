@@ -108,7 +108,7 @@ def evaluate_detection(
 
 def _truth_in_dataset(scoring: Scoring, left_out: Counter[str]) -> _Truth:
     chosen = scoring.rows("image")
-    table, boxes, unlabelled = chosen.labelled_pictures()
+    table, boxes, unlabelled = chosen.labelled_images()
     left_out["images left out: their source has no box labels for them"] += unlabelled
     if not len(table):
         raise MircapsError("No chosen image has box labels and is free of leaks. Choose other sources or splits.")

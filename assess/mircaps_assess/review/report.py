@@ -13,10 +13,10 @@ from mircaps_assess.review.answers import LEVELS, PAIRWISE_QUESTION, PAPER_KAPPA
 from mircaps_assess.review.comparison import Comparison, WinRate, points_of
 from mircaps_assess.review.study import Study, sample_path
 from mircaps_assess.review.tables import Agreement, StudyResults, YesShares, band, counted_ratings, results_of
+from mircaps_core.arguments import Names
 from mircaps_core.folder.files import as_json
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.ratings import ratings_report_dir
-from mircaps_core.selection import Names
 from mircaps_core.spreadsheet import csv_bytes
 
 _HEADINGS = {"image": "Images", "region": "Crops"}

@@ -19,9 +19,8 @@ from mircaps_assess.review.answers import (
 )
 from mircaps_assess.review.comparison import Comparison, comparison_of
 from mircaps_assess.review.study import Study
-from mircaps_core.arguments import one_or_many
+from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.folder.ratings import Rating, read_ratings
-from mircaps_core.selection import Names
 
 # Indexed by rater, item and question: 1 for yes, 0 for no, and -1 for no answer.
 _Grid = NDArray[np.int8]

@@ -17,6 +17,7 @@ from mircaps_core.folder.in_use import IMPORTED
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.drawing import phrases
 from mircaps_core.masks import edges_of
+from mircaps_core.schemas import GROUNDED
 from mircaps_core.selection import set_named
 
 PAGE_SIZES = {"images": 60, "regions": 120}
@@ -141,7 +142,7 @@ def details_of(index: FolderIndex, place: Place) -> dict[str, Any]:
     """Phrases name their objects by number. A mask is its height and its `masks.edges_of`."""
     image_id = place.part.ids[place.image].as_py()
     tables = place.part.rows.of_image(image_id)
-    (row,), grounded = tables["image"].to_pylist(), tables["grounded"].to_pylist()
+    (row,), grounded = tables["image"].to_pylist(), tables[GROUNDED.name].to_pylist()
     captions = captions_by_id(index, tables)
     objects: dict[str, dict[str, Any]] = {}
     # Grounded rows come first, so that objects have the colours that `show` gives them.

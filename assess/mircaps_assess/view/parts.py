@@ -32,6 +32,7 @@ from mircaps_core.columns import (
 from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
 from mircaps_core.licences import is_open
+from mircaps_core.schemas import GROUNDED
 from mircaps_core.selection import COMMERCIAL, IdList
 
 Numbers = NDArray[np.int32]
@@ -186,7 +187,7 @@ class PartCaptions:
         image_slots, object_slots, read = part.image_slots, part.object_slots, part.rows.reader()
         images = read("image", ["image_id", *_CAPTION_COLUMNS])
         regions = read("region", ["region_id", "image.path", *_CAPTION_COLUMNS])
-        grounded = read("grounded", ["image_id", "method", *_OBJECT_COLUMNS])
+        grounded = read(GROUNDED.name, ["image_id", "method", *_OBJECT_COLUMNS])
 
         def of_images(ids: Column) -> Indices:
             return image_slots[positions(ids, part.ids)]
@@ -214,7 +215,7 @@ class PartCaptions:
         )
         is_new = numbers(pc.and_(descriptions.is_valid(), pc.invert(repeated.fill_null(False))))
         written = np.flatnonzero(numbers(pc.not_equal(grounded["method"], "composed")))
-        scenes = read("grounded", ["caption"])["caption"].take(written) if len(written) else texts([])
+        scenes = read(GROUNDED.name, ["caption"])["caption"].take(written) if len(written) else texts([])
         searched = pa.concat_arrays([own, regional, descriptions.filter(is_new), whole(scenes)])
         all_slots = np.concatenate([slots, described[is_new], of_images(grounded["image_id"].take(written))])
 

@@ -9,6 +9,7 @@ from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
 from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.errors import MircapsError
+from mircaps_core.schemas import GROUNDED
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +35,7 @@ def train_drc(
     """
     training, chosen = (
         with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels),
-        filters.open("grounded", "train"),
+        filters.open(GROUNDED.name, "train"),
     )
     examples, own = (
         RegionExamples(GroundedImages(chosen)),
@@ -69,7 +70,7 @@ def train_scm(
         composed: Also learn from scenes that rules put together.
     """
     training = with_chat_defaults(training, "OpenGVLab/InternVL3-8B-hf", 4, max_pixels)
-    chosen = filters.open("grounded", "train")
+    chosen = filters.open(GROUNDED.name, "train")
     examples = SceneExamples(GroundedImages(chosen), composed=composed)
 
     def load(dtype: "torch.dtype") -> "Learner":

@@ -9,6 +9,7 @@ from mircaps_build.training.run import train
 from mircaps_build.training.settings import Trained, Training
 from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.errors import MircapsError, check_number
+from mircaps_core.schemas import GROUNDED
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +23,7 @@ MODELS = {
     "blip2": "Salesforce/blip2-opt-2.7b",
     "qwen2.5-vl": "Qwen/Qwen2.5-VL-3B-Instruct",
 }
-_CONFIGS = {"image": "image", "region": "region", "dense": "grounded"}
+_CONFIGS = {"image": "image", "region": "region", "dense": GROUNDED.name}
 
 
 def train_captioner(

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
 from mircaps_core.boxes import Floats, corners_of
 from mircaps_core.chosen import Filters, class_names, unlabelled_warnings
-from mircaps_core.columns import Indices, owners_of, positions, python_values, texts
-from mircaps_core.conversations import prompt_for
+from mircaps_core.columns import Indices, positions, python_values, texts
+from mircaps_core.conversations import each_caption, prompt_for
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage
+from mircaps_core.schemas import CONFIGS
 
 
 class CaptionExample(NamedTuple):
@@ -60,15 +60,9 @@ class CaptionExamples:
 
     def __init__(self, chosen: Filters, prompt: str | None) -> None:
         self._config, self._prompt = chosen.config, prompt
-        if chosen.config == "grounded":
-            rows = chosen.table(["image", "image_id", "caption"])
-            self._captions, self._owners = rows["caption"], np.arange(len(rows))
-            self._aspects = pa.nulls(len(rows))
-        else:
-            rows = chosen.table(["image", "image_id", "captions", "caption_info"])
-            self._captions = pc.list_flatten(rows["captions"])
-            self._owners = owners_of(rows["captions"])
-            self._aspects = pc.struct_field(pc.list_flatten(rows["caption_info"]), "aspect")
+        columns = ["caption"] if CONFIGS[chosen.config].woven else ["captions", "caption_info"]
+        rows = chosen.table(["image", "image_id", *columns])
+        self._captions, self._owners, self._aspects = each_caption(rows, chosen.config)
         self._files = chosen.files(rows)
         if not len(self):
             raise MircapsError("No chosen training image has a caption. Run `mircaps caption`, or choose others.")
@@ -86,7 +80,7 @@ class BoxExamples:
     """One for each labelled image, with or without objects."""
 
     def __init__(self, chosen: Filters, *, model_boxes: bool) -> None:
-        rows, boxes, unlabelled = chosen.labelled_pictures(model_boxes=model_boxes)
+        rows, boxes, unlabelled = chosen.labelled_images(model_boxes=model_boxes)
         if not len(boxes.owner):
             raise MircapsError("No chosen training image has a box. Choose other sources, or add --model-boxes.")
         boxed = set(pc.unique(boxes.category).to_pylist())

@@ -8,10 +8,9 @@ import yaml
 
 from mircaps_core.folder.files import PARTIAL, names_in, replace_file
 from mircaps_core.folder.store import STORED_NAME, Folder, digest
-from mircaps_core.schemas import CONFIGS, SPLITS
+from mircaps_core.schemas import CONFIGS, IMAGE, SPLITS
 
 README = "README.md"
-WHY_EMPTY = {name: config.why_empty for name, config in CONFIGS.items()}
 
 
 def rows_digest(folder: Folder, config: str) -> str:
@@ -48,7 +47,7 @@ def write_readme(folder: Folder) -> None:
         configs[0]["default"] = True
     else:
         # With no config `datasets` would load whatever files it finds. This way it fails, and quotes the name.
-        configs.append({"config_name": "image", "data_files": f"this dataset is empty, {WHY_EMPTY['image']}"})
+        configs.append({"config_name": "image", "data_files": f"this dataset is empty, {IMAGE.why_empty}"})
     infos = [{"config_name": config["config_name"], "description": label} for config in configs]
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     header = yaml.dump({"configs": configs, "dataset_info": infos}, Dumper=dumper, sort_keys=False, width=10_000)

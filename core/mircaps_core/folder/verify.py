@@ -41,7 +41,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Verification(Printable):
+class FolderCheck(Printable):
     files_checked: int
     problems: list[Problem]
     repaired: list[Problem]
@@ -55,7 +55,7 @@ class Verification(Printable):
         return lines + [f"All {self.files_checked:,} files match the manifest."] * (not self.problems)
 
 
-def verify(root: Root = None, *, repair: bool = False) -> Verification:
+def verify(root: Root = None, *, repair: bool = False) -> FolderCheck:
     """Hash every image, table, shard, crop, label and CSV, and hold them against the manifest.
 
     Args:
@@ -70,7 +70,7 @@ def verify(root: Root = None, *, repair: bool = False) -> Verification:
             _forget_damaged(folder, source, [problem for problem in found if problem.source == source])
         commit(folder, restore_layout=True)
         left = _FileChecker(folder).run()
-    return Verification(left.files_checked, left.problems, [each for each in found if each not in left.problems])
+    return FolderCheck(left.files_checked, left.problems, [each for each in found if each not in left.problems])
 
 
 class _FileChecker:
@@ -78,14 +78,14 @@ class _FileChecker:
         self._folder = folder
         self._checked = 0
 
-    def run(self) -> Verification:
+    def run(self) -> FolderCheck:
         problems = [problem for source in self._folder.manifest.sources for problem in self._source(source)]
         problems += self._stored("generated results or edits", "", self._folder.manifest.lasting_files)
         # A moved folder that is read-only cannot have its paths repaired, and is whole all the same.
         root = self._folder.root
         if self._folder.manifest.root == str(root) and not readme_is_current(self._folder):
             problems.append(Problem("index", "", root / README, missing=not (root / README).exists()))
-        return Verification(self._checked, problems, [])
+        return FolderCheck(self._checked, problems, [])
 
     def _source(self, source: str) -> Iterator[Problem]:
         folder, entry = self._folder, self._folder.source(source)

@@ -21,7 +21,7 @@ class Holdings:
     boxes: int = 0
     captions: int = 0
     region_captions: int = 0
-    captions_aside: int = 0
+    unmatched_captions: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class FetchResult(Printable):
         return [outcome for outcome in self.outcomes.values() if outcome.problem]
 
     def lines(self) -> Iterator[str]:
-        rows = [["Source", "State", "Images", "(paper)", "Captions", "(paper)", "Region captions", "(paper)", "Aside"]]
+        rows = [
+            ["Source", "State", "Images", "(paper)", "Captions", "(paper)", "Region captions", "(paper)", "Unmatched"]
+        ]
         counts = []
         for outcome in self.outcomes.values():
             ours, paper = outcome.holdings, outcome.paper
@@ -66,7 +68,7 @@ class FetchResult(Printable):
                 ours.region_captions,
                 paper.region_captions,
             ]
-            counts.append([*own, ours.captions_aside])
+            counts.append([*own, ours.unmatched_captions])
             rows.append([outcome.source, outcome.state, *(f"{count:,}" for count in counts[-1])])
         if len(counts) > 1:
             rows.append(["total", "", *(f"{sum(column):,}" for column in zip(*counts, strict=True))])

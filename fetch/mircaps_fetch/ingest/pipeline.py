@@ -21,7 +21,6 @@ from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.in_use import sets_in_use
 from mircaps_core.folder.layout import UNMATCHED_TABLE
 from mircaps_core.folder.manifest import SourceEntry
-from mircaps_core.folder.readme import WHY_EMPTY
 from mircaps_core.folder.store import Folder
 from mircaps_core.printable import Printable, count_lines, split_lines
 from mircaps_core.progress import format_bytes
@@ -58,7 +57,7 @@ class Summary(Printable):
     leaks: int
     # Held-out images of other sources that leak since this command.
     leaks_elsewhere: int
-    # What was dropped, changed or kept aside, by reason; `report` lists each.
+    # What was dropped, changed or left unmatched, by reason; `report` lists each.
     counts: dict[str, int]
     report: Path
     notes: list[str]
@@ -125,7 +124,8 @@ def _summarise(
 ) -> Summary:
     """Write the report file and sum up the committed source."""
     entry, path, notes = folder.source(source), folder.root / "reports" / f"{source}.csv", list(report.notes)
-    notes += [f"There is no {name} config: {WHY_EMPTY[name]}." for name in CONFIGS if not folder.manifest.shards(name)]
+    empty = (config for name, config in CONFIGS.items() if not folder.manifest.shards(name))
+    notes += [f"There is no {config.name} config: {config.why_empty}." for config in empty]
     notes += [
         f"The set {name} shows in place of imported captions. To correct a caption under it, use `mircaps edit`."
         for name, use in sets_in_use(folder, source).items()
@@ -134,7 +134,7 @@ def _summarise(
     if not folder.scratch:
         replace_file(path, report.csv_parts())
         if (unmatched := folder.layout_dir(source) / UNMATCHED_TABLE).exists():
-            notes.append(f"Captions kept aside are in {unmatched}.")
+            notes.append(f"Unmatched captions are in {unmatched}.")
         if superseded := superseded_bytes_worth_cleaning(folder):
             notes.append(
                 f"Superseded files take {format_bytes(superseded)}. When no job reads them, run: mircaps clean"

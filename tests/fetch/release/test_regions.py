@@ -184,4 +184,4 @@ def test_whatever_the_authors_order_and_filter_no_caption_lands_on_another_box(w
     holdings = run(world, mini, files).holdings
 
     (table,) = (data for name, data in files.items() if "region" in name)
-    assert rightly_joined(root) * 2 == holdings.region_captions == table.count(b"\n") - holdings.captions_aside > 0
+    assert rightly_joined(root) * 2 == holdings.region_captions == table.count(b"\n") - holdings.unmatched_captions > 0
