@@ -14,7 +14,7 @@ from mircaps_assess.view.index import FolderIndex, Place
 from mircaps_assess.view.parts import Scores
 from mircaps_assess.view.server import Query, Refused, parameter
 from mircaps_assess.view.words import Term, WordIndex, parse
-from mircaps_core.boxes import Keys, region_ids
+from mircaps_core.boxes import region_ids
 from mircaps_core.columns import Indices, Mask, texts
 from mircaps_core.schemas import SPLITS
 from mircaps_core.selection import COMMERCIAL
@@ -109,14 +109,14 @@ class Shown:
 
     def in_order(self, start: int, end: int) -> Indices:
         """The items at these places. Only they are sorted."""
-        items = np.flatnonzero(self.chosen)
-        if start >= (end := min(end, len(items))):
-            return items[:0]
-        keys = self._sort_keys()[self.chosen]
+        if start >= (end := min(end, self.total)):
+            return np.zeros(0, np.int64)
+        keys = self._sort_keys()
+        own = keys if self.total == len(keys) else keys[self.chosen]
         # One at a time, NumPy selects with vector instructions.
-        least, most = (np.partition(keys, place)[place] for place in (start, end - 1))
-        near, before = np.flatnonzero((least <= keys) & (keys <= most)), np.count_nonzero(keys < least)
-        return items[near[np.argsort(keys[near], kind="stable")]][start - before : end - before]
+        least, most = (np.partition(own, place)[place] for place in (start, end - 1))
+        near, before = np.flatnonzero((least <= keys) & (keys <= most) & self.chosen), np.count_nonzero(own < least)
+        return near[np.argsort(keys[near], kind="stable")][start - before : end - before]
 
     def ids(self) -> list[str]:
         index, images = self.index, np.arange(len(self.index.keys))
@@ -214,23 +214,25 @@ class Shown:
             found |= self._having("category", classes)
         return found
 
-    def _sort_keys(self) -> Keys:
+    def _sort_keys(self) -> np.ndarray:
         """Ties go by the image's hash, so that an item keeps its place when others come and go."""
         index, order = self.index, self.query.order
-        ties = self._per_item(index.keys >> np.uint64(32))
+        ties = self._per_item((index.keys >> np.uint64(32)).astype(np.uint32))
         if order == "id":
             first = self._per_item(index.ranks_by_id)
         elif order == "objects":
             first = -self._per_item(index.object_counts)
         elif order in ("lowest", "highest"):
             hundredths = self.scores * (100 if order == "lowest" else -100)
-            first = np.where(np.isnan(hundredths), 1e9, hundredths.round().clip(-1e9, 1e9))
+            first = np.fmin(hundredths.round(), 1e9).clip(-1e9)  # NaN comes last
         elif order in ("smallest", "largest") and self.regions:
             areas = index.joined(lambda part: part.bbox[:, 2] * part.bbox[:, 3], np.float32).clip(0, 1e9)
             first = areas if order == "smallest" else -areas
         else:
             return ties
-        keys: Keys = (first.astype(np.int64) + (1 << 31)).astype(np.uint64) << np.uint64(32) | ties
+        keys = first.astype(np.int64)
+        keys <<= 32
+        keys |= ties
         return keys
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_assess.clip.stored import stored_scores
-from mircaps_assess.view.parts import Codes, Numbers, Part, PartCaptions, Scores, Values
+from mircaps_assess.view.parts import Codes, IndexPart, Numbers, PartCaptions, Scores, Values
 from mircaps_assess.view.rows import ChosenCaptions, MemoryRows, PartRows, shard_rows
 from mircaps_assess.view.server import Refused
 from mircaps_core.assessment import assessment_path
@@ -48,7 +48,7 @@ _REGION_ID = re.compile(r"(.+)#([0-9a-f]{16})", re.DOTALL)
 class Place(NamedTuple):
     """An image, or a region of it, by its numbers in its part."""
 
-    part: Part
+    part: IndexPart
     image: int
     region: int | None = None
 
@@ -106,7 +106,7 @@ class FolderIndex:
     def __init__(
         self,
         folder: Folder,
-        parts: Sequence[Part],
+        parts: Sequence[IndexPart],
         filters: Filters,
         codes: Codes,
         contents: ImageContents,
@@ -132,7 +132,7 @@ class FolderIndex:
             .append_column("split", texts(splits))
         )
         listed = IdList(self.filters.ids) if self.filters.ids else None
-        part = Part(MemoryRows(tables), self.codes, self.folder, listed)
+        part = IndexPart(MemoryRows(tables), self.codes, self.folder, listed)
         return FolderIndex(self.folder, [part], self.filters, self.codes, self.contents)
 
     @cached_property
@@ -161,7 +161,7 @@ class FolderIndex:
                 chosen &= values.having(self.codes.known(wanted), count)
         return chosen
 
-    def joined(self, of_part: Callable[[Part], Any], kind: type) -> np.ndarray:
+    def joined(self, of_part: Callable[[IndexPart], Any], kind: type) -> np.ndarray:
         return np.concatenate([np.zeros(0, kind), *map(of_part, self.parts)])
 
     @cached_property
@@ -209,13 +209,20 @@ class FolderIndex:
         slots = sum(len(part.ids) + len(part.bbox) for part in self.parts if part.captions is None)
         return slots if slots > _QUICKLY_READ else 0
 
-    def captions_of(self, part: Part) -> PartCaptions:
+    def captions_of(self, part: IndexPart) -> PartCaptions:
         return part.read_captions(self.contents.clip_scores if self.contents.scores else None)
 
     @cached_property
     def captions(self) -> list[PartCaptions]:
-        # From the other end than the thread that reads ahead.
-        return [self.captions_of(part) for part in reversed(self.parts)][::-1]
+        # In step with the thread that reads ahead, so that only one part is in the making.
+        for part in self.largest_first:
+            self.captions_of(part)
+        return list(map(self.captions_of, self.parts))
+
+    @property
+    def largest_first(self) -> list[IndexPart]:
+        """Reading a part takes several times the memory that it keeps, so the large ones go while there is room."""
+        return sorted(self.parts, key=lambda part: -len(part.bbox))
 
     @cached_property
     def image_has(self) -> Values:
@@ -229,7 +236,7 @@ class FolderIndex:
     def scores(self, kind: str, *, regions: bool) -> Scores:
         """A region's is the lowest among its captions, and an image's the lowest among its own and its regions'."""
 
-        def of_part(part: Part) -> Scores:
+        def of_part(part: IndexPart) -> Scores:
             if (lowest := self.captions_of(part).lowest.get(kind)) is None:
                 return np.full(len(part.bbox if regions else part.ids), np.nan, np.float32)
             return lowest.of_regions if regions else lowest.of_images
@@ -297,7 +304,7 @@ class LiveIndex:
         self.root, self.filters, self._listed = folder.root, filters, IdList(filters.ids) if filters.ids else None
         self._codes, self._lock = Codes(), threading.Lock()
         self._watched = (folder.root / MANIFEST, assessment_path(folder))
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, IndexPart] = {}
         self._stamps, self._contents_key = [_stamp(path) for path in self._watched], ""
         self._index = self._build(read_folder(self.root), self._stamps[1])
 
@@ -320,7 +327,7 @@ class LiveIndex:
 
         def read(index: FolderIndex) -> None:
             with suppress(MircapsError, OSError):
-                for part in index.parts:
+                for part in index.largest_first:
                     if part.captions is None and index is self._index and threading.main_thread().is_alive():
                         index.captions_of(part)
                         release_memory()
@@ -337,9 +344,9 @@ class LiveIndex:
         # A set's captions are read from the store, whatever the shards show.
         of_set = digest(manifest.caption_sets.get(filters.caption_set or ""))
 
-        def part_of(rows: PartRows) -> Part:
+        def part_of(rows: PartRows) -> IndexPart:
             chosen = ChosenCaptions(rows, folder, filters) if filters.chooses_captions else rows
-            return Part(chosen, self._codes, folder, self._listed)
+            return IndexPart(chosen, self._codes, folder, self._listed)
 
         wanted = {digest(rows.shards, of_set): rows for rows in shard_rows(folder, filters)}
         new = [key for key in wanted if key not in self._parts]

@@ -92,7 +92,7 @@ class Values(NamedTuple):
         return chosen
 
 
-class Part:
+class IndexPart:
     """Its images and its objects are each numbered from 0. A slot is either: an image, then its objects, and so on."""
 
     def __init__(self, rows: PartRows, codes: Codes, folder: Folder, listed: IdList | None) -> None:
@@ -183,7 +183,7 @@ class Lowest(NamedTuple):
 class PartCaptions:
     """All that is searched of a part, in the order of its slots. Slot `s` has those from `starts[s]` on."""
 
-    def __init__(self, part: Part, codes: Codes, clip: ClipScorer | None) -> None:
+    def __init__(self, part: IndexPart, codes: Codes, clip: ClipScorer | None) -> None:
         image_slots, object_slots, read = part.image_slots, part.object_slots, part.rows.reader()
         images = read("image", ["image_id", *_CAPTION_COLUMNS])
         regions = read("region", ["region_id", "image.path", *_CAPTION_COLUMNS])
@@ -302,7 +302,7 @@ def _imported_by_model(folder: Folder, boxes: StoredFile) -> Keys:
     return numbers(rows["box"].filter(pc.equal(rows["origin"], "model")))
 
 
-def _lowest(part: Part, scores: Scores, slots: Indices, order: Indices) -> Lowest:
+def _lowest(part: IndexPart, scores: Scores, slots: Indices, order: Indices) -> Lowest:
     """Rounded as the page shows them, so that a bound typed from the page includes the image."""
     *image_slots, count = part.image_slots.tolist()
     lowest, captions = np.full(count, np.nan, np.float32), np.zeros(count, np.int32)

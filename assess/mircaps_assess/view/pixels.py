@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from http import HTTPStatus
 from pathlib import Path
 
@@ -28,10 +29,10 @@ def image_file(folder: Folder, path_in_row: str) -> Path:
 def file_version(folder: Folder, path_in_row: str) -> str:
     """Part of the image's address, so that a browser never shows old pixels for a new file of the same name."""
     try:
-        status = _moved(folder, path_in_row).stat()
+        status = os.stat(path_in_row if os.path.exists(path_in_row) else _moved(folder, path_in_row))
     except OSError:
         return ""
-    return digest(Path(path_in_row).name, status.st_ino, status.st_size, status.st_mtime_ns)
+    return digest(os.path.basename(path_in_row), status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def as_jpeg(folder: Folder, path_in_row: str, longest_side: int, quality: int = 90, window: Window = WHOLE) -> bytes:

@@ -1,13 +1,14 @@
 """Caption search, in less memory than the captions themselves take.
 
-A caption is cut into tokens: a word with the spaces and punctuation after it. Each token is stored as its rank among
-the tokens sorted by word. So the text can be put together again, and a word, or a word's start, is a range of ranks.
+A caption is cut into tokens: a word with the spaces and punctuation after it. So its text can be put together again.
+A token's rank is its place among the tokens sorted by word, so a word, or a word's start, is a range of ranks.
 """
 
 import re
 import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mircaps_core.columns import Indices, Mask, joined, numbers, offsets_of, texts
+from mircaps_core.columns import Indices, Mask, joined, numbers, texts
 from mircaps_core.text.nouns import plural_of
 
 _TERM = re.compile(r'["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]?|([^\s"\u201c\u201d]+)')
@@ -25,6 +26,9 @@ _GAP, _LETTER, _WORD = 0, 1, 2
 _ASCII_KINDS = bytes(_LETTER if byte < 128 and chr(byte).isalnum() else _GAP for byte in range(256))
 # So that a caption's number takes two bytes.
 _CAPTIONS_PER_BLOCK = 1 << 16
+# The code of every token but a block's most common ones.
+_RARE = 255
+_LONG_GAP = 255
 
 
 class Term(NamedTuple):
@@ -72,7 +76,16 @@ class WordIndex:
         return np.concatenate([np.zeros(0, bool), *(block.matching(terms) for block in self._blocks)])
 
 
+class _Word(NamedTuple):
+    """A word's tokens in one block: the codes of the common ones, and where the rare ones stand."""
+
+    codes: list[int]
+    rare: list[slice]
+
+
 class _TokenBlock:
+    """Most tokens are among a few common ones, and take a byte. The rare ones are listed apart, by rank."""
+
     def __init__(self, captions: pa.Array) -> None:
         tokens, starts = _tokens(captions)
         encoded = tokens.dictionary_encode()
@@ -80,81 +93,123 @@ class _TokenBlock:
         order = numbers(pc.sort_indices(words))
         self._spelled = encoded.dictionary.take(order)
         self._words: list[str] = list(map(sys.intern, words.take(order).to_pylist()))
-        self._ranks = ranks = np.argsort(order).astype(np.min_scalar_type(len(order))).take(numbers(encoded.indices))
-        self._starts, self._count = starts.astype(np.int32), len(captions)
-        # The captions that have each token: a bit for every caption where that is smaller, and else their numbers.
-        holders = np.repeat(np.arange(self._count, dtype=np.uint16), np.diff(starts))[np.argsort(ranks, kind="stable")]
-        ends = offsets_of(ranks, len(order))
-        counts = np.diff(ends)
-        is_common = counts > max(self._count // 16, 1)
-        self._common: list[int] = np.flatnonzero(is_common).tolist()
-        self._bits = np.array([np.packbits(self._mask(holders[ends[at] : ends[at + 1]])) for at in self._common])
-        self._holders = holders[np.repeat(~is_common, counts)]
-        self._holder_starts = np.concatenate([[0], np.cumsum(counts * ~is_common)]).astype(np.int32)
+        self._lengths, self._count = _compact(np.diff(starts)), len(captions)
+        ranks = _compact(np.argsort(order))[numbers(encoded.indices)]
+        places, counts = np.argsort(ranks, kind="stable"), np.bincount(ranks)
+        owners = np.repeat(np.arange(self._count, dtype=np.uint16), self._lengths)[places]
+
+        # The rank of each code.
+        self._common: list[int] = sorted(np.argsort(-counts, kind="stable")[:_RARE].tolist())
+        codes = np.full(len(order), _RARE, np.uint8)
+        codes[self._common] = np.arange(len(self._common))
+        self._codes, is_rare = codes[ranks], np.repeat(codes == _RARE, counts)
+        self._rare_owners = owners[is_rare]
+        self._rare_positions = _compact(places[is_rare] - starts[self._rare_owners])
+        self._rare_starts = np.concatenate([[0], np.cumsum(counts * (codes == _RARE))]).astype(np.int32)
+
+        # The captions that have each common token: a bit for every caption where that is smaller, or else gaps.
+        ends, most = np.cumsum(counts), self._count // 8
+        holders = (owners[ends[rank] - counts[rank] : ends[rank]] for rank in self._common)
+        kept = [np.packbits(self._mask(own)) if len(own) > most else _gaps(own) for own in holders]
+        self._has_bits: list[bool] = (counts[self._common] > most).tolist()
+        self._holders, self._holder_starts = np.concatenate(kept), np.cumsum([0, *map(len, kept)])
 
     def text(self, number: int) -> str:
-        ranks = self._ranks[self._starts[number] : self._starts[number + 1]]
-        return "".join(self._spelled.take(ranks).to_pylist())[:-1]
+        codes = self._codes[self._lengths[:number].sum() :][: self._lengths[number]].tolist()
+        ranks = [self._common[code] if code != _RARE else -1 for code in codes]
+        for at in np.flatnonzero(self._rare_owners == number).astype(np.int32):
+            ranks[self._rare_positions[at]] = int(self._rare_starts.searchsorted(at, "right")) - 1
+        return "".join(self._spelled[rank].as_py() for rank in ranks)[:-1]
 
-    def ranks(self, spellings: Iterable[str], prefix: bool = False) -> list[range]:
+    def ranks(self, spellings: Iterable[str], prefix: bool = False) -> tuple[range, ...]:
         found, after = [], "\U0010ffff" if prefix else "\0"
         for word in spellings:
             start = bisect_left(self._words, word)
             if start < len(self._words) and self._words[start] < word + after:
                 found.append(range(start, bisect_left(self._words, word + after, start)))
-        return found
+        return tuple(found)
 
     def matching(self, terms: Sequence[Term]) -> Mask:
         ranked = [[*map(self.ranks, words[:-1]), self.ranks(words[-1], prefix)] for words, prefix in terms]
         if not all(map(all, ranked)):
             return np.zeros(self._count, bool)
-        chosen = np.ones(self._count, bool)
-        for word in {tuple(word) for term in ranked for word in term}:
-            chosen &= self._having(word)
+        words = {ranks: self._word(ranks) for term in ranked for ranks in term}
+        chosen = reduce(np.logical_and, map(self._having, words.values()))
         for term in ranked:
             if len(term) > 1 and chosen.any():
-                chosen &= self._mask(self._with_phrase(np.flatnonzero(chosen), term))
+                chosen &= self._mask(self._with_phrase(np.flatnonzero(chosen), [words[ranks] for ranks in term]))
         return chosen
+
+    def _word(self, ranks: Sequence[range]) -> _Word:
+        common, starts = self._common, self._rare_starts
+        codes = [code for own in ranks for code in range(bisect_left(common, own.start), bisect_left(common, own.stop))]
+        return _Word(codes, [slice(starts[own.start], starts[own.stop]) for own in ranks])
 
     def _mask(self, captions: NDArray[np.integer]) -> Mask:
         mask = np.zeros(self._count, bool)
-        mask[captions.astype(np.intp)] = True
+        mask[captions.astype(np.intp, copy=False)] = True
         return mask
 
-    def _having(self, word: Sequence[range]) -> Mask:
-        starts = self._holder_starts
-        having = self._mask(np.concatenate([self._holders[starts[ranks.start] : starts[ranks.stop]] for ranks in word]))
-        for ranks in word:
-            for at in range(bisect_left(self._common, ranks.start), bisect_left(self._common, ranks.stop)):
-                having |= np.unpackbits(self._bits[at], count=self._count).view(bool)
+    def _having(self, word: _Word) -> Mask:
+        having = np.zeros(self._count, bool)
+        for rare in word.rare:
+            if rare.start < rare.stop:
+                having[self._rare_owners[rare]] = True
+        for code in word.codes:
+            holders = self._holders[self._holder_starts[code] : self._holder_starts[code + 1]]
+            if self._has_bits[code]:
+                having |= np.unpackbits(holders, count=self._count).view(bool)
+            else:
+                having[holders.cumsum(dtype=np.intp)[holders != _LONG_GAP]] = True
         return having
 
-    def _with_phrase(self, captions: Indices, phrase: list[list[range]]) -> Indices:
+    def _with_phrase(self, captions: Indices, phrase: list[_Word]) -> Indices:
         """Of these captions, at least those in which the words follow each other, and no others."""
-        last = len(self._ranks) - len(phrase) + 1
-        if len(captions) > self._count // 20:  # then comparing every token is quicker than picking some
-            fitting = _among(self._ranks[: max(last, 0)], phrase[0])
-            for step, word in enumerate(phrase[1:], 1):
-                fitting &= _among(self._ranks[step : step + len(fitting)], word)
-            places = np.flatnonzero(fitting)
+        ends = self._lengths.cumsum(dtype=np.int32)
+        last, steps = max(0, len(self._codes) - len(phrase) + 1), list(enumerate(phrase))
+        if len(captions) > self._count // 16:  # then comparing every token is quicker than picking some
+            first, second = (self._everywhere(word, ends) for word in phrase[:2])
+            places, steps = np.flatnonzero(first[:last] & second[1 : last + 1]), steps[2:]
         else:
-            starts = self._starts[captions]
-            counts = self._starts[captions + 1] - starts
-            places = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-            places = places[places < last]
-            for step, word in enumerate(phrase):
-                places = places[_among(self._ranks[places + step], word)]
-        ends = np.searchsorted(self._starts, places.astype(np.int32), "right")
-        return ends[places + len(phrase) <= self._starts[ends]] - 1
+            counts = self._lengths[captions].astype(np.intp)
+            places = np.arange(counts.sum()) + np.repeat(ends[captions] - counts.cumsum(), counts)
+            places = places[: places.searchsorted(last)]
+        for step, word in steps:
+            is_own = np.zeros(_RARE + 1, bool)
+            is_own[word.codes] = True
+            fitting = is_own.take(self._codes[step:].take(places))
+            if len(places) and len(rare := self._rare_places(word, ends) - step):
+                at = places[:-1].searchsorted(rare)
+                fitting[at[places[at] == rare]] = True
+            places = places[fitting]
+        owners = ends.searchsorted(places.astype(np.int32), "right")
+        return owners[places + len(phrase) <= ends[owners]]
+
+    def _rare_places(self, word: _Word, ends: NDArray[np.int32]) -> Indices:
+        owners = np.concatenate([self._rare_owners[rare] for rare in word.rare]).astype(np.intp)
+        positions = np.concatenate([self._rare_positions[rare] for rare in word.rare])
+        places: Indices = ends[owners].astype(np.intp) - self._lengths[owners] + positions
+        return places
+
+    def _everywhere(self, word: _Word, ends: NDArray[np.int32]) -> Mask:
+        """Which tokens are the word."""
+        masks = (self._codes == code for code in word.codes)
+        found: Mask = reduce(np.logical_or, masks) if word.codes else np.zeros(len(self._codes), bool)
+        found[self._rare_places(word, ends)] = True
+        return found
 
 
-def _among(ranks: NDArray[np.unsignedinteger], word: Sequence[range]) -> Mask:
-    kind = ranks.dtype.type
-    # The subtraction wraps around, so one comparison checks both ends.
-    first, *others = (ranks == kind(own[0]) if len(own) == 1 else ranks - kind(own[0]) < len(own) for own in word)
-    for other in others:
-        first |= other
-    return np.asarray(first)
+def _compact(values: Indices) -> NDArray[np.unsignedinteger]:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
+
+
+def _gaps(ascending: NDArray[np.uint16]) -> NDArray[np.uint8]:
+    """Each number as its distance from the one before, after as many `_LONG_GAP`s as that takes."""
+    long_ones, rest = np.divmod(np.diff(ascending, prepend=np.uint16(0)), _LONG_GAP)
+    ends = (long_ones + 1).cumsum()
+    gaps = np.full(ends[-1], _LONG_GAP, np.uint8)
+    gaps[ends - 1] = rest
+    return gaps
 
 
 def _tokens(captions: pa.Array) -> tuple[pa.Array, Indices]:

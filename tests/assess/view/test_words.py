@@ -65,7 +65,7 @@ def test_no_captions_match_nothing():
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.text(st.sampled_from("aB '\u2019\né汽\U0001f600") | st.characters(codec="utf-8")), max_size=5))
 def test_every_caption_can_be_read_back(captions):
-    index = WordIndex(pa.array(captions, pa.string()))
+    index = WordIndex(pa.array(captions + [f"c{number} " * 2 for number in range(250)], pa.string()))
 
     assert [index[number] for number in range(len(captions))] == captions
 
@@ -81,10 +81,10 @@ def test_captions_beyond_the_first_block_are_found():
 @given(
     st.lists(st.text("abB ,", max_size=12), max_size=6),
     st.lists(st.text("ab", min_size=1, max_size=2), min_size=1, max_size=4),
-    st.sampled_from([0, 200]),
+    st.sampled_from([0, 1, 2]),
 )
 def test_agrees_with_a_regular_expression(captions, words, others):
-    captions += ["c"] * others  # rare words are stored and looked up in another way than common ones
+    captions += [f"c{number}" for number in range(300)] * others  # with these, "ab" is stored as a rare word
 
     def having(*patterns):
         return [at for at, text in enumerate(captions) if all(re.search(each, text, re.I) for each in patterns)]
