@@ -1,5 +1,6 @@
 """`view`, `assess` and `review`."""
 
+import os
 import shlex
 import signal
 import sys
@@ -50,6 +51,7 @@ def view(
     **shared: Any,
 ) -> None:
     """Browse and correct the images' boxes and captions."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to much that it has freed
     viewed = mircaps.view(**keywords(locals()))
     if hasattr(viewed, "url"):
         serve(cast("LocalServer", viewed), "The viewer")
