@@ -1,6 +1,7 @@
 """`Filters`: the one way to choose rows, and to read them as Arrow tables."""
 
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
@@ -88,6 +89,10 @@ class Filters:
         check_number("--min-score", self.min_score)
         if empty := [name for name, value in self.keywords.items() if value == ()]:
             raise MircapsError(f"The list of {empty[0]} is empty, so no row is chosen. Name some, or leave it out.")
+
+    def __repr__(self) -> str:
+        given = ({"root": self.root} if self.root else {}) | self.keywords
+        return f"Filters({', '.join(f'{name}={reprlib.repr(value)}' for name, value in given.items())})"
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -336,10 +336,14 @@ def _within(chunk: Chunk, images: Mask, boxes: Mask) -> Chunk:
 def _facts(rows: pa.Table, filters: "Filters") -> Iterator[tuple[str, Column]]:
     if filters.categories or filters.license:
         yield from (("categories", categories_in(rows)[0]), ("licences", rows["license"]))
-    if "caption_info" in rows.column_names:
-        captions = caption_info(rows)[0]
+    if "caption_info" not in rows.column_names:
+        return
+    captions = caption_info(rows)[0]
+    if filters.aspects:
         yield "caption aspects", captions["aspect"]
+    if filters.origin:
         yield "caption origins", map_distinct(captions["origin"], origin_kind, pa.string())
+    if filters.min_score is not None:
         yield "best score", texts([None if (best := pc.max(captions["score"]).as_py()) is None else f"{best:.3g}"])
 
 

@@ -215,13 +215,12 @@ def test_quality(reader, root):
         "photos",
         captions="photos/captions.csv",
     )
-    write(".", {"my_test/copy.jpg": files["0.jpg"], "bus.jpg": jpeg(0)})
+    write(".", {"my_test/copy.jpg": files["0.jpg"]})
 
     reader.follow(PAGES["quality"])
 
     assert not json.loads(reader.output("mircaps assess --json"))["left_out"]
     assert "against.csv" in reader.output("mircaps assess --against")
-    assert len(reader.names["scores"]) == 2
 
 
 def test_duplicates(reader):
@@ -362,9 +361,10 @@ def test_architecture(reader, world, root, monkeypatch, tmp_path):
     pier, _quay = published_rows(clone / "staged", "image")
     assert (pier["image_id"], pier["objects"]["category"]) == ("harbour/pier", ["watercraft", "person"])
     card = (clone / "staged" / "README.md").read_text()
-    assert "none of the paper's 13 sources" in card and "The Harbour dataset" in card
+    assert "13 sources" not in card and "The Harbour dataset" in card
     name, text, log_odds = reader.names["result"]
     assert name == "bus.jpg" and text.startswith("The bus is") and isinstance(log_odds, float)
+    assert len(reader.names["scores"]) == 2
 
 
 def test_the_folders_own_readme(root):
