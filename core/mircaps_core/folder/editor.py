@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -38,12 +39,18 @@ class _Editable:
     edit: Edit
     frame: tuple[int, int]
     tags: list[str]
-    # By text: the caption's aspect.
-    captions: dict[str, str | None] = field(default_factory=dict)
+    # The imported and generated captions: each text with its aspect.
+    below: dict[str, str | None] = field(default_factory=dict)
     bbox: Bbox | None = None
     anchor: Bbox | None = None
     category: str | None = None
     proposed: bool = False
+
+    @property
+    def captions(self) -> dict[str, str | None]:
+        hidden = {each.old for each in self.edit.captions}
+        written = {each.new: each.aspect for each in self.edit.captions if each.new}
+        return {text: aspect for text, aspect in self.below.items() if text not in hidden} | written
 
 
 class Editor:
@@ -58,7 +65,8 @@ class Editor:
         own = rows_about(layers.edits, texts(image_ids))
         edits = msgspec.convert(own.to_pylist(), list[Edit])
         self._edits = {(each.image_id, each.sha256, each.box): each for each in edits}
-        # Dropped images and regions are read too, since they can be restored.
+        # What edits hide is read too, since it can be brought back.
+        own = with_column(own, "captions", pa.nulls(len(own), own["captions"].type))
         layers.edits = with_column(own, "dropped", pa.repeat(False, len(own)))
         boxes = np.array([*(box for _, box in named), *(each.box for each in edits)], np.uint64)
         drawn_on = texts([each.id for each in records if each.field == "region"])
@@ -117,12 +125,10 @@ class Editor:
             region.tags, region.proposed = row["tags"] or [], is_proposed
         captions = chunk.captions.select(["image_id", "box", "text", "aspect"])
         for row in captions.filter(is_in(captions["box"], np.append(boxes, np.uint64(0)))).to_pylist():
-            self._subjects[row["image_id"], row["box"]].captions[row["text"]] = row["aspect"]
-        # A rejected proposal is among no boxes.
-        for edit in msgspec.convert(chunk.edits.filter(chunk.edits["first_bbox"].is_valid()).to_pylist(), list[Edit]):
-            if (edit.image_id, edit.box) not in self._subjects and self._edit_of(
-                edit.image_id, edit.sha256, edit.box
-            ).dropped:
+            self._subjects[row["image_id"], row["box"]].below[row["text"]] = row["aspect"]
+        # A dropped region is among no boxes if it was only proposed, or has left the labels since.
+        for key in zip(*(chunk.edits[name].to_pylist() for name in ("image_id", "sha256", "box")), strict=True):
+            if (edit := self._edits[key]).dropped and (edit.image_id, edit.box) not in self._subjects:
                 self._add_region(edit.image_id, edit.box, edit.first_bbox, edit.first_bbox, edit.first_category)
 
     def _edit_of(self, image_id: str, sha256: str, box: int) -> Edit:
@@ -137,26 +143,27 @@ class Editor:
 
     def _caption(self, record: EditRecord, subject: _Editable) -> bool:
         # A spreadsheet or a browser may have changed the kind of space.
-        old = next((text for text in subject.captions if text.split() == record.old.split()), record.old)
+        shown = subject.captions
+        old = next((text for text in shown if text.split() == record.old.split()), record.old)
         new, edit = _plain(record, record.new, LONGEST_CAPTION), subject.edit
         if not (old or new):
             raise _refusal(record, "Give the old caption, the new one, or both")
-        if old and old not in subject.captions:
+        if old and old not in shown:
             taken_out = any(each.old == old for each in edit.captions)
             if any(each.new == new for each in edit.captions) if new else taken_out:
                 return False
             raise stale(record, f"{record.id} has no caption {old!r}")
-        if new == old or (not old and new in subject.captions):
+        if new == old or (not old and new in shown):
             return False
-        aspect = subject.captions.pop(old) if old else None
-        change = next((each for each in edit.captions if old and each.new == old), None)
-        if change is None:
-            edit.captions.append(change := CaptionEdit(old or None, None, aspect))
-        change.new = new if new and new not in subject.captions else None
-        if new:
-            subject.captions.setdefault(new, aspect)
-        # Writing the first text again takes the edit back.
-        edit.captions = [each for each in edit.captions if each.old != each.new]
+        if (change := next((each for each in edit.captions if each.new == old), None)) is None:
+            edit.captions.append(change := CaptionEdit(old or None, None, shown.get(old)))
+        elif all(each.old != old for each in edit.captions):
+            # A person's words may lie below too, once a corrected file or a published version has brought them.
+            edit.captions.append(CaptionEdit(old, None))
+        change.new = new if new and all(each.new != new for each in edit.captions) else None
+        # Writing the first text again takes the edit back, if that text is still there to show.
+        if change.old == change.new and (not change.new or change.new in subject.below):
+            edit.captions.remove(change)
         if old:
             edit.runs_before = len(self._folder.manifest.grounding.runs)
         return True
@@ -212,8 +219,15 @@ class Editor:
         return changed
 
     def _restore(self, _: EditRecord, subject: _Editable) -> bool:
-        changed, subject.edit.dropped = subject.edit.dropped, False
+        edit = subject.edit
+        changed, edit.dropped = edit.dropped, False
+        # If the labels have lost the region since it was dropped, only the edit can bring it back.
+        edit.drawn |= changed and edit.box != 0 and edit.box in self._departed
         return changed
+
+    @cached_property
+    def _departed(self) -> Keys:
+        return numbers(self._folder.table(self._source, "departed", ["box"])[0])
 
     def _accept(self, _: EditRecord, subject: _Editable) -> bool:
         return subject.proposed and not subject.edit.drawn

@@ -29,7 +29,7 @@ Bbox = tuple[float, float, float, float]
 
 
 class CaptionEdit(msgspec.Struct):
-    """`old` is an imported or generated text that must not show, and `new` a person's text that must."""
+    """`old` is a text of the layers below that must not show, and `new` a person's text that must."""
 
     old: str | None
     new: str | None
@@ -140,8 +140,8 @@ def _edited_boxes(chunk: Chunk) -> tuple[pa.Table, Column]:
     boxes = in_order_of(chunk.images, boxes, first_boxes(drawn))
     own = take_or_null(edits, positions(boxes["box"], edits["box"]))
     anchors, bbox = anchors_of(boxes), bbox_or(own["bbox"], bbox_of(boxes))
-    far = numbers(own["anchor"].is_valid()) & ~only_nudged(anchors, bbox)
-    anchors[far] = bbox_or(own["anchor"], anchors)[far]
+    far = numbers(own["bbox"].is_valid()) & ~only_nudged(anchors, bbox)
+    anchors[far] = bbox_or(own["anchor"], bbox_or(own["first_bbox"], anchors))[far]
     fits = ~far & numbers(pc.equal(own["category"], boxes["category"]).fill_null(True))
     origin = pc.if_else(pc.or_(own["bbox"].is_valid(), own["category"].is_valid()), HUMAN, boxes["origin"])
     changed = {"anchor": bbox_lists(anchors, (anchors != bbox).any(axis=1)), "origin": origin}

@@ -134,17 +134,24 @@ class Generated:
         self._folder.spent_logs += logs
 
     def purge(self, hashes: Column) -> int:
-        """Drop these images' results, logged ones included, and say how many there were."""
+        """Drop these images' results, also logged and undone ones, and say how many there were."""
+        undone = self._folder.manifest.undone
+        waiting = undone.pop(self.name, [])
         self.compact()
+        purged = self._purge(self.parts, hashes) + self._purge(waiting, hashes)
+        undone |= {self.name: waiting} if waiting else {}
+        return purged
+
+    def _purge(self, parts: list[StoredFile], hashes: Column) -> int:
         kept, purged = [], 0
-        for part in self.parts:
+        for part in parts:
             if not (doomed := is_in(self.read(part, ["sha256"])["sha256"], hashes)).any():
                 kept.append(part)
                 continue
             rows = self._folder.read(part)
             purged += len(rows["text"].filter(doomed).drop_null()) if self._family == "captions" else int(doomed.sum())
             kept += [] if doomed.all() else [self._store(rows.filter(~doomed))]
-        self.parts[:] = kept
+        parts[:] = kept
         return purged
 
     def parts_about(self, hashes: Column) -> list[int]:

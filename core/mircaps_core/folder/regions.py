@@ -17,11 +17,12 @@ from mircaps_core.boxes import (
     bbox_of,
     bbox_or,
     box_iou,
+    box_keys,
     corners_of,
     hashes_of,
     only_nudged,
 )
-from mircaps_core.columns import Indices, is_in, numbers, positions, table_of, with_column
+from mircaps_core.columns import Indices, Mask, is_in, numbers, positions, table_of, with_column
 from mircaps_core.folder.chunks import image_rows
 from mircaps_core.folder.edits import edits_of
 from mircaps_core.folder.store import Folder
@@ -34,8 +35,8 @@ _PAIRS_AT_ONCE = 1_000_000
 
 class Identified(NamedTuple):
     boxes: pa.Table
-    # Regions that the labels now have where a person moved them, or in the class that a person gave them.
-    following_edits: Keys
+    # Pairs of ids: imported captions of the first go to the second. See `_caption_moves`.
+    caption_moves: Keys
 
 
 def departed_rows(images: pa.Table, boxes: pa.Table | None = None) -> pa.Table:
@@ -64,11 +65,12 @@ def identify_boxes(images: pa.Table, arriving: pa.Table, known: pa.Table, edits:
     class and was only nudged. Where several could be, the closest pair goes first.
     """
     known = _of_same_images(known, images)
-    edited = _as_edited(edits_of(edits, images))
+    edited = _edited_states(edits_of(edits, images))
     candidates = pa.concat_tables([known, edited])
     if not len(candidates) or not len(arriving):
-        return Identified(arriving, np.zeros(0, np.uint64))
+        return Identified(arriving, np.zeros((0, 2), np.uint64))
     at = positions(arriving["box"], known["box"])
+    at[is_in(arriving["box"], edited["box"])] = -1
     waiting = np.flatnonzero(at < 0)
     free = np.flatnonzero(~is_in(candidates["box"], known["box"].take(at[at >= 0])))
     one, other = _closest_pairs(images, arriving.take(waiting), candidates.take(free))
@@ -77,7 +79,7 @@ def identify_boxes(images: pa.Table, arriving: pa.Table, known: pa.Table, edits:
     ids = np.where(at >= 0, np.append(numbers(candidates["box"]), np.uint64(0))[at], numbers(arriving["box"]))
     ids[(at < 0) & is_in(ids, ids[at >= 0])] += np.uint64(1)
     boxes = _anchored(with_column(arriving, "box", pa.array(ids)), candidates, at)
-    return Identified(boxes, ids[at >= len(known)])
+    return Identified(boxes, _caption_moves(known, candidates.take(at[at >= len(known)])))
 
 
 def keep_anchors(folder: Folder, source: str, images: pa.Table, boxes: pa.Table) -> pa.Table:
@@ -90,19 +92,51 @@ def keep_anchors(folder: Folder, source: str, images: pa.Table, boxes: pa.Table)
     return _anchored(boxes, known, at)
 
 
+def still_away(known: pa.Table, images: pa.Table, boxes: pa.Table) -> pa.Table:
+    """The rows of a `departed` table that are none of these images and boxes."""
+    keys = numbers(known["box"])
+    return known.filter(~(_is_same_image(known, images) & ((keys == 0) | is_in(keys, boxes["box"]))))
+
+
+def _is_same_image(known: pa.Table, images: pa.Table) -> Mask:
+    contents = np.append(hashes_of(images["sha256"]), np.uint64(0))
+    same: Mask = contents[image_rows(known, images)] == numbers(known["content"])
+    return same
+
+
 def _of_same_images(known: pa.Table, images: pa.Table) -> pa.Table:
-    at = image_rows(known, images)
-    same = np.append(hashes_of(images["sha256"]), np.uint64(0))[at] == numbers(known["content"])
-    return known.filter(same & (numbers(known["box"]) != 0))
+    return known.filter(_is_same_image(known, images) & (numbers(known["box"]) != 0))
 
 
-def _as_edited(edits: pa.Table) -> pa.Table:
-    """The regions that a person drew, moved far or gave another class, as they are now."""
-    changed = numbers(edits["drawn"]) | numbers(edits["anchor"].is_valid()) | numbers(edits["category"].is_valid())
+def _edited_states(edits: pa.Table) -> pa.Table:
+    """The regions that a person drew, moved or gave another class: as they are now, and as they were at first.
+
+    Labels may follow such an edit, and go back later.
+    """
+    changed = numbers(edits["drawn"]) | numbers(edits["bbox"].is_valid()) | numbers(edits["category"].is_valid())
     edits = edits.filter(changed)
-    bbox = bbox_or(edits["anchor"], bbox_or(edits["first_bbox"], np.zeros((len(edits), 4))))
-    own = {"image_id": edits["image_id"], "box": edits["box"], **dict(zip(BBOX, bbox.T, strict=True))}
-    return table_of(TABLES["departed"], category=pc.coalesce(edits["category"], edits["first_category"]), **own)
+    first = bbox_or(edits["first_bbox"], np.zeros((len(edits), 4)))
+    now = bbox_or(edits["anchor"], first), pc.coalesce(edits["category"], edits["first_category"])
+    own = {"image_id": edits["image_id"], "box": edits["box"]}
+    return pa.concat_tables(
+        table_of(TABLES["departed"], category=category, **own, **dict(zip(BBOX, bbox.T, strict=True)))
+        for bbox, category in (now, (first, edits["first_category"]))
+    )
+
+
+def _caption_moves(known: pa.Table, now: pa.Table) -> Keys:
+    """For regions whose label has followed an edit, or gone back, and is `now` in another place or class.
+
+    Their captions describe what the label was. They wait under an id that is made from that, and that no box has.
+    """
+
+    def waiting_ids(states: pa.Table) -> Keys:
+        return ~box_keys(states["image_id"], states["category"], bbox_of(states))
+
+    at = positions(now["box"], known["box"])
+    before, now = known.take(at[at >= 0]), now.filter(at >= 0)
+    ids, left, reached = numbers(now["box"]), waiting_ids(before), waiting_ids(now)
+    return np.concatenate([np.column_stack(pair)[left != reached] for pair in ((ids, left), (reached, ids))])
 
 
 def _anchored(boxes: pa.Table, known: pa.Table, at: Indices) -> pa.Table:

@@ -1,9 +1,9 @@
 """Joined captions as the stored `captions` and `unmatched` tables: cleansed, and merged with the existing ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,7 +25,6 @@ from mircaps_core.columns import (
     whole,
 )
 from mircaps_core.folder.chunks import image_rows, rows_about, rows_of
-from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_core.text.cleanse import cleanse_all
@@ -35,6 +34,9 @@ from mircaps_fetch.captions.targets import Targets
 
 _CAPTIONS_PER_PIECE = 65_536
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+
+# Gives these columns of a source's `captions` table, in pieces.
+StoredCaptions = Callable[[Sequence[str]], Iterable[pa.Table]]
 
 
 @dataclass
@@ -46,6 +48,15 @@ class Resolved:
     box: Keys
     # For each record of a user's file of region captions: its kept image or -1, and a hash of how it names its box.
     naming: tuple[Indices, Keys] | None = None
+
+
+class _Line(NamedTuple):
+    """A caption of a file, with how it names its box, and the box that this name leads to now or 0."""
+
+    number: int
+    name: int
+    text: str
+    box: int
 
 
 def resolve(found: Joined, targets: Targets, options: JoinOptions | None = None) -> Resolved:
@@ -75,72 +86,72 @@ def _box_names(keys: Mapping[str, Column], options: JoinOptions) -> Keys:
     return names
 
 
-def keep_on_regions(folder: Folder, source: str, new: Resolved, image_ids: Column, relabelled: Column) -> None:
+def keep_on_regions(new: Resolved, stored: StoredCaptions, image_ids: Column, reordered: Column) -> None:
     """Where a file still names boxes as it did before the labels changed, leave its captions on their regions.
 
-    `image_ids` has each incoming image's id, and `relabelled` those whose label rows have just changed.
+    `image_ids` has each incoming image's id, and `reordered` those whose label rows have just changed.
     """
-    if new.naming is None or not folder.stored(source, "captions"):
+    if new.naming is None:
         return
     rows, (images, names) = new.joined.rows, new.naming
-    images, names = images[rows.record], names[rows.record]
 
-    def earlier(columns: list[str]) -> Iterator[pa.Table]:
-        for own in folder.row_groups(source, "captions", ["image_id", "box", "key", "origin", *columns]):
-            yield own.filter(
-                numbers(pc.equal(own["origin"], rows.file.origin).fill_null(False)) & (numbers(own["box"]) != 0)
-            )
+    def earlier(*more: str) -> Iterator[pa.Table]:
+        """What a file of this name has said about boxes."""
+        for own in stored(["origin", *(columns := ["image_id", "box", "key", *more])]):
+            ours = numbers(pc.equal(own["origin"], rows.file.origin).fill_null(False))
+            yield own.select(columns).filter(ours & (numbers(own["box"]) != 0))
 
-    # Only the images in which a name now leads to another box are looked at closely.
-    codes = positions(image_ids, image_ids)
-    places = np.where(images >= 0, codes[images], -1).astype(np.uint64) * _MIX + names
-    order = np.argsort(places)
-    ordered, boxes = places[order], np.append(np.where(new.image >= 0, new.box, np.uint64(0))[order], np.uint64(0))
-    stored = pa.concat_tables(
-        [
-            TABLES["captions"].empty_table().select(["image_id", "box", "key"]),
-            *(own.drop_columns("origin") for own in earlier([])),
-        ]
-    )
-    owners = image_rows(stored, pa.table({"image_id": image_ids}))
-    at = sorted_positions(owners.astype(np.uint64) * _MIX + numbers(stored["key"].fill_null(0)), ordered)
-    # Format 1 did not store the names.
-    unnamed = numbers(stored["key"].is_null()) & is_in(image_ids, relabelled)[owners]
-    suspects = np.unique(owners[(owners >= 0) & (unnamed | ((at >= 0) & (boxes[at] != numbers(stored["box"]))))])
+    if not (pieces := list(earlier())):
+        return
+    # Byte duplicates have one id, and the first of them stands for all.
+    images = np.append(positions(image_ids, image_ids), -1)[images[rows.record]]
+    names, boxes = names[rows.record], np.where(new.image >= 0, new.box, np.uint64(0))
+    suspects = _renumbered_images(pa.concat_tables(pieces), images, names, boxes, image_ids, reordered)
     if not len(suspects):
         return
     before: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for own in earlier(["text"]):
+    for own in earlier("text"):
         for row in rows_about(own, image_ids.take(suspects)).to_pylist():
             before[row["image_id"]].append(row)
-    asked = np.flatnonzero((images >= 0) & np.isin(codes[images], suspects))
-    now: dict[int, list[tuple[int, int, str]]] = defaultdict(list)
-    for number, text in zip(asked.tolist(), cleanse_all(rows.text.take(asked)).to_pylist(), strict=True):
-        now[images[number]].append((number, int(names[number]), text))
-    for image, own_rows in now.items():
-        joined_to = {at: int(new.box[at]) if new.image[at] >= 0 else 0 for at, _, _ in own_rows}
-        for number, box in _former_boxes(before[image_ids[image].as_py()], own_rows, joined_to).items():
-            new.image[number], new.box[number] = image, box
+    asked, now = np.flatnonzero(np.isin(images, suspects)), defaultdict[int, list[_Line]](list)
+    for at, text in zip(asked.tolist(), cleanse_all(rows.text.take(asked)).to_pylist(), strict=True):
+        now[images[at]].append(_Line(at, int(names[at]), text, int(boxes[at])))
+    for image, lines in now.items():
+        for at, box in _former_boxes(before[image_ids[image].as_py()], lines).items():
+            new.image[at], new.box[at] = new.naming[0][rows.record[at]], box
 
 
-def _former_boxes(
-    stored: list[dict[str, Any]], rows: list[tuple[int, int, str]], joined_to: dict[int, int]
-) -> dict[int, int]:
-    """For one image's `rows` (number, name of the box, text): the box that each name stood for before.
+def _renumbered_images(
+    stored: pa.Table, images: Indices, names: Keys, boxes: Keys, image_ids: Column, reordered: Column
+) -> Indices:
+    """Those in which a name leads to another box than it did. `images`, `names` and `boxes` are by new caption."""
+    places = images.astype(np.uint64) * _MIX + names
+    order, owners = np.argsort(places), image_rows(stored, pa.table({"image_id": image_ids}))
+    at = sorted_positions(owners.astype(np.uint64) * _MIX + numbers(stored["key"].fill_null(0)), places[order])
+    elsewhere = (at >= 0) & (np.append(boxes[order], np.uint64(0))[at] != numbers(stored["box"]))
+    # Format 1 did not store the names.
+    unnamed = numbers(stored["key"].is_null()) & is_in(image_ids, reordered)[owners]
+    return np.unique(owners[(owners >= 0) & (elsewhere | unnamed)])
+
+
+def _former_boxes(stored: list[dict[str, Any]], lines: list[_Line]) -> dict[int, int]:
+    """By the number of each of one image's lines: the box that its name stood for before.
 
     Empty unless the file still names boxes as it did: its texts must stand under their old names at least as often as
     they have followed their boxes to new names.
     """
-    name_of, counts = {text: name for _, name, text in rows}, Counter(text for _, _, text in rows)
+    name_of, counts = {line.text: line.name for line in lines}, Counter(line.text for line in lines)
     for row in stored:
         if row["key"] is None and counts[row["text"]] == 1:
             row["key"] = name_of[row["text"]]
-    by_name = {(row["key"], row["text"]): row["box"] for row in stored}
-    by_box = {(row["box"], row["text"]): row["key"] for row in stored}
-    stayed = sum(by_name.get((name, text), joined_to[at]) != joined_to[at] for at, name, text in rows)
-    followed = sum(by_box.get((joined_to[at], text), name) != name for at, name, text in rows)
+    old_box = {(row["key"], row["text"]): row["box"] for row in stored}
+    old_name = {(row["box"], row["text"]): row["key"] for row in stored}
+    stayed = sum(old_box.get((line.name, line.text), line.box) != line.box for line in lines)
+    followed = sum(old_name.get((line.box, line.text), line.name) != line.name for line in lines)
+    if stayed < max(followed, 1):
+        return {}
     box_of = {row["key"]: row["box"] for row in stored}
-    return {at: box_of[name] for at, name, _ in rows if name in box_of} if stayed >= max(followed, 1) else {}
+    return {line.number: box_of[line.name] for line in lines if line.name in box_of}
 
 
 def unmatched_table(resolved: Resolved, report: Report) -> pa.Table:

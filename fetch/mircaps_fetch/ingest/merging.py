@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import Keys, hashes_of
+from mircaps_core.boxes import Keys
 from mircaps_core.columns import (
     Column,
     Mask,
@@ -22,7 +22,7 @@ from mircaps_core.columns import (
 )
 from mircaps_core.folder.chunks import image_rows, rows_of
 from mircaps_core.folder.layout import BOX_GONE
-from mircaps_core.folder.regions import departed_rows, identify_boxes
+from mircaps_core.folder.regions import Identified, departed_rows, identify_boxes, still_away
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
@@ -32,19 +32,17 @@ from mircaps_fetch.ingest.captions import Resolved, keep_on_regions, merged_capt
 from mircaps_fetch.ingest.images import Incoming
 
 _IMAGES_PER_PIECE = 8192
-_NO_KEYS = np.zeros(0, np.uint64)
 
 
 class _Relabelling(NamedTuple):
     """What new labels did to the regions."""
 
-    # The keys of incoming boxes that are regions of another id, and those ids.
-    keys: Keys = _NO_KEYS
-    ids: Keys = _NO_KEYS
-    gone: Keys = _NO_KEYS
-    following_edits: Keys = _NO_KEYS
+    # Pairs: the key of an incoming box, and the id of the region that it is.
+    renamed: Keys = np.zeros((0, 2), np.uint64)
+    caption_moves: Keys = np.zeros((0, 2), np.uint64)
+    gone: Keys = np.zeros(0, np.uint64)
     # The images in which a region has another label row now.
-    images: pa.Array = texts([])
+    reordered: pa.Array = texts([])
 
 
 _NO_RELABELLING = _Relabelling()
@@ -78,40 +76,36 @@ class Merge:
         self, new: Sequence[Resolved], incoming_ids: Column, boxes: _Relabelling = _NO_RELABELLING
     ) -> None:
         folder, source, report = self._folder, self._spec.name, self._report
+
+        def stored(columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+            for own in () if self._spec.replace else folder.row_groups(source, "captions", columns):
+                yield with_column(own, "box", pa.array(_mapped(numbers(own["box"]), boxes.caption_moves)))
+
+        def counted(captions: pa.Table) -> pa.Table:
+            if (gone := np.isin(numbers(captions["box"]), boxes.gone)).any():
+                report.add_all(
+                    f"caption kept aside: {BOX_GONE}", *captions.select(["image_id", "text"]).filter(gone).columns
+                )
+            return captions
+
         for each in new:
-            if len(boxes.keys):
-                at = positions(each.box, boxes.keys)
-                each.box[at >= 0] = boxes.ids[at[at >= 0]]
-            if not self._spec.replace:
-                keep_on_regions(folder, source, each, incoming_ids, boxes.images)
-
-        def earlier() -> Iterator[pa.Table]:
-            for captions in () if self._spec.replace else folder.row_groups(source, "captions"):
-                keys = numbers(captions["box"])
-                if (aside := np.isin(keys, boxes.gone)).any():
-                    report.add_all(
-                        f"caption kept aside: {BOX_GONE}",
-                        captions["image_id"].filter(aside),
-                        captions["text"].filter(aside),
-                    )
-                # These describe the region as it was before a person changed it, so they go to an id that no box has.
-                if (outdated := np.isin(keys, boxes.following_edits)).any():
-                    captions = with_column(captions, "box", pa.array(np.where(outdated, ~keys, keys)))
-                yield captions
-
-        stored, corrected = folder.stored(source, "captions"), self._files_given_again(new)
+            each.box = _mapped(each.box, boxes.renamed)
+            keep_on_regions(each, stored, incoming_ids, boxes.reordered)
+        table, corrected = folder.stored(source, "captions"), self._files_given_again(new)
         image_ids = self.images["image_id"].combine_chunks()
-        rows = positions(incoming_ids, image_ids)
-        pieces = merged_captions(earlier(), stored.rows if stored else 0, new, rows, image_ids, report, corrected)
+        rows, count = positions(incoming_ids, image_ids), table.rows if table else 0
+        pieces = merged_captions(map(counted, stored()), count, new, rows, image_ids, report, corrected)
         folder.set_table(source, "captions", pieces)
+        self._store_unmatched(new, corrected)
+
+    def _store_unmatched(self, new: Sequence[Resolved], corrected: set[str]) -> None:
+        """Earlier ones stay, unless their file has been tried again."""
         unmatched = self._existing("unmatched")
-        for rows_given in (each.joined.rows for each in new if len(unmatched) and len(each.joined.rows.text)):
-            tried_again = (rows_given.file.origin in corrected) | is_in(unmatched["text"], rows_given.text)
-            unmatched = unmatched.filter(
-                ~(tried_again & numbers(pc.equal(unmatched["origin"], rows_given.file.origin)))
-            )
-        unmatched = pa.concat_tables([unmatched, *(unmatched_table(each, report) for each in new)])
-        folder.set_table(source, "unmatched", _distinct_rows(unmatched))
+        for rows in (each.joined.rows for each in new if len(unmatched) and len(each.joined.rows.text)):
+            tried_again = (rows.file.origin in corrected) | is_in(unmatched["text"], rows.text)
+            unmatched = unmatched.filter(~(tried_again & numbers(pc.equal(unmatched["origin"], rows.file.origin))))
+        unmatched = pa.concat_tables([unmatched, *(unmatched_table(each, self._report) for each in new)])
+        self._folder.set_table(self._spec.name, "unmatched", _distinct_rows(unmatched))
 
     def _files_given_again(self, new: Sequence[Resolved]) -> set[str]:
         """The origins that have only ever stood for one file. `week1/a.csv` and `week2/a.csv` share theirs."""
@@ -144,28 +138,13 @@ class Merge:
                 images, replaced = self.images[start:end], before.filter(~stays)
                 arriving = boxes_table(rows, own, incoming.image_ids, self._spec.box_origin)
                 known = pa.concat_tables([departed_rows(former_images, replaced), known])
-                boxes, following_edits = identify_boxes(images, arriving, known, edits)
-                present = np.append(hashes_of(images["sha256"]), np.uint64(0))[image_rows(known, images)]
-                is_back = (present == numbers(known["content"])) & is_in(
-                    known["box"], np.append(numbers(boxes["box"]), np.uint64(0))
-                )
-                departed.append(known.filter(~is_back))
-                at = positions(replaced["box"], boxes["box"])
-                moved = (at < 0) | (np.append(numbers(boxes["row"]), -1)[at] != numbers(replaced["row"].fill_null(-1)))
-                renamed = numbers(boxes["box"]) != numbers(arriving["box"])
-                keys, ids = (numbers(each["box"])[renamed] for each in (arriving, boxes))
-                relabelled = pc.unique(replaced["image_id"].filter(moved))
-                found.append(_Relabelling(keys, ids, numbers(replaced["box"])[at < 0], following_edits, relabelled))
+                identified = identify_boxes(images, arriving, known, edits)
+                departed.append(still_away(known, images, identified.boxes))
+                found.append(_relabelling(replaced, arriving, identified))
                 # Labels without any outline say nothing of the masks that their regions have.
-                for name in ("tags", "mask") if rows.masks is None else ("tags",):
-                    if replaced[name].null_count < len(replaced):
-                        kept = take_or_null(replaced[name], positions(boxes["box"], replaced["box"]))
-                        boxes = with_column(boxes, name, kept)
-                yield (
-                    pa.concat_tables([before.filter(stays), boxes]).sort_by("image_id")
-                    if len(own) or len(replaced)
-                    else before
-                )
+                boxes = _with_kept(identified.boxes, replaced, ("tags", "mask") if rows.masks is None else ("tags",))
+                changed = len(own) or len(replaced)
+                yield pa.concat_tables([before.filter(stays), boxes]).sort_by("image_id") if changed else before
 
         folder.set_table(source, "boxes", pieces())
         if len(rows_left := pa.concat_tables(departed)) or folder.stored(source, "departed"):
@@ -175,6 +154,34 @@ class Merge:
 
     def _existing(self, name: str) -> pa.Table:
         return TABLES[name].empty_table() if self._spec.replace else self._folder.table(self._spec.name, name)
+
+
+def _relabelling(replaced: pa.Table, arriving: pa.Table, identified: Identified) -> _Relabelling:
+    boxes = identified.boxes
+    at = positions(replaced["box"], boxes["box"])
+    moved = (at < 0) | (np.append(numbers(boxes["row"]), -1)[at] != numbers(replaced["row"].fill_null(-1)))
+    keys, ids = numbers(arriving["box"]), numbers(boxes["box"])
+    return _Relabelling(
+        renamed=np.column_stack([keys, ids])[keys != ids],
+        caption_moves=identified.caption_moves,
+        gone=numbers(replaced["box"])[at < 0],
+        reordered=pc.unique(replaced["image_id"].filter(moved)),
+    )
+
+
+def _mapped(keys: Keys, pairs: Keys) -> Keys:
+    if not len(pairs):
+        return keys
+    at = positions(keys, pairs[:, 0])
+    return np.where(at >= 0, pairs[at, 1], keys)
+
+
+def _with_kept(boxes: pa.Table, replaced: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """The boxes, with these columns as their regions had them."""
+    for name in columns:
+        if replaced[name].null_count < len(replaced):
+            boxes = with_column(boxes, name, take_or_null(replaced[name], positions(boxes["box"], replaced["box"])))
+    return boxes
 
 
 def _with_labels_of(arrived: pa.Table, earlier: pa.Table) -> pa.Table:

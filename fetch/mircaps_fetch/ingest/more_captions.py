@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_core.boxes import bbox_of, corners_of, frames_of
-from mircaps_core.columns import Column, distinct, joined, numbers, offsets_of, positions
+from mircaps_core.columns import Column, distinct, is_in, joined, numbers, offsets_of, positions, with_column
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.chunks import image_rows, in_order_of
+from mircaps_core.folder.edits import edits_of, first_boxes
 from mircaps_core.folder.store import Folder
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
@@ -28,10 +30,24 @@ def store_more_captions(folder: Folder, spec: SourceSpec, files: Sequence[FileCa
     """Returns how many images are new: none."""
     images, of_boxes = folder.table(spec.name, "images"), any(each.file.level == "region" for each in files)
     boxes = folder.table(spec.name, "boxes") if of_boxes else TABLES["boxes"].empty_table()
+    boxes = _with_edits(boxes, images, edits_of(folder.table(spec.name, "edits"), images)) if of_boxes else boxes
     targets = _targets(images, boxes)
     captions = [resolve(_join(file, targets, boxes, report), targets, file.options) for file in files]
     Merge(folder, spec, images[:0], report).store_captions(captions, images["image_id"].combine_chunks())
     return 0
+
+
+def _with_edits(boxes: pa.Table, images: pa.Table, edits: pa.Table) -> pa.Table:
+    """Drawn boxes follow the labels, as in the rows. A dropped box has no `row`: a file may or may not count it."""
+    if not len(edits):
+        return boxes
+    drawn = first_boxes(edits.filter(numbers(edits["drawn"]) & ~is_in(edits["box"], boxes["box"])))
+    boxes = in_order_of(images, boxes, drawn)
+    owners = image_rows(boxes, images)
+    places = np.arange(len(boxes)) - offsets_of(owners, len(images))[owners]
+    rows = np.where(is_in(boxes["box"], drawn["box"]), places, numbers(boxes["row"].fill_null(-1)))
+    dropped = is_in(boxes["box"], edits["box"].filter(edits["dropped"]))
+    return with_column(boxes, "row", pa.array(rows, pa.int32(), mask=dropped))
 
 
 def _targets(images: pa.Table, boxes: pa.Table) -> Targets:

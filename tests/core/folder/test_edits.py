@@ -137,6 +137,26 @@ def test_an_edit_shows_whatever_lies_below_it(root, car):
     assert said(root)[car] == ["The red car of p0."]
 
 
+def test_the_first_text_shows_when_it_is_written_again_over_another_set(root, car):
+    mircaps.edit([change(car, "caption", "The red car of p0.", "Mine.")])
+    generate(root, use="replace")
+
+    mircaps.edit([change(car, "caption", "Mine.", "The red car of p0.")])
+
+    assert said(root)[car] == ["Generated car.", "The red car of p0."]
+
+
+@pytest.mark.parametrize("new", ["Better.", ""])
+def test_a_correction_that_the_caption_file_has_taken_over_can_be_corrected_again(root, car, new):
+    mircaps.edit([change(car, "caption", "The red car of p0.", "Fixed.")])
+    write("in", {"regions.csv": "file_name,box_index,caption\np0.jpg,0,Fixed."})
+    mircaps.add("in", "street", region_captions="in/regions.csv")
+
+    mircaps.edit([change(car, "caption", "Fixed.", new)])
+
+    assert said(root).get(car, [""]) == [new]
+
+
 @pytest.mark.parametrize(("field", "there", "back"), [("bbox", "50 40 20 20", "8 8 24 17"), ("category", "bus", "car")])
 def test_captions_wait_while_their_box_is_edited_into_something_else(root, car, field, there, back):
     mircaps.edit([change(car, "caption", new="By hand.")])
@@ -167,6 +187,46 @@ def test_labels_that_catch_up_with_the_edits_add_no_second_box(root, car):
     assert drawn in before[1]
 
 
+@pytest.mark.parametrize(
+    ("field", "there", "back", "label"),
+    [("bbox", "30 40 20 20", "8 8 24 16", (0, (30, 40, 20, 20))), ("category", "person", "car", (1, (8, 8, 24, 16)))],
+)
+@pytest.mark.parametrize(("shift", "file"), [(0, "in/regions.csv"), (0.5, None)])
+def test_captions_return_when_labels_follow_an_edit_and_go_back(root, car, field, there, back, label, shift, file):
+    mircaps.edit([change(car, field, new=there)])
+    write("in", {"labels/p0.txt": yolo_row(*label), "new.csv": "file_name,box_index,caption\np0.jpg,0,Another thing."})
+    mircaps.add("in", "street", region_captions="in/new.csv", index_from=0)
+    assert said(root)[car] == ["Another thing."]
+
+    mircaps.edit([change(car, field, new=back)])
+    assert car not in said(root)
+    mircaps.add(write("in", {"labels/p0.txt": yolo_row(0, (8 + shift, 8, 24, 16))}), "street", region_captions=file)
+
+    assert said(root)[car] == ["The red car of p0."]
+
+
+def test_a_dropped_region_is_restored_after_the_labels_have_lost_it(root, car):
+    before = said(root)
+    mircaps.edit([change(car, "drop")])
+    mircaps.add(write("in", {"labels/p0.txt": yolo_row(1, (60, 20, 16, 40))}), "street")
+
+    mircaps.edit([change(car, "restore")])
+
+    assert said(root) == before
+
+
+def test_a_caption_file_finds_drawn_boxes_and_counts_past_no_dropped_one(root, car):
+    edits = [change(car, "drop"), *(change(f"street/p{n}", "region", new="dog 40 2 10 10") for n in (0, 1))]
+    drawn = mircaps.edit(edits).new_regions
+    before = said(root)
+    write(".", {"i.csv": "file_name,box_index,caption\np0.jpg,1,The dog or the person.\np1.jpg,2,A dog."})
+    write(".", {"c.csv": "file_name,x,y,width,height,caption\np0.jpg,40,2,10,10,A small dog."})
+
+    mircaps.add(name="street", region_captions=["i.csv", "c.csv"], index_from=0)
+
+    assert said(root) == before | {drawn[0]: ["A small dog."], drawn[1]: ["A dog."]}
+
+
 def test_a_grounded_caption_keeps_no_words_that_an_edit_took_out(root, car):
     ground(root, "descriptions", brief="A stolen car.", text="A stolen car waits.")
     ground(root, "scenes", caption="A stolen car waits here.", spans=[], method="written")
@@ -179,6 +239,17 @@ def test_a_grounded_caption_keeps_no_words_that_an_edit_took_out(root, car):
     assert found["street/p1"]["caption"] == "A stolen car waits here."
     ground(root, "scenes", caption="Written anew.", spans=[], method="written")
     assert live(root, "grounded")[P0]["caption"] == "Written anew."
+
+
+@pytest.mark.parametrize("first", ["", "The red car of p0."])
+def test_nor_does_it_keep_a_persons_words_once_they_are_taken_back(root, car, first):
+    mircaps.edit([change(car, "caption", first, "A stolen car.")])
+    ground(root, "scenes", caption="A stolen car waits here.", spans=[], method="written")
+
+    mircaps.edit([change(car, "caption", "A stolen car.", first)])
+
+    assert "stolen" not in live(root, "grounded")[P0]["caption"]
+    assert said(root)[car] == ["The red car of p0."]
 
 
 def test_a_proposed_box_is_accepted_or_rejected_for_good(root, car):

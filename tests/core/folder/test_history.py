@@ -3,7 +3,7 @@ import pytest
 import mircaps
 from mircaps import MircapsError
 from tests.builders import add_street, encoded, make_image, rows, write, yolo_row
-from tests.changes import change, generate, live, region, said
+from tests.changes import change, generate, ground, live, region, said
 
 
 def state(root):
@@ -52,6 +52,20 @@ def test_undone_captions_come_back_without_the_model(root):
 
     assert generate(root, use="replace") == 0
     assert said(root) == before
+
+
+def test_a_purge_brings_back_nothing_that_was_undone(root):
+    add_street("in", count=1)
+    add_street("other", "other", count=1, first_seed=9)
+    before = live(root, "grounded")["street/p0"]
+    for source in ("street", "other"):
+        ground(root, "scenes", source, caption="Wrong.", spans=[], method="model")
+    for _ in range(2):
+        mircaps.undo()
+
+    assert mircaps.remove("other", purge=True).purged == 1
+
+    assert live(root, "grounded") == {"street/p0": before}
 
 
 def test_a_command_that_changes_nothing_is_no_commit_and_clean_ends_undoing(root):
