@@ -15,12 +15,26 @@ MARKS = {
     "mircaps-training.json": b'"settings"',
     "manifest.json": b"mircaps_format_version",
 }
+# The files of `assess --out`, which may lie among the user's own, each with words near its start.
+ASSESSMENT = "assessment.json"
+REPORT_FILES = {
+    "report.html": b"<title>Quality report: ",
+    ASSESSMENT: b'"overall":',
+    "pictures.csv": b"aspect_ratio",
+    "twins.csv": b"twin_split",
+    "against.csv": b"identical",
+    "clip_scores.parquet": b"PAR1",
+}
 _START_BYTES = 4096
 
 
 def is_own_output(starts: Mapping[str, bytes]) -> bool:
     """Whether mircaps wrote a directory, from the starts of those of its files that `MARKS` names."""
     return any(MARKS[name] in start[:_START_BYTES] for name, start in starts.items())
+
+
+def is_report_file(name: str, content: bytes) -> bool:
+    return REPORT_FILES[name] in content[:_START_BYTES]
 
 
 def start_of(path: Path) -> bytes:

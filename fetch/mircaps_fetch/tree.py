@@ -26,7 +26,7 @@ from isal import igzip_lib, isal_zlib
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import read_small
-from mircaps_core.outputs import MARKS, is_own_output, start_of
+from mircaps_core.outputs import ASSESSMENT, MARKS, REPORT_FILES, is_own_output, is_report_file, start_of
 from mircaps_core.progress import format_bytes, progress
 from mircaps_core.report import Report
 from mircaps_fetch.space import require_space
@@ -161,7 +161,7 @@ def open_tree(
     """The files of folders and archives, sorted by path, each input's under its prefix ("" for the top).
 
     Compressed tars are unpacked into a nameless file in `scratch`. The directory `skip` is not entered,
-    nor is an export, staged version or dataset folder inside an input.
+    nor is an export, staged version or dataset folder inside an input. Quality reports are left out.
     """
     members: dict[str, Member] = {}
     with ExitStack() as opened:
@@ -177,7 +177,7 @@ def open_tree(
                     members[name] = member if name == member.path else member._replace(path=name)
                 if len(members) > MOST_FILES:
                     raise MircapsError(f"{path} has over {MOST_FILES:,} files, the limit. Add it in parts.")
-        yield [members[name] for name in sorted(members)]
+        yield _without_reports([members[name] for name in sorted(members)])
 
 
 def path_parts(name: str) -> list[str]:
@@ -245,6 +245,13 @@ def _without_own_output(archived: Iterator[Member], report: Report) -> list[Memb
             report.add(OWN_OUTPUT, _printable(f"{directory}/"))
             members = others
     return members
+
+
+def _without_reports(members: list[Member]) -> list[Member]:
+    found = [each for each in members if each.path.endswith(tuple(REPORT_FILES)) and each.name in REPORT_FILES]
+    places = {each.directory for each in found if each.name == ASSESSMENT and is_report_file(each.name, each.read())}
+    ours = {each.path for each in found if each.directory in places and is_report_file(each.name, each.read())}
+    return [each for each in members if each.path not in ours]
 
 
 def _disk_member(name: str, path: str, status: os.stat_result) -> Member:

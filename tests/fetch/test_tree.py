@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mircaps_assess import assess
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from mircaps_fetch.tree import OWN_OUTPUT
@@ -95,6 +96,18 @@ def test_our_own_output_inside_an_input_is_passed_over(root, pack):
 
     assert summary.counts == {OWN_OUTPUT: 3}
     assert [row["image_id"] for row in rows(root, "image")] == ["x/a", "x/b"]
+
+
+@pytest.mark.parametrize("out", [".", "report"])
+def test_a_quality_report_inside_an_input_is_no_label_file(root, out):
+    write(".", {"a.jpg": jpeg(0), "a.txt": "0 .5 .5 .2 .2", "classes.txt": "car"})
+    add(write(".", {"report/b.jpg": jpeg(1), "report/b.txt": ""}), "x")
+    assess(clip=False, quality=False, out=out)
+
+    summary = add(".", "x", replace=True)
+
+    assert (summary.images, summary.boxes, bool(summary.changes)) == (2, 1, False)
+    assert ".csv" not in str(summary.notes)
 
 
 @pytest.mark.parametrize("pack", [lambda files: write("in", files) / "yolo", zipped])

@@ -17,7 +17,7 @@ from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL
 from mircaps_core.columns import texts
 from mircaps_core.folder.files import PARTIAL, as_json, move_into_place, replace_file
 from mircaps_core.folder.store import Folder
-from mircaps_core.outputs import refuse_foreign, start_of
+from mircaps_core.outputs import REPORT_FILES, refuse_foreign, start_of
 from mircaps_core.spreadsheet import csv_parts
 
 CLIP_SCORES = "clip_scores.parquet"
@@ -26,15 +26,6 @@ _FIGURES, _IMAGES, _DUPLICATES, _AGAINST = "assessment.json", "pictures.csv", "t
 _AGAINST_COLUMNS = pa.schema(
     {"twin": pa.string(), "image_id": pa.string(), "split": pa.string(), "identical": pa.bool_()}
 )
-# Each file, and words near its start that show it to be ours.
-_FILES = {
-    REPORT: b"<title>Quality report: ",
-    _FIGURES: b'"rows":',
-    _IMAGES: b"aspect_ratio",
-    _DUPLICATES: b"twin_split",
-    _AGAINST: b"identical",
-    CLIP_SCORES: b"PAR1",
-}
 _ROWS_AT_ONCE = 65_536
 
 
@@ -62,7 +53,7 @@ def write_outputs(
         pairs = pa.Table.from_pylist(msgspec.to_builtins(assessment.against.pairs), _AGAINST_COLUMNS)
         replace_file(home / _AGAINST, _csv_parts(pairs.rename_columns({"twin": "file"})))
     else:
-        _remove_ours(home / _AGAINST, _FILES[_AGAINST])
+        _remove_ours(home / _AGAINST, REPORT_FILES[_AGAINST])
     if assessment.clip_model:
         move_into_place(home / (CLIP_SCORES + PARTIAL), home / CLIP_SCORES)
     else:
@@ -77,14 +68,14 @@ def write_outputs(
 
 def refuse_foreign_files(target: Path, *, against: bool, clip: bool) -> None:
     """Of the files that this run will write."""
-    for name, mark in _FILES.items():
+    for name, mark in REPORT_FILES.items():
         if {_AGAINST: against, CLIP_SCORES: clip}.get(name, True):
             refuse_foreign(target / name, mark)
 
 
 def copy_outputs(home: Path, target: Path) -> None:
     """What an earlier copy left is removed, so that the target too describes one run."""
-    for name, mark in _FILES.items():
+    for name, mark in REPORT_FILES.items():
         if (home / name).is_file():
             with (home / name).open("rb") as file:
                 replace_file(target / name, file)
