@@ -4,15 +4,31 @@ import math
 import threading
 from collections.abc import Sequence
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageDraw
 
+from mircaps_core import masks
+from mircaps_core.boxes import Floats, corners_of
+from mircaps_core.columns import Indices, Mask
 from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import Pixels
+from mircaps_core.masks import Rle
+
+# Few real things have this colour, so a model is unlikely to take the rectangle for a part of the object.
+MARK_COLOUR = "magenta"
 
 # Models squeeze an image into square tiles, and a narrower view would be distorted past recognition.
 _MOST_ELONGATED = 2
 # Models that keep an image's own resolution would give a small crop only a token or two.
 _FEWEST_PIXELS = 336 * 336
+_GREY = (128, 128, 128)
+# With the surroundings hidden, more of them would only make the object smaller.
+_FOCUSED_CONTEXT = 0.1
+# A mask that fills less of its box has missed the object.
+_LEAST_FILL = 0.05
+# Another box is a rival if the view shows this much of it for each pixel of the view's own box.
+_RIVAL_SHARE = 0.1
+_PAIRS_AT_ONCE = 2**18
 
 
 class SharedImage:
@@ -29,13 +45,38 @@ class SharedImage:
 
     def region(self, bbox: Sequence[float], context: float) -> Image.Image:
         """The box with its surroundings (see `context_window`), enlarged if it is small."""
-        pixels = self._decoded()
-        left, top, right, bottom = context_window(bbox, (pixels.shape[1], pixels.shape[0]), context)
-        view = Image.fromarray(pixels[top:bottom, left:right])
+        left, top, right, bottom = context_window(bbox, self._frame(), context)
+        view = Image.fromarray(self._decoded()[top:bottom, left:right])
         scale = math.sqrt(_FEWEST_PIXELS / (view.width * view.height))
         if scale <= 1:
             return view
         return view.resize((round(view.width * scale), round(view.height * scale)), Image.Resampling.BICUBIC)
+
+    def focused(self, bbox: Sequence[float], mask: Rle | None) -> Image.Image:
+        """The object alone, on grey. Without a mask that shows it, all of its box."""
+        view = self.region(bbox, _FOCUSED_CONTEXT)
+        window = context_window(bbox, self._frame(), _FOCUSED_CONTEXT)
+        inside = masks.decode_window(mask, window) if mask else np.zeros(0, bool)
+        if inside.sum() > _LEAST_FILL * bbox[2] * bbox[3]:
+            shape = Image.fromarray(inside).convert("L").resize(view.size, Image.Resampling.BILINEAR)
+        else:
+            shape = Image.new("L", view.size)
+            ImageDraw.Draw(shape).rectangle(_in_view(bbox, window, view), 255)
+        return Image.composite(view, Image.new("RGB", view.size, _GREY), shape)
+
+    def marked(self, bbox: Sequence[float], context: float) -> Image.Image:
+        """As `region`, with a rectangle just outside the box. Large models follow it, and small ones do not."""
+        view = self.region(bbox, context)
+        line = max(3, max(view.size) // 128)
+        corners = np.add(
+            _in_view(bbox, context_window(bbox, self._frame(), context), view), np.repeat([-line, line], 2)
+        )
+        ImageDraw.Draw(view).rectangle(corners.clip(0, np.tile(view.size, 2) - 1).tolist(), None, MARK_COLOUR, line)
+        return view
+
+    def _frame(self) -> tuple[int, int]:
+        height, width = self._decoded().shape[:2]
+        return width, height
 
     def _decoded(self) -> Pixels:
         with self._lock:
@@ -59,3 +100,23 @@ def context_window(bbox: Sequence[float], frame: tuple[int, int], context: float
         edges.append((low, min(max(low + 1, math.ceil(start + size + margin)), limit)))
     (left, right), (top, bottom) = edges
     return left, top, right, bottom
+
+
+def ambiguous(bbox: Floats, kinds: Indices, context: float) -> Mask:
+    """For an image's boxes: whether its `region` also shows another box of the same kind, for which it may be taken."""
+    corners, sizes = corners_of(bbox), bbox[:, 2:]
+    margins = (np.maximum(sizes, sizes.max(axis=1, keepdims=True) / _MOST_ELONGATED) * (1 + 2 * context) - sizes) / 2
+    windows, least = corners + np.hstack([-margins, margins]), _RIVAL_SHARE * sizes.prod(axis=1)
+    found = np.zeros(len(bbox), bool)
+    for own in np.array_split(np.arange(len(bbox)), 1 + len(bbox) ** 2 // _PAIRS_AT_ONCE):
+        sides = np.minimum(windows[own, None, 2:], corners[:, 2:]) - np.maximum(windows[own, None, :2], corners[:, :2])
+        shown = sides.clip(0).prod(axis=2) * (kinds[own, None] == kinds)
+        shown[np.arange(len(own)), own] = 0
+        found[own] = shown.sum(axis=1) > least[own]
+    return found
+
+
+def _in_view(bbox: Sequence[float], window: Sequence[int], view: Image.Image) -> list[float]:
+    """The box's corners in a view of `window`."""
+    scale = np.divide(view.size, np.subtract(window[2:], window[:2]))
+    return list((corners_of(np.array([bbox], np.float64))[0] - np.tile(window[:2], 2)) * np.tile(scale, 2))
