@@ -28,7 +28,7 @@ REPEATS = 9
 
 
 def report(label, seconds, note=""):
-    print(f"{label:<52} {statistics.median(seconds) * 1000:7.0f} ms, slowest {max(seconds) * 1000:5.0f}  {note}")
+    print(f"{label:<64} {statistics.median(seconds) * 1000:7.0f} ms, slowest {max(seconds) * 1000:5.0f}  {note}")
 
 
 def over_http(url, started):
@@ -110,7 +110,7 @@ def editing(page, ids):
         await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
         return (performance.now() - start) / 1000;
     }"""
-    runs = {"a caption": [], "a box dropped": [], "undo": [], "a caption, after a pause": []}
+    runs = {"a caption": [], "a box dropped": [], "undo": [], "a caption while shards are rewritten": []}
 
     def measure(label, action):
         page.wait_for_timeout(300)
@@ -123,10 +123,10 @@ def editing(page, ids):
             measure("a caption", add_caption)
             if page.locator(".entry").count():
                 measure("a box dropped", "decide([{id: details.image.objects[0].region_id}], 'drop')")
-        # The shards are rewritten after such a pause, and this edit comes while they are.
-        for extra in (50, 400, 1000):
+        # The worst case: a save that is the first touch of the page after a pause.
+        for extra in (150, 300, 600):
             page.wait_for_timeout(IDLE_SECONDS * 1000 - 300 + extra)
-            measure("a caption, after a pause", add_caption)
+            measure("a caption while shards are rewritten", add_caption)
     finally:
         while page.evaluate("changes.length"):
             measure("undo", "undo()")
@@ -169,7 +169,7 @@ def main():
     finally:
         process.send_signal(signal.SIGTERM)
     usage = os.wait4(process.pid, 0)[2]
-    print(f"{'peak memory of the viewer':<52} {usage.ru_maxrss / 1000:7.0f} MB")
+    print(f"{'peak memory of the viewer':<64} {usage.ru_maxrss / 1000:7.0f} MB")
     if options.scan:
         by_scanning(root, words)
 

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
@@ -12,17 +13,19 @@ from urllib.parse import parse_qs
 import msgspec
 
 from mircaps_assess.view.cards import details_of
+from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
-from mircaps_assess.view.index import LiveIndex
 from mircaps_assess.view.server import Query, Refused, Response, json_response
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 from mircaps_core.folder import history
+from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.commit import catch_up
 from mircaps_core.folder.editing import StaleEdit, edit
 from mircaps_core.folder.locks import Busy
 
-# Rewriting shards holds up the next edit, so it waits for a pause. mircaps's own readers do not depend on it.
-IDLE_SECONDS = 5.0
+# Rewriting shards holds up the next edit, so it waits until nobody touches the page.
+# mircaps's own readers do not depend on it.
+IDLE_SECONDS = 2.0
 # Beyond this, rewriting the shards at once is quicker than showing the edits over them.
 _MOST_UNPACKED = 200
 
@@ -54,9 +57,16 @@ _Request = TypeVar("_Request", bound=_PageWrite)
 class PageEditor:
     def __init__(self, live: LiveIndex, grid: Callable[[Query], dict[str, Any]]) -> None:
         self._live, self._grid, self._lock = live, grid, threading.Lock()
-        self._timer: threading.Timer | None = None
+        self._closing, self._last_touched = threading.Event(), 0.0
+        # Runs for as long as the shards are behind.
+        self._packer: threading.Thread | None = None
         self._is_behind = False
         self._packed_at_once: set[int | None] = set()
+
+    def version(self, query: Query) -> Response:
+        if "touched" in query:
+            self._last_touched = time.monotonic()
+        return json_response(self._live.version)
 
     def edit(self, body: bytes) -> Response:
         asked = _decoded(body, _EditRequest)
@@ -76,12 +86,11 @@ class PageEditor:
     def undo(self, body: bytes) -> Response:
         asked = _decoded(body, _UndoRequest)
         with self._writing():
-            history.undo(self._live.root, commit=asked.commit, pack=asked.commit in self._packed_at_once)
-            return self._answer(asked, {})
+            undone = history.undo(self._live.root, commit=asked.commit, pack=asked.commit in self._packed_at_once)
+            return self._answer(asked, (undone.commit, undone.changes), {})
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._closing.set()
         try:
             self._catch_up()
         except (MircapsError, OSError) as error:
@@ -95,39 +104,44 @@ class PageEditor:
             summary = edit(given, pack=pack, root=self._live.root)
             if pack:
                 self._packed_at_once.add(summary.commit)
-            return self._answer(asked, {"commit": summary.commit, "regions": summary.new_regions})
+            return self._answer(
+                asked, (summary.commit, summary.changes), {"commit": summary.commit, "regions": summary.new_regions}
+            )
 
-    def _answer(self, asked: _PageWrite, answer: dict[str, Any]) -> Response:
+    def _answer(self, asked: _PageWrite, latest: tuple[int | None, Changes], answer: dict[str, Any]) -> Response:
         """The edit is stored, so nothing that fails here may say otherwise: the page then asks again by itself."""
-        self._is_behind = True
+        self._is_behind, self._last_touched = True, time.monotonic()
+        if self._packer is None:
+            self._packer = threading.Thread(target=self._catch_up_when_idle, daemon=False)
+            self._packer.start()
         with suppress(MircapsError, OSError):
-            answer["grid"] = self._grid(parse_qs(asked.query))
-            if asked.id:
-                index = self._live.current()
+            index = self._live.current(latest)
+            if asked.id and index.image_number(asked.id) is not None:
                 answer["details"] = details_of(index, index.find(asked.id))
+            else:
+                answer["grid"] = self._grid(parse_qs(asked.query))
         return json_response(answer)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with self._lock:
-            if self._timer:
-                self._timer.cancel()
             try:
                 yield
             except (MircapsError, OSError) as error:
                 raise _refusal(error) from None
-            finally:
-                self._timer = threading.Timer(IDLE_SECONDS, self._when_idle)
-                self._timer.start()
 
-    def _when_idle(self) -> None:
-        # If this fails, the next edit's timer or `close` tries again.
+    def _catch_up_when_idle(self) -> None:
+        while time.monotonic() - self._last_touched < IDLE_SECONDS and threading.main_thread().is_alive():
+            if self._closing.wait(0.1):
+                return
+        # If this fails, the next edit or `close` tries again.
         with suppress(MircapsError, OSError):
             self._catch_up()
             self._live.current()
 
     def _catch_up(self) -> None:
         with self._lock:
+            self._packer = None
             if self._is_behind:
                 catch_up(self._live.root)
                 self._is_behind = False

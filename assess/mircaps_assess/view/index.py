@@ -1,12 +1,9 @@
-"""All parts as one, and keeping up with a folder that changes. Nothing is written to disk."""
+"""All parts as one: the folder at one moment, as the grid needs it."""
 
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +12,13 @@ import pyarrow.compute as pc
 
 from mircaps_assess.clip.stored import stored_scores
 from mircaps_assess.view.parts import Codes, IndexPart, Numbers, PartCaptions, Scores, Values
-from mircaps_assess.view.rows import ChosenCaptions, MemoryRows, PartRows, shard_rows
+from mircaps_assess.view.rows import MemoryRows
 from mircaps_assess.view.server import Refused
-from mircaps_core.assessment import assessment_path
 from mircaps_core.boxes import Keys, hashes_of
 from mircaps_core.chosen import Filters
-from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, release_memory, texts
-from mircaps_core.errors import MircapsError
+from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, texts
 from mircaps_core.folder.duplicates import duplicate_pairs
-from mircaps_core.folder.packing import pending_images, rows_of_images
-from mircaps_core.folder.store import MANIFEST, Folder, digest, read_folder
-from mircaps_core.parallel import in_parallel
+from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import ROWS, TABLES
 from mircaps_core.selection import IdList
 
@@ -110,14 +103,14 @@ class FolderIndex:
         filters: Filters,
         codes: Codes,
         contents: ImageContents,
-        outdated: Mask | None = None,
+        current: Mask | None = None,
     ) -> None:
-        """`outdated` are the images that were edited since their shards were written."""
+        """`current` leaves out the images that a later part has as edited."""
         self.folder, self.parts, self.filters, self.codes, self.contents = folder, parts, filters, codes, contents
         self.first_image = np.cumsum([0, *(len(part.ids) for part in parts)])
         self.first_region = np.cumsum([0, *(len(part.bbox) for part in parts)])
         self.keys: Keys = self.joined(lambda part: part.keys, np.uint64)
-        self._current = np.ones(len(self.keys), bool) if outdated is None else ~outdated
+        self._current = np.ones(len(self.keys), bool) if current is None else current
 
     def of_images(self, numbers: Indices) -> "FolderIndex":
         """A small index of only these images, for which no other image's captions are read."""
@@ -291,80 +284,3 @@ def _all(pieces: Sequence[Values], firsts: Indices) -> Values:
     return Values(
         np.concatenate([none, *(piece.codes for piece in pieces)]), np.concatenate(owners) if owners else None
     )
-
-
-class LiveIndex:
-    """Follows the folder. After a change, only the parts whose shards are new are read."""
-
-    def __init__(self, folder: Folder, filters: Filters) -> None:
-        if not folder.manifest.sources:
-            raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        if filters.keywords:
-            filters.open_tables(folder)  # says which filter leaves nothing
-        self.root, self.filters, self._listed = folder.root, filters, IdList(filters.ids) if filters.ids else None
-        self._codes, self._lock = Codes(), threading.Lock()
-        self._watched = (folder.root / MANIFEST, assessment_path(folder))
-        self._parts: dict[str, IndexPart] = {}
-        self._stamps, self._contents_key = [_stamp(path) for path in self._watched], ""
-        self._index = self._build(read_folder(self.root), self._stamps[1])
-
-    @property
-    def version(self) -> str:
-        """Changes whenever what the page shows may have."""
-        return digest([_stamp(path) for path in self._watched], not self._index.unread)
-
-    def current(self) -> FolderIndex:
-        with self._lock:
-            if (stamps := [_stamp(path) for path in self._watched]) != self._stamps:
-                if stamps[1] != self._stamps[1]:
-                    self._parts = {}  # they hold CLIPScores
-                self._index, self._stamps = self._build(read_folder(self.root), stamps[1]), stamps
-                self.read_ahead()
-            return self._index
-
-    def read_ahead(self) -> None:
-        """Index the captions while the user looks at the first page. A request that meets a fault reports it."""
-
-        def read(index: FolderIndex) -> None:
-            with suppress(MircapsError, OSError):
-                for part in index.largest_first:
-                    if part.captions is None and index is self._index and threading.main_thread().is_alive():
-                        index.captions_of(part)
-                        release_memory()
-
-        threading.Thread(target=read, args=(self._index,)).start()
-
-    def _build(self, folder: Folder, assessed: object) -> FolderIndex:
-        manifest, filters = folder.manifest, self.filters
-        hashed = digest(
-            assessed, [(each.tables.get("images"), each.tables.get("twins")) for each in manifest.sources.values()]
-        )
-        if hashed != self._contents_key:
-            self._contents, self._contents_key = ImageContents(folder), hashed
-        # A set's captions are read from the store, whatever the shards show.
-        of_set = digest(manifest.caption_sets.get(filters.caption_set or ""))
-
-        def part_of(rows: PartRows) -> IndexPart:
-            chosen = ChosenCaptions(rows, folder, filters) if filters.chooses_captions else rows
-            return IndexPart(chosen, self._codes, folder, self._listed)
-
-        wanted = {digest(rows.shards, of_set): rows for rows in shard_rows(folder, filters)}
-        new = [key for key in wanted if key not in self._parts]
-        made = self._parts | dict(
-            zip(new, in_parallel(lambda key: part_of(wanted[key]), new, "reading rows"), strict=True)
-        )
-        self._parts = {key: made[key] for key in wanted}
-        parts, outdated = list(self._parts.values()), None
-        if pending := pending_images(folder):
-            keys = np.concatenate([np.zeros(0, np.uint64), *(part.keys for part in parts)])
-            parts.append(part_of(MemoryRows(rows_of_images(folder, pending))))
-            outdated = np.append(is_in(keys, hashes_of(texts(pending))), np.zeros(len(parts[-1].ids), bool))
-        return FolderIndex(folder, parts, filters, self._codes, self._contents, outdated)
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_mtime_ns

@@ -18,8 +18,9 @@ from mircaps_assess.view.cards import (
     outline,
     sets_to_compare,
 )
+from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
-from mircaps_assess.view.index import FolderIndex, LiveIndex
+from mircaps_assess.view.index import FolderIndex
 from mircaps_assess.view.pages import assemble
 from mircaps_assess.view.pixels import as_jpeg
 from mircaps_assess.view.server import Refused

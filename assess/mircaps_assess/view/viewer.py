@@ -10,8 +10,9 @@ from urllib.parse import urlencode
 from mircaps_assess.report import with_restricted_images
 from mircaps_assess.view.cards import captions_by_id, details_of, grid_page, sets_to_compare
 from mircaps_assess.view.editing import PageEditor
+from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
-from mircaps_assess.view.index import KEYWORDS, LiveIndex
+from mircaps_assess.view.index import KEYWORDS
 from mircaps_assess.view.pixels import WHOLE, Window, as_jpeg
 from mircaps_assess.view.saving import SavedSample, save_html, viewer_page
 from mircaps_assess.view.server import (
@@ -106,6 +107,7 @@ class _ViewerSite:
         if not self._editable:
             return Site(reads)
         editor = PageEditor(self._live, self.grid)
+        reads["version"] = editor.version
         writes = {"edit": editor.edit, "edit-all": editor.edit_all, "undo": editor.undo}
         return Site(reads, writes, largest_body=1 << 18, on_close=editor.close)
 

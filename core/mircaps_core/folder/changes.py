@@ -37,6 +37,8 @@ class Changes:
     excluded: list[str] = field(default_factory=list)
     # Where the label and CSV files are now that someone had changed inside the folder.
     rescued: list[Path] = field(default_factory=list)
+    # After edits that were only stored: the ids of their images, and `rows_of_images` of those.
+    unpacked: tuple[list[str], dict[str, pa.Table]] | None = field(default=None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.added or self.changed or self.removed)

@@ -17,6 +17,9 @@ from mircaps_core.folder.packing import edited_images, rows_of_images
 from mircaps_core.folder.store import Folder, Root, locked_for_edits
 from mircaps_core.printable import Printable
 
+# An edit reads the same files three times, and keeps them if they are those of no more images than this.
+_FEW_IMAGES = 3
+
 
 @dataclass(frozen=True)
 class EditSummary(Printable):
@@ -55,6 +58,7 @@ def edit(records: Records, *, dry_run: bool = False, pack: bool = True, root: Ro
     with locked_for_edits(root, SECONDS_TO_WAIT) as folder:
         if not dry_run and (pack or folder.manifest.mircaps_format_version != FORMAT_VERSION):
             repaired(folder)
+        folder.keep_reads(not pack and len(given) <= _FEW_IMAGES)
         with trying(folder) if dry_run else nullcontext():
             edited, before = edit_records(folder, given), folder.manifest.last
             changes = store_edits(folder, edited.tables, f"edit{name}", pack=pack and not dry_run)
@@ -95,14 +99,16 @@ def store_edits(
         if pack
         else [each for name, new in tables.items() for each in edited_images(folder, manifest.edits(name), new)]
     )
+    folder.keep_reads(0 < len(images) <= _FEW_IMAGES)
     for config, rows in rows_of_images(folder, images).items():
         comparison.add(config, rows, now=False)
     manifest.set_edits(tables)
     if pack:
         return commit(folder, command, undoing=undoing)
-    for config, rows in rows_of_images(folder, images).items():
+    for config, rows in (edited := rows_of_images(folder, images)).items():
         comparison.add(config, rows, now=True)
     changes = comparison.changes()
+    changes.unpacked = images, edited
     if tables:
         record(folder, command, changes, undoing=undoing)
         folder.save_manifest()

@@ -55,6 +55,7 @@ class Folder:
         self._saved = saved
         self._commit_lock = FileLock(root / HISTORY / _LOCK, thread_local=False)
         self._remembered: dict[tuple[object, str], Any] = {}
+        self._reads: dict[tuple[str, ...], pa.Table] | None = None
 
     def remembered(self, make: Callable[["Folder", Files], Made], files: Files) -> Made:
         """`make(self, files)`, made once. Stored files never change, so what is made from them alone stays true."""
@@ -127,7 +128,18 @@ class Folder:
         """A shard's rows, with today's columns whichever format version wrote it."""
         return conformed(self.read(shard.file, columns), ROWS[shard.config], columns)
 
+    def keep_reads(self, keep: bool) -> None:
+        """Whether `read` keeps its tables from now on, for a short task that reads a few files several times."""
+        self._reads = (self._reads or {}) if keep else None
+
     def read(self, stored: StoredFile, columns: Sequence[str] | None = None) -> pa.Table:
+        if (reads := self._reads) is None:
+            return self._read(stored, columns)
+        if (key := (stored.path, *(columns or ()))) not in reads:
+            reads[key] = self._read(stored, columns)
+        return reads[key]
+
+    def _read(self, stored: StoredFile, columns: Sequence[str] | None) -> pa.Table:
         with self.parquet(stored) as file:
             if file.num_row_groups < 2 or stored.rows < 100_000:
                 return file.read(columns)

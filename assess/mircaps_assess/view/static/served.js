@@ -6,7 +6,7 @@ const dataset = {
   compared: (ids, sets) => request(`compare?${new URLSearchParams([...ids.map((id) => ["id", id]), ...sets.map((name) => ["set", name])])}`, null, 60),
   commands: (query) => request(`commands?${query}`, null, 60),
   ids: (query) => request(`ids?${query}`, null, 300),
-  version: () => request("version"),
+  version: (touched) => request(touched ? "version?touched=1" : "version"),
   /** An address, and the part of the image that it has: all of it, or as much as there is of `wanted`. */
   pixels({ image_id: id, version, width, height }, size, wanted) {
     const query = new URLSearchParams({ id, v: version, size });

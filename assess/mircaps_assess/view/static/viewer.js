@@ -65,7 +65,9 @@ async function render({ answer, query: answered, id: answeredId, refresh = Boole
   if (refresh) shownVersion = null;
   document.body.ariaBusy = String(isNewQuery);
   try {
-    if (isNewQuery || !shownVersion) {
+    // An open image shows its edit first. `follow` brings the grid up to date.
+    const isQuick = Boolean(answer?.details) && !isNewQuery;
+    if (isNewQuery || (!shownVersion && !isQuick)) {
       const page = answer?.grid && String(answered) === String(query) ? answer.grid : await dataset.grid(query);
       if (turn !== latest) return;
       [result, shownQuery] = [page, String(query)];
@@ -80,7 +82,7 @@ async function render({ answer, query: answered, id: answeredId, refresh = Boole
     }
     const compared = sets && image && (await dataset.compared([image.image_id], sets));
     if (turn !== latest) return;
-    shownVersion = result.version;
+    if (!isQuick) shownVersion = result.version;
     if (id && !image) {
       // An image that this tab dropped gives way to the next one.
       const next = answer && result.cards[grid.at];
@@ -273,10 +275,14 @@ async function finishSearch(leaving) {
   if (leaving && result.exact) await go({ id: result.exact });
 }
 
+// The server rewrites shards only while the page is left alone, because that would hold up an edit.
+let lastTouched = -Infinity;
+for (const type of ["keydown", "pointermove", "wheel"]) addEventListener(type, () => (lastTouched = performance.now()), { capture: true, passive: true });
+
 /** Follows what other commands and tabs change. */
 async function follow() {
   try {
-    if (!document.hidden && !savesWaiting && ((await dataset.version()) !== shownVersion || !byId("problem").hidden)) {
+    if (!document.hidden && !savesWaiting && ((await dataset.version(performance.now() - lastTouched < 1000)) !== shownVersion || !byId("problem").hidden)) {
       if (!savesWaiting && document.body.ariaBusy !== "true") await render({ refresh: true });
     }
   } catch (error) {
