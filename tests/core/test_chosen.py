@@ -1,3 +1,5 @@
+import pickle
+
 import pyarrow as pa
 import pytest
 
@@ -56,6 +58,16 @@ def names(root, config, **keywords):
 )
 def test_rows_keep_only_the_chosen_captions(built, config, filters, expected, streaming):
     assert captions(built, config, streaming=streaming, **filters) == expected
+
+
+@pytest.mark.parametrize("config", ["region", "grounded"])
+@pytest.mark.parametrize("filters", [{}, {"origin": "model", "license": "commercial"}, {"caption_set": "imported"}])
+def test_a_stream_can_be_sent_to_a_spawned_worker(built, config, filters):
+    streams = mircaps.load_dataset(config, root=built, streaming=True, **filters).values()
+
+    received = [row["image_id"] for stream in streams for row in pickle.loads(pickle.dumps(stream))]
+
+    assert sorted(received) == [row["image_id"] for row in loaded(built, config, **filters)]
 
 
 def test_training_examples_are_made_of_the_chosen_captions(built):

@@ -57,6 +57,10 @@ class Folder:
         self._remembered: dict[tuple[object, str], Any] = {}
         self._reads: dict[tuple[str, ...], pa.Table] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stream takes its folder into DataLoader workers, where neither the lock nor what was read belongs."""
+        return Folder, (self.root, self.manifest, self._saved)
+
     def remembered(self, make: Callable[["Folder", Files], Made], files: Files) -> Made:
         """`make(self, files)`, made once. Stored files never change, so what is made from them alone stays true."""
         key = make, digest(files)
