@@ -136,9 +136,12 @@ def _items(config: str, rows: pa.Table) -> Iterator[tuple[str, Indices, Column |
         {f.name: objects.field(f.name).flatten() for f in objects.type},
     )
     if config == "image":
-        yield "images", everyone, None, [*(rows[name].fill_null("") for name in IMAGE_FACTS), _tags(rows["tags"])]
+        # Format 1 has no tags. Its shards are compared in a dry run, and where migrating changes an image.
+        tagged = "tags" in flat
+        tags, box_tags = (_tags(rows["tags"]), _tags(flat["tags"])) if tagged else (pa.repeat("", len(rows)), "")
+        yield "images", everyone, None, [*(rows[name].fill_null("") for name in IMAGE_FACTS), tags]
         sides = numbers(flat["bbox"].flatten()).reshape(-1, 4).view(np.uint64).T
-        label = joined(flat["category"], " ", flat["origin"].fill_null(""), " ", _tags(flat["tags"]))
+        label = joined(flat["category"], " ", flat["origin"].fill_null(""), " ", box_tags)
         yield "boxes", owners, flat["region_id"], [label, *(side ^ (side >> np.uint64(32)) for side in sides)]
     else:
         yield "grounded captions", everyone, None, [rows["caption"]]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from PIL import Image
 
 from mircaps import edit, load_dataset
 from mircaps_core.folder.clean import clean
@@ -60,17 +61,38 @@ def test_a_folder_of_each_released_format_opens_whole_and_takes_more(root, versi
     assert add_street("more", count=1, first_seed=50, prefix="q").new_images == 1
 
 
+@pytest.fixture
+def format_1(root):
+    """As if it had been written here: a folder that has moved is packed anew by its first reader."""
+    shutil.unpack_archive(FORMATS / "1.zip", root)
+    manifest = json.loads((root / "manifest.json").read_text())
+    (root / "manifest.json").write_text(json.dumps(manifest | {"root": str(root)}))
+
+
+def test_a_dry_run_on_format_1_says_what_would_change_and_migrates_nothing(root, format_1):
+    tried = add_street("more", count=1, first_seed=50, prefix="q", dry_run=True).changes
+
+    assert version_of(root) == 1
+    assert (tried.added["images"], tried.removed, tried.changed.keys() - {"grounded captions"}) == (1, {}, set())
+
+
+def test_format_1_with_a_transparent_image_is_migrated(root, format_1):
+    transparent = Image.open(path := root / "datasets/15_blocks/images/p0.png").convert("RGBA")
+    transparent.putpixel((0, 0), (0, 0, 0, 0))
+    transparent.save(path)
+
+    edit([{"id": "street/p0", "field": "tag", "new": "kept"}])
+
+    assert "crops" in Path(live(root, "image")["blocks/p0"]["image"]["path"]).parts
+
+
 class Killed(BaseException):
     pass
 
 
 @pytest.mark.parametrize("renames", [0, 3, 8, 13, 21])
-def test_format_1_is_migrated_by_its_first_write_even_through_a_kill(root, monkeypatch, renames):
-    shutil.unpack_archive(FORMATS / "1.zip", root)
+def test_format_1_is_migrated_by_its_first_write_even_through_a_kill(root, format_1, monkeypatch, renames):
     expected = json.loads((FORMATS / "1.json").read_text())
-    # As if it had been written here: a folder that has moved is packed anew by its first reader.
-    manifest = json.loads((root / "manifest.json").read_text())
-    (root / "manifest.json").write_text(json.dumps(manifest | {"root": str(root)}))
     assert sum(map(len, load_dataset("image").values())) == len(expected["image"])
     assert version_of(root) == 1
     calls, replace = iter(range(renames)), os.replace
