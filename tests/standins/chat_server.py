@@ -68,6 +68,11 @@ class ChatServer(Server):
         self.lock = threading.Lock()
         self.at_once = self.most_at_once = 0
 
+    @property
+    def token_totals(self):
+        """As a run ends with them, if every call was answered."""
+        return f"Tokens, as the server counts them: {100 * len(self.calls):,} in and {7 * len(self.calls):,} out."
+
 
 class _Handler(Handler):
     protocol_version = "HTTP/1.0"  # closes each connection
@@ -155,6 +160,8 @@ def as_openai(respond, efforts=("none", "low")):
         if thinks:
             faults += [(400, f"Unsupported parameter: '{name}'.") for name in ("temperature", "top_p") if name in body]
             faults += [(403, "You are not allowed to request logprobs from this model")] * ("logprobs" in body)
+        if not faults and thinks and body["max_completion_tokens"] < 8:
+            faults += [(400, "Could not finish the message because max_tokens or model output limit was reached.")]
         if faults:
             return Fault(faults[0][0], {"error": {"message": faults[0][1], "type": "invalid_request_error"}})
         return Answer("", "length") if thinks and body["max_completion_tokens"] < _A_THOUGHT else respond(call)

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from PIL import Image
 
-from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import GREEDY, Ask, Reply, Request, Tokens, YesNo
+from mircaps_build.engines.job_queue import failure
 from mircaps_build.engines.stops import after_thoughts, reply_from
 
 _CONTROL_TOKEN = re.compile(r"<(?=\||/?(?:image|img|video|IMG_CONTEXT|end_of_utterance|__media__)>)")

@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple
 from PIL import Image
 
 from mircaps_build.engines.completions import data_url
-from mircaps_build.engines.intake import DEFAULT_MAX_PIXELS, Conversation, Intake, fit_image
 from mircaps_build.engines.interface import KEY_VARIABLE, Endpoints, EngineInfo, Job, Reply, T
+from mircaps_build.engines.job_queue import DEFAULT_MAX_PIXELS, Conversation, JobQueue, fit_image
 from mircaps_build.engines.server import Replica, Server, ServerAddress, common_model
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError
@@ -56,8 +56,8 @@ class EndpointEngine:
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
         ahead = max(2, sum(each.concurrency for each in self._replicas) // 4)
-        with Intake(jobs, self._prepare, ahead) as intake:
-            run = _Dispatcher(self._replicas, self.info.model, intake)
+        with JobQueue(jobs, self._prepare, ahead) as queue:
+            run = _Dispatcher(self._replicas, self.info.model, queue)
             try:
                 yield from run.results()
             finally:
@@ -106,8 +106,8 @@ class _Dispatcher(Generic[T]):
     An image's first request goes alone and fills its replica's cache; the rest go there before any new image.
     """
 
-    def __init__(self, replicas: list[Replica], model: str, intake: Intake[str, T]) -> None:
-        self._model, self._intake = model, intake
+    def __init__(self, replicas: list[Replica], model: str, queue: JobQueue[str, T]) -> None:
+        self._model, self._queue = model, queue
         self._lanes = [_Lane(each) for each in replicas]
         # By the hash of an image, since separate jobs may show the same pixels.
         self._homes: OrderedDict[int, _Lane] = OrderedDict()
@@ -119,14 +119,14 @@ class _Dispatcher(Generic[T]):
         for lane in self._lanes:
             for work in [self._serve] * lane.width + [self._watch] * (len(self._lanes) > 1):
                 threading.Thread(target=work, args=(lane,), daemon=True).start()
-        while any(lane.load for lane in self._lanes) or not self._intake.exhausted:
+        while any(lane.load for lane in self._lanes) or not self._queue.exhausted:
             self._fill()
-            yield from self._intake.results()
+            yield from self._queue.results()
             if any(lane.in_flight for lane in self._lanes):
                 if isinstance(outcome := self._outcomes.get(), Exception):
                     raise outcome
                 self._take(*outcome)
-                yield from self._intake.results()
+                yield from self._queue.results()
 
     def stop(self) -> None:
         self._cancelled.set()
@@ -144,7 +144,7 @@ class _Dispatcher(Generic[T]):
                 while lane.ready and lane.in_flight < lane.width:
                     lane.calls.put(lane.ready.popleft())
                     lane.in_flight += 1
-            if all(lane.load >= 1 for lane in self._working) or (conversation := self._intake.take()) is None:
+            if all(lane.load >= 1 for lane in self._working) or (conversation := self._queue.take()) is None:
                 return
             image = _ServedImage(conversation)
             self._home(image, new=True).ready.append((image, 0))
@@ -175,7 +175,7 @@ class _Dispatcher(Generic[T]):
             self._check_the_last(replica)
         home = self._home(image)
         # llama.cpp caches by slot, so requests that ran side by side would each encode the image again.
-        unsent_indexes = _record(self._intake, image, index, reply, one_by_one=home.replica.is_llama_cpp)
+        unsent_indexes = _record(self._queue, image, index, reply, one_by_one=home.replica.is_llama_cpp)
         home.ready.extend((image, at) for at in unsent_indexes)
 
     def _check_the_last(self, replica: Replica) -> None:
@@ -216,12 +216,12 @@ def _mark_down(replica: Replica, fault: str) -> None:
     _log.warning("%s does not answer: %s. The other endpoints take its images until it does.", replica.url, fault)
 
 
-def _record(intake: Intake[str, Any], image: _ServedImage, index: int, reply: Reply, one_by_one: bool) -> range:
+def _record(queue: JobQueue[str, Any], image: _ServedImage, index: int, reply: Reply, one_by_one: bool) -> range:
     """Keep a reply, and return the requests that may be sent because of it."""
     conversation = image.conversation
     image.replies[index] = reply
     if len(image.replies) == len(conversation.asks):
-        intake.answer(conversation, [image.replies.pop(place) for place in range(len(conversation.asks))])
+        queue.answer(conversation, [image.replies.pop(place) for place in range(len(conversation.asks))])
         image.sent = 0
     unsent = range(image.sent, len(conversation.asks))[: 1 if one_by_one else None]
     image.sent += len(unsent)

@@ -17,8 +17,8 @@ import requests
 from PIL import Image
 
 from mircaps_build.engines.completions import STILL_THINKING, ServerDialect, data_url, read_reply, tokens_of
-from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import KEY_VARIABLE, REQUESTS_TO_A_SERVER, TOKENS_USED, Ask, Reply, Request
+from mircaps_build.engines.job_queue import failure
 from mircaps_core.errors import MircapsError
 
 _ATTEMPTS = 6
@@ -30,6 +30,8 @@ _LLAMA_CPP_CONCURRENCY = 4  # its usual number of slots
 _CHAT = "/chat/completions"
 _NEWER_LIMIT = "max_completion_tokens"
 _THINKING_TOKENS = 2048
+# OpenAI's 400 for a request that it took, if thoughts used up a limit of a few tokens.
+_LIMIT_REACHED = "output limit was reached"
 _HEALTH_CHECK = Request("What colour is this?", 1)
 # The refusals that a user should know of.
 _LOSSES = {
@@ -197,7 +199,12 @@ class Replica:
 
     def ask(self, session: requests.Session, model: str, image_url: str, ask: Ask, cancelled: threading.Event) -> Reply:
         def send(dialect: ServerDialect) -> Reply:
-            answer = self.server.call(session, _CHAT, dialect.body(model, image_url, ask), cancelled)
+            try:
+                answer = self.server.call(session, _CHAT, dialect.body(model, image_url, ask), cancelled)
+            except _Refused as refusal:
+                if _LIMIT_REACHED in str(refusal):
+                    return STILL_THINKING
+                raise
             TOKENS_USED.add(tokens_of(answer))
             return read_reply(answer, ask)
 

@@ -11,7 +11,7 @@ from PIL import Image
 from xxhash import xxh3_64_hexdigest
 
 from mircaps_build.engines import Engine, Job, Reply, open_engine
-from mircaps_build.engines.intake import UNREADABLE, failure, why_unreadable
+from mircaps_build.engines.job_queue import UNREADABLE, failure, why_unreadable
 from mircaps_build.extras import require_extra
 from mircaps_build.grounding.asking import Asking, Lexicon
 from mircaps_build.grounding.image import GroundingImage, Instance, Views

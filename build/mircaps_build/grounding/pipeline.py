@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mircaps_build.captioning.answers import Reason
-from mircaps_build.engines.intake import UNREADABLE, why_unreadable
+from mircaps_build.engines.job_queue import UNREADABLE, why_unreadable
 from mircaps_build.grounding.discovery import FoundObject, NoAnswer, box_row
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.models import GroundingModels

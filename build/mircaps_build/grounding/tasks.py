@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 from mircaps_build.engines import Dialogue, Engine, Job
-from mircaps_build.engines.intake import advance
+from mircaps_build.engines.job_queue import advance
 
 T = TypeVar("T")
 

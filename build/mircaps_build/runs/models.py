@@ -24,8 +24,8 @@ from mircaps_build.engines import (
     default_model,
     open_engine,
 )
-from mircaps_build.engines.intake import advance
 from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, REQUESTS_TO_A_SERVER, T
+from mircaps_build.engines.job_queue import advance
 from mircaps_build.executors import Executor
 from mircaps_core.arguments import one_or_many
 from mircaps_core.errors import MircapsError

@@ -283,7 +283,7 @@ def test_unusable_predictions_are_refused_with_the_cause(saved, said, message):
         evaluate_captions(saved(said), Scoring(references=saved(references({1: ["a"]}))))
 
 
-def test_without_torch_a_served_model_is_scored_by_its_words(streets, tmp_path, monkeypatch):
+def test_without_torch_a_served_model_is_scored_by_its_words(streets, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     scoring = Scoring(filters=Filters(streets), splits=HELD_OUT)
 
@@ -291,6 +291,7 @@ def test_without_torch_a_served_model_is_scored_by_its_words(streets, tmp_path, 
         result = evaluate_captions(ModelRun(endpoint=server.url, save=tmp_path / "said.json"), scoring)
 
     assert result.overall.scores["BLEU-1"] > 0 and "BERTScore" not in result.overall.scores
+    assert server.token_totals in capsys.readouterr().err
     assert any(note.startswith("No BERTScore") and "pip install" in note for note in result.notes)
     with pytest.raises(MircapsError, match="needs torch"):
         evaluate_captions(tmp_path / "said.json", scoring, metrics="bertscore")

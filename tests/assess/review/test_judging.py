@@ -19,7 +19,7 @@ def test_a_model_sees_each_crop_with_its_captions_and_is_reported_apart(streets)
         done = mircaps("review", "--judge", "stand-in", "--endpoint", server.url, "--per-source", 2, "--json")
 
     results = json.loads(done.stdout)
-    assert results["people"] == {}
+    assert results["people"] == {} and server.token_totals in done.stderr
     for level in ("image", "region"):
         assert (
             results["model_labelled"]["model:stand-in"][level]["scores"]["percent_yes"][:8] == [0, 0, 0, 100] + [0] * 4

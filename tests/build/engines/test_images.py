@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mircaps_build.engines.intake import fit_image
+from mircaps_build.engines.job_queue import fit_image
 
 SIDE = st.integers(1, 12) | st.integers(1, 900)
 

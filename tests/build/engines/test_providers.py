@@ -52,6 +52,13 @@ def test_each_server_writes_and_checks_and_says_once_what_it_cannot_do(respond, 
     assert calls <= 2 * len(IMAGES) + 45
 
 
+@pytest.mark.parametrize("efforts", [("none", "low"), ("minimal", "low")])
+def test_openai_can_be_asked_for_checks_alone(efforts):
+    replies, _, _ = run(as_openai(model, efforts), ASKS[1:])
+
+    assert {check.yes for (check,) in replies} == {False}
+
+
 def test_only_what_is_refused_is_left_out():
     _, (openai, _), _ = run(as_openai(model))
     _, (gemini, _), _ = run(as_gemini(model))

@@ -100,3 +100,11 @@ def test_hidden_rows_are_in_no_view(tmp_path):
     for view in (views.cut_out(item), views.close_up(item), views.outlined(item), views.numbered([item], whole=False)):
         assert pixels_of(view, "red").any()
         assert not pixels_of(view, "yellow").any()
+
+
+def test_a_run_ends_with_its_token_totals(tmp_path, root, models):
+    add_blocks(tmp_path / "in", root)
+
+    models.ground(announce=(lines := []).append)
+
+    assert models.server.token_totals in lines

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mircaps_build.engines.intake import fit_image
+from mircaps_build.engines.job_queue import fit_image
 from mircaps_card.exports.exporting import export
 from mircaps_core.folder.verify import verify
 from mircaps_core.images.reading import decode, read_header

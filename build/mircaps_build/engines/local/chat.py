@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from mircaps_build.engines.intake import DEFAULT_MAX_PIXELS, failure, fit_image
 from mircaps_build.engines.interface import Ask, Reply, Request
+from mircaps_build.engines.job_queue import DEFAULT_MAX_PIXELS, failure, fit_image
 from mircaps_build.engines.local.families import FAMILIES
 from mircaps_build.engines.stops import may_end_at, reply_from, stopped_text
 

@@ -6,7 +6,7 @@ import subprocess
 
 import torch
 
-from mircaps_build.engines.intake import failure
+from mircaps_build.engines.job_queue import failure
 from mircaps_core.errors import MircapsError
 
 NO_MEMORY = failure("the device ran out of memory on this request alone; lower the pixel budget or use a smaller model")

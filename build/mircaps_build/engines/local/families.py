@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mircaps_build.engines.intake import DEFAULT_MAX_PIXELS
+from mircaps_build.engines.job_queue import DEFAULT_MAX_PIXELS
 
 ImageOptions = Callable[[Any, tuple[int, int], int], dict[str, Any]]
 

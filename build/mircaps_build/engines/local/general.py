@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from mircaps_build.engines.intake import Conversation, Intake
 from mircaps_build.engines.interface import GREEDY, Ask, EngineInfo, Job, Reply, Request, T
+from mircaps_build.engines.job_queue import Conversation, JobQueue
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.devices import NO_MEMORY, is_out_of_memory, release_memory
 from mircaps_build.engines.local.sampling import NOT_A_NUMBER, OVERFLOW, Sampler, choose_tokens, log_odds, verdict
@@ -28,16 +28,16 @@ class GeneralEngine:
         self.batch_rows = self._images * _ROWS_PER_IMAGE
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
-        with Intake(jobs, self.chat.fit, ahead=self._images) as intake:
+        with JobQueue(jobs, self.chat.fit, ahead=self._images) as queue:
             active: list[Conversation[Image.Image]] = []
-            while active or not intake.exhausted:
-                while len(active) < self._images and (conversation := intake.take()):
+            while active or not queue.exhausted:
+                while len(active) < self._images and (conversation := queue.take()):
                     active.append(conversation)
                 replies = iter(self._answer([(each.image, ask) for each in active for ask in each.asks]))
                 for each in active:
-                    intake.answer(each, [next(replies) for _ in each.asks])
+                    queue.answer(each, [next(replies) for _ in each.asks])
                 active = [each for each in active if each.asks]
-                yield from intake.results()
+                yield from queue.results()
 
     def _answer(self, rows: list[_Row]) -> list[Reply]:
         alike: dict[object, list[int]] = {}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mircaps_build.engines.intake import failure
 from mircaps_build.engines.interface import Reply, Sampling
+from mircaps_build.engines.job_queue import failure
 
 # Sorting a whole vocabulary for every row would take as long as the model itself.
 CANDIDATES = 64

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mircaps_build.engines.intake import Conversation, Intake
 from mircaps_build.engines.interface import IMAGES_ON_A_CPU, IMAGES_ON_CUDA, EngineInfo, Job, Reply, Request, T
+from mircaps_build.engines.job_queue import Conversation, JobQueue
 from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.decoder import Decoder
 from mircaps_build.engines.local.devices import NO_MEMORY, is_out_of_memory, release_memory, spare_memory
@@ -51,11 +51,11 @@ class TunedEngine:
         self.limits = BatchLimits(images or usual_images, step_tokens, wave_rows=64, cache_bytes=int(spare * 0.7))
 
     def run(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
-        with Intake(jobs, self._prepare, ahead=max(2, self.limits.images // 4)) as intake:
-            batch = _Batch(self, intake)
-            while batch.images or batch.waiting or not intake.exhausted:
+        with JobQueue(jobs, self._prepare, ahead=max(2, self.limits.images // 4)) as queue:
+            batch = _Batch(self, queue)
+            while batch.images or batch.waiting or not queue.exhausted:
                 batch.advance()
-                yield from intake.results()
+                yield from queue.results()
 
     def _prepare(self, image: Image.Image) -> Prefix:
         inputs = self.chat.prefix_inputs(self.chat.fit(image))
@@ -91,9 +91,9 @@ class _Step(NamedTuple):
 class _Batch:
     """The images in flight in one run, oldest first."""
 
-    def __init__(self, engine: TunedEngine, intake: Intake[Prefix, Any]) -> None:
+    def __init__(self, engine: TunedEngine, queue: JobQueue[Prefix, Any]) -> None:
         self._chat, self._encoder, self._decoder = engine.chat, engine.encoder, engine.decoder
-        self._intake = intake
+        self._queue = queue
         self._limits = self._first_limits = engine.limits
         self.images: list[_CachedImage] = []
         self.waiting: deque[_CachedImage] = deque()
@@ -117,7 +117,7 @@ class _Batch:
         slots = limits.cache_bytes // self._decoder.cache_bytes_per_token - sum(each.slots for each in self.images)
         while len(self.images) < limits.images and tokens < limits.step_tokens:
             if not self.waiting:
-                conversation = self._intake.take()
+                conversation = self._queue.take()
                 if conversation is None:
                     return
                 self.waiting.append(_CachedImage(conversation))
@@ -138,7 +138,7 @@ class _Batch:
             if image.rows:
                 image.tree.plant(image.rows)
             else:
-                self._intake.answer(conversation, [replies.pop(index) for index in range(len(conversation.asks))])
+                self._queue.answer(conversation, [replies.pop(index) for index in range(len(conversation.asks))])
 
     def _next_wave(self, image: _CachedImage) -> list[Row]:
         rows: list[Row] = []

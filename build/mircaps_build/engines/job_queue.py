@@ -79,7 +79,7 @@ class Conversation(Generic[Prepared]):
     image: Prepared
 
 
-class Intake(Generic[Prepared, T]):
+class JobQueue(Generic[Prepared, T]):
     """Keeps `ahead` images in preparation. Dialogues and `jobs` are only ever advanced on the calling thread."""
 
     def __init__(self, jobs: Iterable[Job[T]], prepare: Callable[[Image.Image], Prepared], ahead: int) -> None:
