@@ -12,17 +12,20 @@ PUBLIC_DOMAIN = "LicenseRef-Public-Domain"
 NO_KNOWN_RESTRICTIONS = "LicenseRef-No-Known-Restrictions"
 US_GOVERNMENT_WORK = "LicenseRef-US-Government-Work"
 
-_OPEN = {"CC0-1.0", "MIT", PUBLIC_DOMAIN, NO_KNOWN_RESTRICTIONS, US_GOVERNMENT_WORK}
+_OPEN = {"CC0-1.0", "CC-PDM-1.0", "MIT", PUBLIC_DOMAIN, NO_KNOWN_RESTRICTIONS, US_GOVERNMENT_WORK}
+# A licence may be ported to a country's law. What looks like a country, but is a condition, is no port.
+_PORT = r"(?!nc|nd|sa)(?:[a-z]{2}|igo)"
+_OPEN_CREATIVE_COMMONS = re.compile(rf"CC-BY(-SA)?-([1-4]\.0|2\.[15])(-(?i:{_PORT}))?")
 _NO_TERMS = ("", UNKNOWN, "n/a", "na", "nan", "none", "null", "undefined", "-")
 
 # The patterns read lower-case text in which each run of spaces, dashes and underscores is one space.
 _SITE = r"(?:https?://)?(?:www\.)?"
-_PAGE = r"(?:/(?:deed|legalcode)(?:\.[a-z]{2})?)?/?"
+_PAGE = r"(?:/(?:deed|legalcode)(?:\.[a-z]{2}(?: hans| hant| br)?)?)?/?(?:\?ref=chooser v1)?"
 _ELEMENTS = {"nc": "nc|non ?commercial", "nd": "nd|no ?deriv(?:ative)?s", "sa": "sa|share ?alike"}
 _CREATIVE_COMMONS = re.compile(
     rf"(?:{_SITE}creativecommons\.org/licenses/by|\bcc ?by|\battribution)"
     rf"(?P<elements>(?: (?:{'|'.join(_ELEMENTS.values())})\b)*)"
-    rf"(?:[/ ]v?(?P<version>\d\.\d)(?:/(?:[a-z]{{2}}|igo)\b)?{_PAGE})?"
+    rf"(?:[/ ]v?(?P<version>\d\.\d)(?:/{_PORT}\b)?{_PAGE})?"
 )
 _OTHER_TERMS = {
     rf"{_SITE}creativecommons\.org/publicdomain/zero/1\.0{_PAGE}": "CC0-1.0",
@@ -34,7 +37,8 @@ _OTHER_TERMS = {
 }
 # All that may stand beside a licence's name without changing its terms.
 _FILLER = re.compile(
-    r"\b(?:creative commons|cc|licen[cs]ed?|under|the|a|international|generic|unported|universal)\b|[\s(),.:;<>\[\]]"
+    r"\b(?:creative commons|cc|licen[cs]ed?|deed|under|the|a|international|generic|unported|universal)\b"
+    r"|[\s(),.:;<>\[\]]"
 )
 
 
@@ -59,7 +63,7 @@ def _licences_named(description: str) -> set[str] | None:
     """None if the text says anything else. A bare address that is not known says nothing."""
     with suppress(InvalidLicenseExpression):
         return {str(canonicalize_license_expression(description.strip()))}
-    text, named = re.sub(r"[\s_\N{EN DASH}-]+", " ", description.strip().lower()), set()
+    text, named = re.sub(r"[\s_\N{HYPHEN}-\N{EM DASH}-]+", " ", description.strip().lower()), set()
     for found in _CREATIVE_COMMONS.finditer(text):
         elements = [name.upper() for name, words in _ELEMENTS.items() if re.search(words, found["elements"])]
         named.add("-".join(["CC-BY", *elements, found["version"] or ""]))
@@ -92,4 +96,4 @@ def stated_licence(name: str) -> str:
 
 def is_open(licence: str) -> bool:
     """Whether anyone may redistribute the image and crops of it, commercially too."""
-    return licence in _OPEN or re.fullmatch(r"CC-BY(-SA)?-\d\.\d", licence) is not None
+    return licence in _OPEN or _OPEN_CREATIVE_COMMONS.fullmatch(licence) is not None

@@ -33,7 +33,7 @@ TABLES = {
             "sha256": _TEXT,
             "width": pa.int32(),
             "height": pa.int32(),
-            "deep": pa.bool_(),  # more than 8 bits a channel
+            "deep": pa.bool_(),  # transparent, or more than 8 bits a channel
             "hidden_bottom": pa.int32(),  # rows of pixels that models and crops must not see
             "labelled": pa.bool_(),
             "split": _TEXT,

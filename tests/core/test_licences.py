@@ -34,6 +34,9 @@ def test_usual_names_and_addresses_are_understood(descriptions, licence):
         ["CC0 for annotations; photo all rights reserved"],
         ["not CC BY 4.0"],
         ["CC BY 4.0 NC"],
+        ["CC BY 4.0/NC"],
+        ["CC-BY-SA-4.0/nd"],
+        ["CC BY 9.9"],
         ["CC BY 4.0, CC BY-NC"],
         ["Public Domain?"],
         ["Public Domain (仅限非商业用途)"],
@@ -47,6 +50,22 @@ def test_a_licence_with_any_other_words_is_not_open(descriptions):
     licence = own_licence(*descriptions)
 
     assert licence != "unknown" and not is_open(licence) and not is_open(own_licence(licence))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CC-BY-3.0-US",
+        "CC-BY-SA-3.0-IGO",
+        "CC-PDM-1.0",
+        "CC BY 4.0 Deed",
+        "CC\N{NON-BREAKING HYPHEN}BY\N{NON-BREAKING HYPHEN}4.0",
+        "https://creativecommons.org/licenses/by/4.0/?ref=chooser-v1",
+        "https://creativecommons.org/licenses/by/4.0/deed.zh-hans",
+    ],
+)
+def test_ports_and_text_copied_from_creative_commons_stay_open(text):
+    assert is_open(own_licence(text))
 
 
 def test_the_option_refuses_a_licence_with_conditions():

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+from mircaps import load_dataset, view
 from mircaps_card import publish
 from mircaps_card.exports import export
 from mircaps_core.columns import table_of, with_column
@@ -20,6 +21,7 @@ from mircaps_fetch import add
 from tests.builders import encoded, is_red, jpeg, mircaps, rows, street, write
 from tests.changes import generate
 from tests.dataset_card.folders import CREDIT, REPO, add_source, copy_of, ground, ids_in, published_rows
+from tests.dataset_card.private_images import private_image
 from tests.standins.hosts import refuse_other_machines
 
 OPEN = sorted([*(f"ppe/p{n}" for n in range(1, 14)), "coco2014/p0", "coco2014/p1", "coco2014/p4"])
@@ -296,6 +298,16 @@ def test_a_copy_of_one_of_the_five_gives_no_boxes_once_that_source_is_removed(ro
     assert [row["bbox"] for row in published_rows(dry_run(root, include=["copy"]), "region_restricted")] == [None] * 2
 
 
+def test_an_exported_copy_of_one_of_the_five_gives_no_boxes(root):
+    add_source(root, "mcships", 0, 1, files={"images/p0.jpg": private_image("JPEG", orientation=1)})
+    add(export("coco", root.parent / "coco", root=root).directory, "copy", license="CC0-1.0", root=root)
+
+    published = published_rows(dry_run(root, include="copy"), "image_restricted")
+
+    assert len({row["sha256"] for row in published}) == 2
+    assert [row["objects"]["bbox"] for row in published] == [[None, None]] * 2
+
+
 def test_a_licence_with_a_condition_is_not_open(root):
     facts = "file_name,license\np0.jpg,CC BY 4.0 (non-commercial use only)\np1.jpg,CC0; photo all rights reserved"
     add_source(root, "mine", 0, 3, metadata=write(root.parent, {"facts.csv": facts}) / "facts.csv")
@@ -303,7 +315,12 @@ def test_a_licence_with_a_condition_is_not_open(root):
     assert ids_in(dry_run(root, include="mine"), "image") == ["mine/p2"]
 
 
-def test_licences_that_the_first_release_read_are_read_again_before_publishing(root):
+def test_licences_that_the_first_release_read_are_restricted_everywhere_until_read_again(root, caplog):
+    def commercial():
+        splits = load_dataset("image", license="commercial", root=root).values()
+        return sorted(image_id for split in splits for image_id in split["image_id"])
+
+    add_source(root, "other", 50, 1)
     add_source(root, "mine", 0, 2)
     with writing(root) as folder:  # as a folder of format 1 has them
         folder.set_table(
@@ -312,11 +329,15 @@ def test_licences_that_the_first_release_read_are_read_again_before_publishing(r
         commit(folder, "test")
     with pytest.raises(MircapsError, match="repeat `mircaps add PATH --name mine`"):
         dry_run(root, include="mine")
+    assert commercial() == ["other/p0"] and view(html=root.parent / "page.html", root=root).withheld == 2
+    assert "2 of these images are restricted" in str(export("coco", root.parent / "coco", root=root))
+    assert caplog.text.count("repeat `mircaps add PATH --name mine`") == 1
 
     facts = write(root.parent, {"facts.csv": "file_name,license\np0.jpg,CC BY 4.0 (non-commercial use only)"})
     add_source(root, "mine", 0, 2, metadata=facts / "facts.csv")
 
     assert ids_in(dry_run(root, include="mine"), "image") == ["mine/p1"]
+    assert commercial() == ["mine/p1", "other/p0"]
 
 
 def test_a_caption_set_that_is_not_in_use_can_be_published_and_exported(root, tmp_path):

@@ -1,6 +1,8 @@
 """Which images may not be redistributed: by their own terms, or as near-duplicates of such images, even removed."""
 
+import logging
 from contextlib import suppress
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,6 +49,30 @@ def restricted_by_terms(source: str, licences: Column) -> Mask:
     return numbers(map_distinct(licences, restricted, pa.bool_()))
 
 
+def unconfirmed_hashes(folder: Folder, source: str) -> Column:
+    """The user's images that only release 0.1.0 found open. It passed over conditions, and did not keep the text."""
+    entry = folder.source(source)
+    if entry.kind != "user" or "restored" in entry.facts:
+        return texts([])
+    images = folder.table(source, "images", ["sha256", "license", "own_license"])
+    return images["sha256"].filter(
+        numbers(images["own_license"].is_null()) & ~restricted_by_terms(source, images["license"])
+    )
+
+
+def how_to_confirm(source: str, count: int) -> str:
+    return (
+        f"The licences of {count:,} images of {source} were read by mircaps 0.1.0, which took text such as "
+        "'CC BY 4.0 (non-commercial use only)' for an open licence. They count as restricted until you "
+        f"repeat `mircaps add PATH --name {source}` with its --license or --metadata."
+    )
+
+
+@cache
+def _warn_once(root: object, message: str) -> None:
+    logging.getLogger("mircaps").warning(message)
+
+
 def restricted_hashes(folder: Folder) -> set[str]:
     """The hashes of all images with restricted terms, in any source, and of all their near-duplicates.
 
@@ -56,6 +82,9 @@ def restricted_hashes(folder: Folder) -> set[str]:
     for source in folder.manifest.sources:
         images = folder.table(source, "images", ["sha256", "license"])
         seeds += images["sha256"].filter(restricted_by_terms(source, images["license"])).to_pylist()
+        if unconfirmed := unconfirmed_hashes(folder, source).to_pylist():
+            seeds += unconfirmed
+            _warn_once(folder.root, how_to_confirm(source, len(unconfirmed)))
         # Back in its own source, an image is judged by the terms that it has now.
         absent = absent.filter(
             ~(numbers(pc.equal(absent["source"], source)) & is_in(absent["sha256"], images["sha256"]))
@@ -77,8 +106,15 @@ def boxless_hashes(folder: Folder) -> pa.Array:
     """The five restricted sources' images, present or removed, whose boxes must not leave through a copy."""
     five = [name for name, source in CATALOGUE.items() if source.restricted]
     absent = folder.read_list("absent", ABSENT)
-    removed = absent.filter(is_in(absent["source"], texts(five))).select(["sha256"])
-    return whole(pa.concat_tables([removed, *(folder.table(name, "images", ["sha256"]) for name in five)])["sha256"])
+    removed = absent.filter(is_in(absent["source"], texts(five)))
+    tables = [removed.select(["sha256"]), *(folder.table(name, "images", ["sha256"]) for name in five)]
+    # A copy from an export has lost its metadata, so it has other bytes and the same pixels.
+    if own := [name for name, entry in folder.manifest.sources.items() if entry.kind == "user"]:
+        theirs = [removed, *(folder.table(name, "fingerprints") for name in five)]
+        if len(prints := pa.concat_tables(each.select(["fingerprint"]) for each in theirs)[0].drop_null()):
+            for table in (folder.table(name, "fingerprints") for name in own):
+                tables.append(table.filter(is_in(table["fingerprint"], prints)).select(["sha256"]))
+    return whole(pa.concat_tables(tables)["sha256"])
 
 
 def _remember(folder: Folder, images: pa.Table) -> None:

@@ -16,7 +16,14 @@ from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.columns import Column, Mask, is_in, lists, numbers, offsets_of, owners_of, texts, whole, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.in_use import shown_images
-from mircaps_core.folder.restrictions import boxless_hashes, restricted_by_terms, restricted_hashes, source_hashes
+from mircaps_core.folder.restrictions import (
+    boxless_hashes,
+    how_to_confirm,
+    restricted_by_terms,
+    restricted_hashes,
+    source_hashes,
+    unconfirmed_hashes,
+)
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import DUPLICATE, NO_CREDIT, TERMS
 
@@ -73,14 +80,10 @@ def choose_sources(folder: Folder, include: Iterable[str], filters: Filters) -> 
             f"Its sources: {', '.join(sorted(existing)) or 'none'}."
         )
     for name in own:
-        images = shown_images(folder, name, ["image_id", "license", "attribution", "own_license"])
+        images = shown_images(folder, name, ["image_id", "license", "attribution"])
         images = images.filter(~restricted_by_terms(name, images["license"]))
-        if (unread := images["own_license"].null_count) and "restored" not in existing[name].facts:
-            raise MircapsError(
-                f"The licences of {unread:,} images of {name} were read by mircaps 0.1.0, which took text such as "
-                "'CC BY 4.0 (non-commercial use only)' for an open licence and did not keep it. Nothing was published. "
-                f"To have them read again, repeat `mircaps add PATH --name {name}` with its --license or --metadata."
-            )
+        if count := len(unconfirmed_hashes(folder, name)):
+            raise MircapsError(f"{how_to_confirm(name, count)} Nothing was published.")
         if len(bare := images.filter(lacks_credit(images))):
             raise MircapsError(
                 f"{len(bare):,} images of {name}, such as {bare['image_id'][0]}, are under {bare['license'][0]}, "
