@@ -103,9 +103,7 @@ def test_a_change_to_a_small_source_resends_only_its_shards(hub, root):
     result = publish(REPO, "1.1.0", include="noise", root=root)
 
     assert 0 < hub.bytes_received() - first == result.new_bytes < first / 10
-    assert result.changes == [
-        "Changed `ppe`: +1 images, +2 boxes, +1 captions, +2 region captions, +1 grounded captions."
-    ]
+    assert result.changes == ["Changed `ppe`: +1 image, +2 boxes, +1 caption, +2 region captions, +1 grounded caption."]
 
 
 @pytest.mark.parametrize("python", os.environ.get("MIRCAPS_OTHER_PYTHONS", "").split() or [None])

@@ -30,7 +30,8 @@ DENSEWORLD_CITATION = """@misc{li2025denseworld,
 
 
 COLUMNS = {
-    "image": "The image as its file encodes it, without metadata such as EXIF. In a region's row, the crop of its box.",
+    "image": "The image's file, without metadata such as EXIF; an 8-bit view on white if that is transparent or has "
+    "over 8 bits. In a region's row, the crop of its box.",
     "image_id": "The source and the file's stem. It is the same in all configs and versions, so rows join on it.",
     "file_name": "The image's file name.",
     "width": "In pixels, once the image is upright.",
@@ -49,8 +50,8 @@ COLUMNS = {
     "method": "How the grounded caption was made. `composed` means by rules, from the other captions and the boxes.",
     "source": "The dataset that the image comes from.",
     "domain": "`general` or `cctv`.",
-    "license": "The image's licence, as an SPDX id.",
-    "attribution": "Whom to credit for the image.",
+    "license": "The image's licence, as an SPDX id, or `unknown`.",
+    "attribution": "Whom to credit for the image, if that is stated.",
     "leaks": "Whether this validation or test image has a near-duplicate in a training split.",
     "tags": "The publisher's own labels for choosing rows. A region has its image's too.",
     "sha256": "The SHA-256 of the whole image's file, as published if it is here.",

@@ -253,7 +253,7 @@ def _credits(release: Release) -> str:
                 f"{plain(source.terms)}\n  Cite: {plain(source.citation)}"
             )
         else:
-            lines.append(f"- `{name}` was added by the publisher. Its rows give the terms and the credit.")
+            lines.append(f"- `{name}` was added by the publisher. Its rows give what is known of the terms.")
     reading = "The terms below are the owners'. Where the paper's Table 15 differs, the stricter reading is used.\n\n"
     return reading * bool(facts.paper_sources(release)) + "\n".join(lines)
 

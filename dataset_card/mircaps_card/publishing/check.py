@@ -168,12 +168,19 @@ class _SourceCheck:
         yield "an image or a box in its text", without_withheld_text(rows, boxless)[1]
 
     def _changed_on_disk(self, rows: pa.Table, at: Indices) -> Mask:
-        """Where a row states another hash than the stored one, works out that of the file without its metadata."""
-        stored = self._images.select(["sha256", "file_name"]).take(at)
+        """A row that states another hash than the stored one must hold the stored file without its metadata.
+
+        `_foreign_pixels` then holds those bytes to the stated hash.
+        """
+        stored = self._images.select(["sha256", "file_name", "deep"]).take(at)
         for row in np.flatnonzero(_differs(rows["sha256"], stored["sha256"])).tolist():
             original = read_small(f"{self._directory}/{stored['file_name'][row]}")
             is_intact = hashlib.sha256(original).hexdigest() == stored["sha256"][row].as_py()
-            self._hashes[at[row]] = hashlib.sha256(stripped(original)).hexdigest() if is_intact else ""
+            embedded = rows["original"][row] if stored["deep"][row].as_py() else rows["image"][row]["bytes"]
+            if not is_intact:
+                self._hashes[at[row]] = ""
+            elif original != stripped(original) == embedded.as_py():
+                self._hashes[at[row]] = rows["sha256"][row].as_py()
         changed: Mask = self._hashes[at] == ""
         return changed
 

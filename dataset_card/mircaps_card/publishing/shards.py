@@ -69,7 +69,7 @@ def write_shard(
             elif plan.config == "region":
                 added["image"] = _embedded(whole(rows["image"]), plan.sizes[start:end])
             else:
-                added |= _whole_images(rows, own, directory, plan.config, written)
+                added |= _whole_images(rows, own, directory, plan.config, int(plan.sizes[start:end].sum()), written)
             table = table_of(schema, **{name: rows[name] for name in rows.column_names} | added)
             # The plan guessed the size of the text; a crowd with masks can be far larger.
             pieces = max(1, table.nbytes // (2 * group_bytes) * 2)
@@ -138,15 +138,16 @@ def _embedded(cells: pa.Array, sizes: Indices) -> pa.Array:
                 if not (count := file.readinto(view[start:end])):
                     raise MircapsError(f"{path} changed while it was being read. Run: mircaps verify")
                 start += count
-    data = pa.Array.from_buffers(pa.large_binary(), len(sizes), [None, pa.py_buffer(offsets), buffer])
-    return _cells(data.cast(pa.binary()), paths)
+    return _cells(buffer, offsets, paths)
 
 
 def _whole_images(
-    rows: pa.Table, images: pa.Table, directory: Path, config: str, written: WrittenShard
+    rows: pa.Table, images: pa.Table, directory: Path, config: str, size: int, written: WrittenShard
 ) -> dict[str, Any]:
     """`image`, and for the `image` config the file behind each view and the hashes, all without private metadata."""
-    paths, shown, originals, hashes = whole(pc.struct_field(rows["image"], "path")), [], [], []
+    paths, originals, hashes = whole(pc.struct_field(rows["image"], "path")), [], []
+    # One buffer, of about the right size: thousands of `bytes` would cost as much in fresh pages as the reading.
+    shown, offsets = pa.allocate_buffer(size, resizable=True), [0]
     columns = ["image_id", "file_name", "deep", "sha256", "public_sha256"]
     for path, image in zip(paths.to_pylist(), images.select(columns).to_pylist(), strict=True):
         public = given = read_small(f"{directory}/{image['file_name']}" if image["deep"] else path)
@@ -158,20 +159,25 @@ def _whole_images(
         if public is not given and config == "image":
             written.stripped[image["image_id"]] = hashlib.sha256(public).hexdigest()
         hashes.append(written.stripped.get(image["image_id"], image["public_sha256"]))
-        shown.append(read_small(path) if image["deep"] else public)
+        content = read_small(path) if image["deep"] else public
+        offsets.append(offsets[-1] + len(content))
+        if offsets[-1] > shown.size:
+            shown.resize(offsets[-1] * 9 // 8)
+        memoryview(shown).cast("B")[offsets[-2] : offsets[-1]] = content
         originals.append(public if image["deep"] else None)
     former = pc.if_else(pc.equal(images["sha256"], texts(hashes)), None, images["sha256"])
     return {
-        "image": _cells(pa.array(shown, pa.binary()), paths),
+        "image": _cells(shown, np.array(offsets, np.int64), paths),
         "original": originals,
         "sha256": hashes,
         "source_sha256": pc.coalesce(images["source_sha256"], former),
     }
 
 
-def _cells(content: pa.Array, paths: pa.Array) -> pa.Array:
+def _cells(buffer: pa.Buffer, offsets: Indices, paths: pa.Array) -> pa.Array:
+    content = pa.Array.from_buffers(pa.large_binary(), len(paths), [None, pa.py_buffer(offsets), buffer])
     names = pc.replace_substring_regex(paths, r"^.*[/\\]", "")
-    return pa.StructArray.from_arrays([content, names], fields=list(IMAGE_CELL))
+    return pa.StructArray.from_arrays([content.cast(pa.binary()), names], fields=list(IMAGE_CELL))
 
 
 def _restricted(rows: pa.Table, schema: pa.Schema, images: pa.Table, directory: Path) -> pa.Table:

@@ -218,13 +218,13 @@ def _changes(last: Release | None, new: Release) -> Iterator[str]:
     former = last.sources if last else {}
     for name, source in new.sources.items():
         if name not in former:
-            counts = {what: f"{count:,} {count_name(what)}" for what, count in source.counts.items() if count}
+            counts = {what: _counted(count, what) for what, count in source.counts.items() if count}
             if counts.pop("restricted pictures", None):
                 counts["pictures"] += f" ({source.counts['restricted pictures']:,} restricted)"
             yield f"Added `{name}`: {', '.join(counts.values())}."
         elif last and _hashes(last, name) != _hashes(new, name):
             steps = {what: count - former[name].counts.get(what, 0) for what, count in source.counts.items()}
-            listed = ", ".join(f"{step:+,} {count_name(what)}" for what, step in steps.items() if step)
+            listed = ", ".join("+" * (step > 0) + _counted(step, what) for what, step in steps.items() if step)
             yield f"Changed `{name}`: {listed or 'its shards differ, with the same counts'}."
     yield from (f"Removed `{name}`." for name in former if name not in new.sources)
     if last is None:
@@ -240,6 +240,11 @@ def _changes(last: Release | None, new: Release) -> Iterator[str]:
         )
     if new.excluded != last.excluded:
         yield f"The takedown list has {new.excluded:,} entries ({new.excluded - last.excluded:+,})."
+
+
+def _counted(count: int, what: str) -> str:
+    name = count_name(what)
+    return f"{count:,} " + (name.replace("boxes", "box").removesuffix("s") if abs(count) == 1 else name)
 
 
 def _hashes(release: Release, source: str) -> set[str]:
