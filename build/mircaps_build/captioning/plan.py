@@ -50,11 +50,12 @@ class SourcePlan:
         self._box_offsets = offsets_of(owners, len(self.images))
 
     def keep_to_gaps(self, set_name: str) -> None:
-        """Want only the subjects that have no caption from anywhere else."""
+        """Want only the subjects that have no caption from anywhere else. A dropped one leaves no gap to show in."""
         images, boxes = [np.zeros(0, bool)], []
         for chunk in chunks_in_use(self._folder, self.source, without=set_name):
-            images.append(is_in(chunk.images["image_id"], chunk.image_captions[0]["image_id"]))
-            boxes.append(is_in(chunk.boxes["box"], chunk.captions["box"]))
+            said = pa.concat_tables([chunk.captions, chunk.hidden]).select(["image_id", "box"])
+            images.append(is_in(chunk.images["image_id"], said["image_id"].filter(numbers(said["box"]) == 0)))
+            boxes.append(is_in(chunk.boxes["box"], said["box"]))
         self.wanted &= ~np.concatenate([*images, *boxes])
 
     def withhold(self, hashes: Column) -> None:

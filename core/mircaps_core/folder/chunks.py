@@ -37,6 +37,8 @@ class Chunk:
     edits: pa.Table = field(default_factory=TABLES["edits"].empty_table)
     # Imported captions that no row shows, because their box has left or changed.
     aside: pa.Table = field(default_factory=TABLES["captions"].empty_table)
+    # Captions that a person has rewritten or dropped.
+    hidden: pa.Table = field(default_factory=TABLES["captions"].empty_table)
 
     @cached_property
     def image_of_box(self) -> Indices:
@@ -69,7 +71,7 @@ class Chunk:
         return np.where(boxes == 0, image_rows(rows, self.images).astype(np.uint64), boxes)
 
     def only(self, image_ids: Column) -> "Chunk":
-        tables = (self.images, self.boxes, self.captions, self.edits, self.aside)
+        tables = (self.images, self.boxes, self.captions, self.edits, self.aside, self.hidden)
         return Chunk(*(rows_about(table, image_ids) for table in tables))
 
     def digest(self) -> str:

@@ -128,7 +128,7 @@ def with_edited_captions(chunk: Chunk) -> Chunk:
     kept[gone] = False
     both = pa.concat_tables([captions, written])
     order = np.lexsort((places, image_rows(both, chunk.images)))
-    return replace(chunk, captions=both.take(order[kept[order]]))
+    return replace(chunk, captions=both.take(order[kept[order]]), hidden=captions.take(gone))
 
 
 def _edited_boxes(chunk: Chunk) -> tuple[pa.Table, Column]:

@@ -146,7 +146,7 @@ def _anchored(boxes: pa.Table, known: pa.Table, at: Indices) -> pa.Table:
 
 
 def _closest_pairs(images: pa.Table, boxes: pa.Table, regions: pa.Table) -> tuple[Indices, Indices]:
-    """Rows of `boxes` and of `regions`, with no box and no region's id in two pairs."""
+    """Rows of `boxes` and of `regions`, with no box and no region's id in two pairs. In a tie the earlier row wins."""
     found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
     bbox, anchors = bbox_of(boxes), bbox_of(regions)
     for one, other in _nearby(image_rows(boxes, images), bbox, image_rows(regions, images), anchors):
@@ -158,7 +158,7 @@ def _closest_pairs(images: pa.Table, boxes: pa.Table, regions: pa.Table) -> tupl
         one, other = one[alike], other[alike]
         found.append((one, other, box_iou(corners_of(bbox[one]), corners_of(anchors[other]))))
     one, other, overlap = map(np.concatenate, zip(*found, strict=True))
-    order, ids = np.argsort(-overlap, kind="stable"), numbers(regions["box"])
+    order, ids = np.lexsort((other, -overlap)), numbers(regions["box"])
     pairs, taken = dict[int, int](), set[int]()
     for box, region, region_id in zip(
         one[order].tolist(), other[order].tolist(), ids[other[order]].tolist(), strict=True

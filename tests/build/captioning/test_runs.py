@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from mircaps import sets
+from mircaps import edit, sets
 from mircaps_build import use_caption_set
 from mircaps_build.runs import restricted, runner
 from mircaps_core.errors import MircapsError
@@ -191,6 +191,13 @@ def test_fill_describes_only_the_gaps(root, add_cars, run, shown):
     summary = run(level="image", use="fill")
 
     assert (summary.images, len(shown())) == (1, 2 + 7)
+
+
+def test_fill_asks_for_nothing_that_would_lie_under_a_dropped_caption(root, run, server):
+    add_street("in", count=1)
+    edit([{"id": "street/p0", "field": "caption", "old": "A street called p0."}])
+
+    assert (run(use="fill").images, server.calls) == (0, [])
 
 
 def test_a_second_set_destroys_none_and_the_latest_choice_wins(add_cars, run, shown):

@@ -205,6 +205,15 @@ def test_captions_return_when_labels_follow_an_edit_and_go_back(root, car, field
     assert said(root)[car] == ["The red car of p0."]
 
 
+def test_a_map_that_comes_and_goes_costs_a_moved_box_no_caption(root, car):
+    before = said(root)
+    mircaps.edit([change(car, "bbox", new="9 8 24 16")])
+
+    for category in ("vehicle", "car"):
+        mircaps.add("in", "street", class_map={"car": category})
+        assert said(root) == before
+
+
 def test_a_dropped_region_is_restored_after_the_labels_have_lost_it(root, car):
     before = said(root)
     mircaps.edit([change(car, "drop")])
