@@ -158,8 +158,9 @@ class _ViewerSite:
         ]
         notes = [f"They need {_IDS_FILE}, which the button saves."] * bool(chosen.ids)
         notes += ["The region config has rows only for regions with a caption."] * asked.regions
+        options = chosen.options(_IDS_FILE) + ["--only-categories"] * (asked.regions and bool(chosen.categories))
         return {
-            "command": shlex.join(["mircaps", "export", "coco", "exported", *chosen.options(_IDS_FILE), *root]),
+            "command": shlex.join(["mircaps", "export", "coco", "exported", *options, *root]),
             "python": f"mircaps.load_dataset({', '.join(arguments)})",
             "note": " ".join(["caption, assess, train, publish and the others take the same options.", *notes]),
         }

@@ -115,11 +115,14 @@ def test_boxes_and_captions_by_mouse(opened):
     opened.fill("textarea", "A walker.")
     opened.locator(".editor button", has_text="Save").click()
     entry = opened.locator(".entry", has_text="A walker.")
-    entry.locator("b").hover()
-    entry.locator("div.item button", has_text="Drop").click()
+    entry.locator("b").click()
+    opened.locator(".tools button", has_text="Drop").last.click()
     saved(opened, "box dropped")
     opened.click("#undo")
-    expect(entry).to_have_count(1)
+    entry.locator("li").hover()
+    entry.locator("li button").click()
+    saved(opened, "caption dropped")
+    expect(entry).to_have_count(0)
 
 
 def test_proposed_boxes_are_accepted_and_rejected_in_the_grid(page, server, root):
@@ -138,7 +141,7 @@ def test_proposed_boxes_are_accepted_and_rejected_in_the_grid(page, server, root
 def test_tagging_and_dropping_one_some_or_all(opened, root):
     keys(opened, "t")
     opened.keyboard.type("night\n")
-    expect(opened.locator(".tools .tag")).to_contain_text("night")
+    expect(opened.locator(".tags .tag")).to_contain_text("night")
     keys(opened, "x")
     expect(opened.locator("#heading b")).to_have_text("street/p1")
     assert stored() is None
@@ -219,7 +222,7 @@ def test_a_hung_save_is_said_and_the_text_is_kept_until_it_lands(opened, monkeyp
 def test_a_tab_never_overwrites_or_undoes_what_another_saved(opened, server):
     keys(opened, "t")
     opened.keyboard.type("mine\n")
-    expect(opened.locator(".tools .tag")).to_be_visible()
+    expect(opened.locator(".tags .tag")).to_be_visible()
     opened.route("**/version", lambda _: None)  # so that this tab has not heard of it yet
     opened.locator(".captions li").first.click()
     opened.fill("textarea", "From the first tab.")
@@ -262,6 +265,10 @@ def test_editing_while_caption_runs_and_comparing_its_set(opened, root):
     expect(opened.locator(".text .compared .right .aspect").first).to_have_text("object")
     opened.click("#close")
     expect(opened.locator(".card .left")).to_have_text([f"A street called p{number}." for number in range(3)])
+    opened.click("#compare")
+    opened.click("#compare")
+    opened.locator(".card").last.click()
+    expect(opened.locator(".text .compared .left").first).to_have_text("A street called p2.")
     (name,) = read_folder(root).manifest.caption_sets
     with view(browser=False, caption_set=name) as of_set:
         assert {each["origin"] for each in get(of_set, "details", id="street/p0")["captions"]} == {"model:stand-in"}

@@ -63,7 +63,7 @@ const grid = {
     const hadFocus = byId("grid").contains(document.activeElement), before = new Map(this.nodes.map((node) => [node.key, node]));
     const nodes = result.cards.map((card) => {
       const key = JSON.stringify([card, result.terms, result.categories.length]);
-      return Object.assign(before.get(key) ?? cardOf(card), { key, href: linkTo(card.opens) });
+      return Object.assign(before.get(key) ?? cardOf(card), { key });
     });
     const kept = new Set(nodes);
     for (const node of before.values()) if (!kept.has(node)) node.remove();
@@ -100,6 +100,7 @@ const grid = {
 
   paint() {
     this.nodes.forEach((node, at) => {
+      node.href = linkTo(node.card.opens);
       node.classList.toggle("current", at === this.at);
       node.classList.toggle("marked", this.marks.has(node.card.id));
       node.classList.toggle("pending", pendingIds.has(node.card.id));

@@ -25,7 +25,9 @@ const item = (name, about, ...children) => el(`${name}.item`, { tabIndex: 0, abo
 /** A small button that does what a key does, to the thing that it stands beside. */
 function actionButton(label, action, about) {
   const onclick = (event) => (event.stopPropagation(), perform(action, about));
-  return allowed(action) && el("button.small", { onclick, tabIndex: about ? -1 : 0, title: titleOf(action) }, label);
+  // Pressing it leaves the focus where it is, so that the keys go on from there.
+  const onmousedown = (event) => event.preventDefault();
+  return allowed(action) && el("button.small", { onclick, onmousedown, tabIndex: -1, title: titleOf(action) }, label);
 }
 
 function section(title, remark, ...content) {
@@ -45,7 +47,7 @@ function captionParts({ text, aspect, origin, score, clip }) {
 function captionList(id, captions) {
   const line = (caption) => {
     const about = { id, caption: caption.text };
-    const node = item("li", about, captionParts(caption), el("span.actions", {}, actionButton("Drop", "drop", about)));
+    const node = item("li", about, captionParts(caption), actionButton("×", "drop", about));
     node.title = [caption.origin, caption.note].filter(Boolean).join("\n");
     node.onclick = () => getSelection().isCollapsed && perform("change", about);
     return drafts.editorFor(id, caption.text) ?? node;
@@ -86,13 +88,14 @@ class Details {
   constructor(image) {
     this.key = `${image.image_id} ${image.version}`;
     this.stage = new Stage(image);
-    this.text = el("div.text");
+    [this.text, this.boxTools] = [el("div.text"), el("div")];
     this.hint = el("p.hint", { hidden: true });
     this.stage.node.append(this.hint);
     const pane = byId("image");
-    // A pointer that merely rests on the image must not dim it.
-    pane.onpointerover = ({ target }) => (objectsOf(target).length ? this.light(objectsOf(target), this.text.contains(target)) : this.light());
-    pane.onpointerleave = () => this.light();
+    // Only a pointer that moves lights anything, and one that merely crosses the image does not dim it.
+    let under;
+    pane.onpointermove = ({ target }) => target !== under && this.light(objectsOf((under = target)), this.text.contains(target));
+    pane.onpointerleave = () => this.light((under = []));
     pane.onclick = (event) => {
       if (!this.stage.node.contains(event.target) || boxDraft) return;
       const [number] = objectsOf(this.stage.shapeAt(event));
@@ -158,13 +161,23 @@ class Details {
     this.pinned = ids;
     if (EDITABLE && !boxDraft && !this.stage.dragging) this.stage.setBox(this.selected?.bbox ?? null);
     this.light();
+    this.showBoxTools();
     const id = this.selected?.region_id ?? this.image.image_id;
     if (address().has("id") && address().get("id").startsWith(this.image.image_id)) setAddress({ id }, true);
   }
 
+  showBoxTools() {
+    const object = this.selected, about = { id: object?.region_id };
+    if (object && object === this.boxTools.object) return;
+    const actions = [["Add caption", "caption"], ["Class", "relabel"], ["Tag", "tag"], ["Drop", "drop"], ["Copy id", "copy"]];
+    const buttons = object ? actions.map(([label, action]) => actionButton(label, action, about)).filter(Boolean) : [el("small", {}, "Click one to select it")];
+    this.boxTools.object = object;
+    this.boxTools.replaceChildren(el("b", {}, "Box"), ...buttons);
+  }
+
   light(hovered = [], spotlight = false) {
     const pinned = this.pinned.map((id) => this.image.objects.indexOf(this.objectWith(id)));
-    const numbers = hovered.length ? hovered : pinned;
+    const numbers = [...pinned, ...hovered];
     this.stage.light(numbers, spotlight || pinned.length > 0);
     for (const node of this.text.querySelectorAll("[data-objects]")) {
       node.classList.toggle("lit", objectsOf(node).some((number) => numbers.includes(number)));
@@ -189,8 +202,12 @@ class Details {
       el("a", { href: linkTo(other.image_id) }, el("img", { alt: "", src: dataset.pixels(other, "card").url }), el("span", {}, other.image_id), el("span.tag", {}, other.split));
     const actions = [["Add caption", "caption"], ["New box", "box"], ["Tag", "tag"], ["Drop image", "dropImage"]];
     return [
-      (EDITABLE || image.tags.length > 0) &&
-        el("div.tools", {}, actions.map(([label, action]) => actionButton(label, action, about)), tagList(image.image_id, image.tags)),
+      el(
+        "div.tools", {},
+        EDITABLE && el("div", {}, el("b", {}, "Image"), actions.map(([label, action]) => actionButton(label, action, about))),
+        this.boxTools,
+      ),
+      image.tags.length > 0 && el("p.tags", {}, tagList(image.image_id, image.tags)),
       section(
         "Captions", !compared && origins.join(", "),
         compared ? comparedCaptions(image.image_id, compared) : captionList(image.image_id, image.captions),
@@ -216,22 +233,16 @@ class Details {
     const [, , width, height] = object.bbox.map(Math.round);
     const described = !this.compared && object.description && !object.captions.some((caption) => caption.text === object.description);
     const facts = [`${width} × ${height}`, object.mask && "mask", object.origin === "human" && "edited"];
-    const actions = [
-      ...(object.proposed ? [["Accept", "accept"], ["Reject", "drop"]] : []),
-      ["Caption", "caption"], ["Class", "relabel"], ["Tag", "tag"], ["Copy id", "copy"],
-      ...(object.proposed ? [] : [["Drop", "drop"]]),
-    ];
     const head = item(
       "div", about,
       el("b", { title: id }, marked(object.category)),
       el("small", {}, facts.filter(Boolean).join(" · ")),
       object.proposed && el("span.tag.warm", { title: "Model-labelled, by mircaps ground --discover" }, "proposed"),
+      object.proposed && actionButton("Accept", "accept", about),
+      object.proposed && actionButton("Reject", "drop", about),
       tagList(id, object.tags),
     );
-    // Most objects are never pointed at, and a crowd has hundreds.
     const entry = el("div.entry", {}, head, described && el("p", { dir: "auto" }, marked(object.description)));
-    entry.onpointerenter = head.onfocus = () =>
-      head.querySelector(".actions") ?? head.append(el("span.actions", {}, actions.map(([label, action]) => actionButton(label, action, about))));
     entry.append(this.compared ? comparedCaptions(id, this.compared) : captionList(id, object.captions));
     return linked(entry, [number]);
   }

@@ -62,7 +62,7 @@ function showDialog(...content) {
 /** Asks for a word, or without `value` for a yes. It stays open, with what was typed, until `act` has saved. */
 function ask(title, { value, options = [], button = "Save", note, other }, act) {
   const input = value !== undefined && el("input", { value, required: true, maxLength: 200, ariaLabel: title, autocomplete: "off" });
-  const choices = el("div.choices"), problem = el("p.failed", { role: "alert" });
+  const choices = el("div.choices"), isNew = el("p.soft"), problem = el("p.failed", { role: "alert" });
   const submit = async (action) => {
     if (form.ariaBusy === "true" || (input && !input.value.trim())) return;
     form.ariaBusy = "true";
@@ -73,11 +73,12 @@ function ask(title, { value, options = [], button = "Save", note, other }, act) 
   };
   const offer = (typed) => {
     const fitting = options.filter((name) => name.toLowerCase().includes(typed)).sort((one, other) => other.startsWith(typed) - one.startsWith(typed));
+    isNew.textContent = typed && !options.some((name) => name.toLowerCase() === typed) ? `“${typed}” is a new name.${fitting.length ? " Tab goes to the choices." : ""}` : "";
     choices.replaceChildren(...fitting.slice(0, 16).map((name) => el("button.small", { type: "button", onclick: () => ((input.value = name), submit(act)) }, name)));
   };
   const form = el(
     "form", { onsubmit: (event) => (event.preventDefault(), submit(act)) },
-    el("h2", {}, title), input, choices, note && el("p.soft", {}, note), problem,
+    el("h2", {}, title), input, choices, isNew, note && el("p.soft", {}, note), problem,
     el(
       "div.buttons", {},
       el("button.primary", {}, button),
@@ -116,10 +117,15 @@ const drafts = {
       if (field.readOnly) return;
       if (text === before) return close(old);
       [field.readOnly, draft.sent] = [true, null];
+      // While it is being saved it is a line like any other, so that the next key is not lost.
+      draft.node.classList.add("item");
+      draft.node.focus({ preventScroll: true });
       const saved = await save(before ? (text ? "caption changed" : "caption dropped") : "caption added", { id, field: "caption", old: before, new: text });
       [field.readOnly, draft.sent] = [false, text];
-      if (saved) close(text);
-      else details?.show();
+      if (saved) return close(text);
+      if (document.activeElement === draft.node) field.focus();
+      draft.node.classList.remove("item");
+      details?.show();
     };
     field.onkeydown = (event) => {
       if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
@@ -129,7 +135,7 @@ const drafts = {
       else close(old);
     };
     const buttons = [el("button.small.primary", { onclick: submit }, "Save"), el("button.small", { onclick: () => close(old) }, "Cancel")];
-    draft.node = el("li.editor", {}, field, el("div", {}, buttons, note));
+    draft.node = el("li.editor", { tabIndex: -1, about: { id, caption: null } }, field, el("div", {}, buttons, note));
     return draft;
   },
 
@@ -171,9 +177,15 @@ const drafts = {
 };
 
 const oneLine = (text) => text.trim().replace(/\s+/g, " ");
-const named = (ids, one) => (ids.length === 1 ? one : counted(ids.length, one));
+const named = (ids, one, many = `${one}s`) => (ids.length === 1 ? one : `${ids.length} ${many}`);
 const isRegionId = (id) => (details ? id !== details.image.image_id : showsRegions());
-const kindOf = (ids) => named(ids, isRegionId(ids[0]) ? "box" : "image").replace("boxs", "boxes");
+const kindOf = (ids) => (isRegionId(ids[0]) ? named(ids, "box", "boxes") : named(ids, "image"));
+/** The open image's first, then the most common. */
+function knownClasses() {
+  const counts = result.counts.category, common = result.categories.toSorted((one, other) => (counts[other] ?? 0) - (counts[one] ?? 0));
+  return [...new Set([...(details?.image.objects ?? []).map((object) => object.category), ...common])];
+}
+
 const knownTags = () => Object.keys(result.counts.tag ?? {});
 
 const untag = (ids, tag) => save(`tag ${tag} taken off`, ...ids.map((id) => ({ id, field: "tag", old: tag, new: "" })));
@@ -187,7 +199,7 @@ function tag(things) {
 
 function relabel(things) {
   const act = (name) => save(`${kindOf(things.map(({ id }) => id))} relabelled ${(lastClass = name)}`, ...things.map(({ id, category }) => ({ id, field: "category", old: category, new: name })));
-  return ask(things.length === 1 ? "Class" : `Class of ${things.length} boxes`, { value: things[0].category, options: result.categories }, act);
+  return ask(things.length === 1 ? "Class" : `Class of ${things.length} boxes`, { value: things[0].category, options: knownClasses() }, act);
 }
 
 /** In the grid the cursor moves on at once, so that the next key need not wait for this save. */
@@ -262,7 +274,7 @@ async function saveBoxDraft() {
   }
   let made;
   const act = async (name) => (made = await save(`${(lastClass = name)} drawn`, { id, field: "region", old: "", new: `${name} ${bbox}` }));
-  await ask("Class of the new box", { value: lastClass, options: result.categories }, act);
+  await ask("Class of the new box", { value: lastClass, options: knownClasses() }, act);
   endBoxDraft();
   if (made) details?.select(made.regions[0]);
 }

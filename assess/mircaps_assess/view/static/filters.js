@@ -17,7 +17,9 @@ function facetGroup(name, counts, query, change) {
   };
   const toggleRest = ({ target }) => {
     if (!expanded.delete(name)) expanded.add(name);
-    target.parentNode.replaceWith(facetGroup(name, counts, query, change));
+    const group = facetGroup(name, counts, query, change);
+    target.parentNode.replaceWith(group);
+    group.querySelector("button").focus({ preventScroll: true });
   };
   return el(
     "section", { hidden: !entries.length },

@@ -91,6 +91,7 @@ async function render({ answer, query: answered, id: answeredId, refresh = Boole
       return showUnsaved(answer ? "" : problem);
     }
     showImage(image, id, compared, refresh);
+    grid.paint();
     [byId("sets").hidden, byId("compare").ariaPressed] = [!sets, Boolean(sets)];
     document.body.classList.toggle("comparing", Boolean(sets));
     ["left", "right"].forEach((side, at) => sets && setOptions(byId(side), result.sets, sets[at]));
@@ -213,6 +214,7 @@ const ACTIONS = {
   "page-before": { keys: ["["], title: "Previous page", run: () => turnPage(-1) },
   back: { keys: ["Escape"], title: "Let go, then back to the grid", run: () => (details?.pinned.length ? details.select(null) : details ? go({ id: null }) : (grid.marks.clear(), grid.paint())) },
   find: { keys: ["/"], title: "Search", run: () => byId("search").select() },
+  filters: { keys: ["f"], title: "Go to the filters", run: () => (document.body.classList.add("filtering"), byId("facets").querySelector("input")?.focus()) },
   regions: { keys: ["g"], title: "Grid of images, or of regions", run: () => showKind(!showsRegions()) },
   closer: { keys: ["+", "="], title: "Zoom in (or the wheel)", needs: "image", run: () => details.stage.zoom(0.7) },
   further: { keys: ["-"], title: "Zoom out", needs: "image", run: () => details.stage.zoom(1 / 0.7) },
@@ -261,7 +263,8 @@ onkeydown = (event) => {
   const isNative = (key === "Enter" && target.matches("a, button")) || (key === " " && target.matches("button, input"));
   const name = Object.keys(ACTIONS).find((name) => ACTIONS[name].keys.includes(key));
   // A key that is held down must not drop card after card.
-  if (!name || isNative || isNotOurs(event) || (event.repeat && ACTIONS[name].edits)) return;
+  const isBeingSaved = target.matches(".editor") && ["change", "drop"].includes(name);
+  if (!name || isNative || isBeingSaved || isNotOurs(event) || (event.repeat && ACTIONS[name].edits)) return;
   if (perform(name)) event.preventDefault();
 };
 
@@ -282,9 +285,9 @@ for (const type of ["keydown", "pointermove", "wheel"]) addEventListener(type, (
 /** Follows what other commands and tabs change. */
 async function follow() {
   try {
-    if (!document.hidden && !savesWaiting && ((await dataset.version(performance.now() - lastTouched < 1000)) !== shownVersion || !byId("problem").hidden)) {
-      if (!savesWaiting && document.body.ariaBusy !== "true") await render({ refresh: true });
-    }
+    const version = !document.hidden && (await dataset.version(performance.now() - lastTouched < 1000));
+    const isOutdated = version && (version !== shownVersion || !byId("problem").hidden);
+    if (isOutdated && !savesWaiting && document.body.ariaBusy !== "true") await render({ refresh: true });
   } catch (error) {
     showProblem(error.message);
   }
