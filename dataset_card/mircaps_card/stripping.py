@@ -21,6 +21,8 @@ JPEG_START = b"\xff\xd8"
 
 _EXIF = b"Exif\0\0"
 _APP0, _APP1, _APP15, _COMMENT, _START_OF_SCAN, _END_OF_IMAGE = 0xE0, 0xE1, 0xEF, 0xFE, 0xDA, 0xD9
+# Restarts, the start of an image, and padding.
+_NO_SEGMENT = {*range(0xD0, 0xD9), 0xFF}
 # The colour profile, and how the channels are encoded.
 _JPEG_APPLICATIONS = {0xE2: b"ICC_PROFILE\0", 0xEE: b"Adobe"}
 _PNG_CHUNKS = b"IHDR PLTE IDAT IEND tRNS gAMA cHRM sRGB iCCP sBIT cICP mDCV cLLI bKGD pHYs acTL fcTL fdAT".split()
@@ -67,11 +69,8 @@ def _exif_of(orientation: int) -> bytes:
 def _jpeg(data: bytes) -> bytes:
     """Whatever follows the first image's end goes too: previews, depth maps and clips."""
     kept, at, may_be_turned, changed = [JPEG_START], 2, False, False
-    view, markers = memoryview(data), _jpeg_markers(data)
-    in_scan = False
-    for start in markers:
-        if start < at:
-            continue
+    view, next_segment, in_scan = memoryview(data), _segment_finder(data), False
+    while (start := next_segment(at)) >= 0:
         if in_scan:
             kept.append(view[at:start])  # type: ignore[arg-type]
         changed |= start > at and not in_scan
@@ -100,15 +99,19 @@ def _jpeg(data: bytes) -> bytes:
     return b"".join(kept)
 
 
-def _jpeg_markers(data: bytes) -> list[int]:
-    """Where a segment may start. In the pixels' code, 0xFF is followed only by 0 or a restart marker."""
+def _segment_finder(data: bytes) -> Callable[[int], int]:
+    """Gives where the next segment starts, or -1. In the pixels' code, 0xFF is followed only by 0 or a restart."""
     values = np.frombuffer(data, np.uint8)
     pairs = values[1:] | 0x3F
     pairs &= values[:-1]
-    found = np.flatnonzero(pairs == 0xFF)  # 0xFF, then 0xC0 or more
-    kinds = values[found + 1]
-    starts: list[int] = found[(kinds != 0xFF) & ((kinds < 0xD0) | (kinds > 0xD8))].tolist()
-    return starts
+    find = pairs.tobytes().find  # 0xFF where the file has 0xFF, then 0xC0 or more
+
+    def next_segment(at: int) -> int:
+        while (at := find(0xFF, at)) >= 0 and data[at + 1] in _NO_SEGMENT:
+            at += 1
+        return at
+
+    return next_segment
 
 
 def _png(data: bytes) -> bytes:
