@@ -16,6 +16,7 @@ from mircaps_assess.view.cards import details_of
 from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
 from mircaps_assess.view.server import Query, Refused, Response, json_response
+from mircaps_core.columns import release_memory
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 from mircaps_core.folder import history
 from mircaps_core.folder.changes import Changes
@@ -28,6 +29,7 @@ from mircaps_core.folder.locks import Busy
 IDLE_SECONDS = 2.0
 # Beyond this, rewriting the shards at once is quicker than showing the edits over them.
 _MOST_UNPACKED = 200
+_MOST_AT_ONCE = 200_000
 
 
 class _PageWrite(msgspec.Struct, kw_only=True):
@@ -79,6 +81,8 @@ class PageEditor:
             shown = Shown(self._live.current(), GridQuery.of(parse_qs(asked.query)))
             if shown.digest != asked.digest:
                 raise StaleEdit("The filters now leave others than the page showed. Nothing was changed; look again.")
+            if shown.total > _MOST_AT_ONCE:
+                raise MircapsError(f"The page edits at most {_MOST_AT_ONCE:,} at once. Narrow the filters.")
             return [{"id": each, "field": asked.field, "old": asked.old, "new": asked.new} for each in shown.ids()]
 
         return self._stored(asked, records)
@@ -143,6 +147,7 @@ class PageEditor:
         with self._lock:
             self._packer = None
             if self._is_behind:
+                release_memory()
                 catch_up(self._live.root)
                 self._is_behind = False
 

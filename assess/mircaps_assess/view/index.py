@@ -75,6 +75,8 @@ class ImageContents:
         return hashes_of(self._images["image_id"].filter(having))
 
     def duplicates_of(self, image_id: str) -> list[str]:
+        if hashes_of(texts([image_id]))[0] not in self.duplicated:
+            return []
         own, (one, other) = self._hashes(texts([image_id])).drop_null(), self._pairs
         alike = pa.chunked_array([*own.chunks, *other.filter(is_in(one, own)).chunks], pa.string())
         ids = self._images["image_id"].filter(is_in(self._images["sha256"], alike))
