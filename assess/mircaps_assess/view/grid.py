@@ -200,7 +200,7 @@ class Shown:
             if self.regions and region is not None:
                 return _only(int(index.first_region[at]) + region, len(self.alive))
             return self._per_item(_only(int(index.first_image[at]) + image, len(index.alive)))
-        found: Mask = self._per_item(index.named(text))
+        found: Mask = self._per_item(index.named(text)).copy()
         if not (terms := parse(search)):
             return found
         categories = WordIndex(texts(index.categories))
@@ -209,7 +209,7 @@ class Shown:
         if self.query.typing and not any(words.has(terms[-1].words[-1]) for words in indexes):
             terms = parse(search, prefix=True)
         self.terms = terms
-        found = found | index.joined(lambda part: index.captions_of(part).hits(terms, regions=self.regions), bool)
+        found |= index.joined(lambda part: index.captions_of(part).hits(terms, regions=self.regions), bool)
         if classes := [index.categories[at] for at in np.flatnonzero(categories.matching(terms))]:
             found |= self._having("category", classes)
         return found

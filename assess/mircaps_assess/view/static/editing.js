@@ -33,7 +33,7 @@ function write(route, body, label, seconds = 5) {
   }));
 }
 
-const save = (label, ...edits) => write("edit", { edits }, label);
+const save = (label, ...edits) => write("edit", { edits }, label, 5 + Math.floor(edits.length / 4));
 
 function showSaveState(text) {
   byId("saved").textContent = savesWaiting ? (result.upgrading ? "Upgrading the folder's format, once…" : "Saving…") : text;
@@ -221,7 +221,7 @@ async function decide(things, field) {
 /** The server refuses if the filters no longer leave what the page said. */
 function editAll(field) {
   const { total, digest } = result, all = `all ${counted(total, noun())}`;
-  const send = (change, label) => write("edit-all", { digest, field, ...change }, label, 600);
+  const send = (change, label) => write("edit-all", { digest, field, ...change }, label, 3600);
   if (!total) return;
   if (field === "drop") return ask(`Drop ${all}?`, { button: "Drop them", note: "They leave the rows. Undo brings them back." }, () => send({}, `${all} dropped`));
   const other = knownTags().length > 0 && { label: "Take it off", act: (name) => send({ old: name }, `tag ${name} taken off ${all}`) };
