@@ -1,13 +1,14 @@
 """JSON as Python writes it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 # Strings are stepped over, so that a NaN in a caption stays a word.
 _UP_TO_A_NON_NUMBER = re.compile(rb'((?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+)(?:NaN|-?Infinity)')
+_BYTES_AT_ONCE = 100_000
 _POSITION = re.compile(r"\(byte (\d+)\)")
 
 
@@ -29,12 +30,23 @@ def decode_json(data: bytes | msgspec.Raw, kind: Any = Any, *, first_line: int =
 
 def json_lines(data: bytes, kind: Any = Any) -> Iterator[Any]:
     """`decode_json` of each line that is not blank."""
-    for number, line in enumerate(re.finditer(rb"[^\r\n]*+(?:\r\n?|\n|$)", data), 1):
-        if line[0].strip():
-            try:
-                yield decode_json(line[0], kind, first_line=number)
-            except ValueError as error:
-                raise ValueError(error if "(line " in str(error) else f"{error} (line {number})") from None
+    decoder, start, first_line = msgspec.json.Decoder(kind, strict=False), 0, 1
+    while start < len(data):
+        end = data.find(b"\n", start + _BYTES_AT_ONCE) + 1 or len(data)
+        lines = data[start:end].splitlines()
+        try:
+            records: Iterable[Any] = list(map(decoder.decode, filter(None, lines)))
+        except (ValueError, RecursionError):
+            records = (_line(line, kind, number) for number, line in enumerate(lines, first_line) if line.strip())
+        yield from records
+        start, first_line = end, first_line + len(lines)
+
+
+def _line(line: bytes, kind: Any, number: int) -> Any:
+    try:
+        return decode_json(line, kind, first_line=number)
+    except ValueError as error:
+        raise ValueError(error if "(line " in str(error) else f"{error} (line {number})") from None
 
 
 def _with_nulls(data: bytes) -> bytes:

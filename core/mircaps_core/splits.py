@@ -18,7 +18,9 @@ Pair = tuple[int, int]
 _ROBOFLOW_SUFFIX = re.compile(r"(_(?:jpe?g|png|bmp|webp|tiff?|gif))*\.rf\.[0-9a-z]{6,}$")
 _VARIANTS = "aug|augmented|augment|flip|flipped|hflip|vflip|rot|rotated|mirrored|copy"
 _VARIANT_MARK = re.compile(rf"(?:[ _-]+(?:{_VARIANTS})[ _-]?(?:\d+|\(\d+\))?)+$|^(?:aug|augmented)[_-]")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(?:(train)(?:ing|val)?|(val)(?:id|idation)?|(test)(?:ing)?)(?![a-z])")
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(train(?:ing|val)?|restval)|(val(?:id|idation)?|(?<![^/])dev(?=$|\.arrow|-0))|(test(?:ing|a|b)?))(?![a-z])"
+)
 # Directories that hold another view of the same scenes, or that say nothing about them.
 _NO_PLACE = re.compile(
     rf"(?:{_VARIANTS}|original|raw|rgb|visible|ir|infrared|thermal|depth|left|right|images?|imgs?|frames)\d?"
@@ -126,7 +128,10 @@ def chained(keys: Iterable[Hashable]) -> Iterator[Pair]:
 
 @lru_cache(maxsize=4096)
 def split_named_in(text: str) -> str | None:
-    """`valid`, `val2017` and `instances_val.json` all name the validation split. Of several, the last counts."""
+    """`valid`, `val2017` and `instances_val.json` all name the validation split. Of several, the last counts.
+
+    Karpathy's `restval` is trained on, and RefCOCO has a `testA` and a `testB`.
+    """
     words = _SPLIT_WORD.findall(text.lower())
     return next(split for split, word in zip(SPLITS, words[-1], strict=True) if word) if words else None
 

@@ -22,12 +22,10 @@ from mircaps_fetch.captions.join import FileCaptions, JoinOptions
 from mircaps_fetch.captions.reading import CaptionFile
 from mircaps_fetch.ingest import BoxFrame, SourceSpec
 from mircaps_fetch.ingest.boxes import named_map
-from mircaps_fetch.ingest.more_captions import store_more_captions
 from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
-from mircaps_fetch.ingest.splitting import find_own_splits, has_own_splits
+from mircaps_fetch.ingest.splitting import find_own_splits
 from mircaps_fetch.inputs import Given, find_input, open_input
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
-from mircaps_fetch.labels.paper import source_directories
 from mircaps_fetch.tables.headers import BBOX_FORMATS
 from mircaps_fetch.tree import Member, file_member, open_tree
 
@@ -168,19 +166,18 @@ def add(
             input = digest(sorted(image.member.stamp for image in labelled.images))
         if keep_splits := reading.get("keep_splits", False):
             find_own_splits(labelled, members)
-        elif name not in folder.manifest.sources and has_own_splits(labelled):
-            report.notes.append(
-                f"The input's own split was not kept. For that, remove {name} and add it with --keep-splits."
-            )
         if labels and labelled.format in ("images", "video") and not format:
             raise MircapsError(
                 f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-2])}."
             )
-        for directory, own in source_directories(members).items() if labelled.format == "paper" else ():
-            within = directory and f"{directory}/"
-            files += [_caption_file(member, "image", within) for member in own.captions if not captions]
-            files += [_caption_file(member, "region", within) for member in own.region_captions if not region_captions]
-            facts += [(member, within) for member in own.metadata if not metadata]
+        if labelled.format == "paper":
+            from mircaps_fetch.labels.paper import source_directories
+
+            for directory, own in source_directories(members).items():
+                within = directory and f"{directory}/"
+                files += [_caption_file(each, "image", within) for each in own.captions if not captions]
+                files += [_caption_file(each, "region", within) for each in own.region_captions if not region_captions]
+                facts += [(each, within) for each in own.metadata if not metadata]
         if sample:
             files = [dataclasses.replace(file, origin="model:sample") for file in files]
         earlier_map = ids | memory.update("classes", {})
@@ -225,6 +222,8 @@ def add_captions(
 
 
 def _add_captions(name: str, files: list[CaptionFile], joining: dict[str, Any], dry_run: bool, root: Root) -> Summary:
+    from mircaps_fetch.ingest.more_captions import store_more_captions
+
     if not files:
         raise MircapsError("Give a folder or archive of images, or --captions for those that the source holds.")
     with writing(root, dry_run=dry_run) as folder:

@@ -18,13 +18,9 @@ from mircaps_core.images.reading import decode, encode_crop
 from mircaps_core.outputs import EXPORT_MARK
 from mircaps_core.parallel import on_threads
 from mircaps_core.report import Report
-from mircaps_fetch.captions.unread import first_and_count
-from mircaps_fetch.labels.dataset_card import Card, read_card
-from mircaps_fetch.labels.model import ReadOptions, uploader_note
+from mircaps_fetch.labels.model import ReadOptions, Workspace, first_and_count, uploader_note
 from mircaps_fetch.labels.pairing import images_in
-from mircaps_fetch.labels.paper import source_directories
 from mircaps_fetch.tree import Member, file_member, open_tree
-from mircaps_fetch.video import Workspace
 
 if TYPE_CHECKING:
     import datasets
@@ -62,8 +58,8 @@ def find_input(given: Given, config: str | None) -> Input:
     # A mistyped file in a folder that exists is no Hub id.
     if not isinstance(given, str) or not (hub := _HUB_ID.fullmatch(given)) or (not hub[1] and path.parent.exists()):
         raise MircapsError(f"There is no folder or archive {path}. Check the path.")
-    snapshot, card = _download(hub[2], hub[3], config)
-    return Input(snapshot, digest(hub[2].lower(), card.config), card.config or None, from_hub=True)
+    snapshot, config = _download(hub[2], hub[3], config)
+    return Input(snapshot, digest(hub[2].lower(), config), config or None, from_hub=True)
 
 
 @contextmanager
@@ -87,18 +83,9 @@ def open_input(
         members = files_of([("", found.path)]) if found.path else [Member(path, 0, "", "") for path in found.datasets]
         if any(each.name == EXPORT_MARK for each in members):
             members = _with_originals([each for each in members if each.name != EXPORT_MARK], folder, source)
-        card = read_card(members, found.config)
-        # A dataset folder of ours has a card too, but its images are in the paper's layout.
-        if card.patterns and source_directories(members):
-            card = Card()
-        if outside := [each for each in members if not card.covers(each.path)] if card.patterns else []:
-            members = [each for each in members if card.covers(each.path)]
-        if outside and not found.from_hub:
-            report.notes.append(f"Not read, as the config in README.md leaves them out: {first_and_count(outside)}.")
-        if card.other_configs:
-            report.notes.append(f"The config {card.config} was read; --config takes {', '.join(card.other_configs)}.")
-        if card.licence:
-            report.notes.append(uploader_note(card.licence))
+        features = None
+        if found.config or any(each.path == "README.md" for each in members):
+            members, features = _by_the_card(members, found, report)
         kinds = (*_SHARDS, ".zip") if found.from_hub else _SHARDS
         shards = {
             each.path: Path(each.place) for each in members if each.path.endswith(kinds) and isinstance(each.place, str)
@@ -109,12 +96,33 @@ def open_input(
                 raise MircapsError(f"There are over {MOST_SHARDS} archives, the limit. Add them in parts.")
             members = [*files_of(shards.items()), *(each for each in members if each.path not in shards)]
             members.sort(key=lambda each: each.path)
-        yield members, ReadOptions(workspace=workspace, features=card.features, datasets=found.datasets)
+        yield members, ReadOptions(workspace=workspace, features=features, datasets=found.datasets)
     shutil.rmtree(workspace.images, ignore_errors=True)
 
 
-def _download(repo: str, revision: str | None, config: str | None) -> tuple[Path, Card]:
+def _by_the_card(members: list[Member], found: Input, report: Report) -> tuple[list[Member], Any]:
+    """The files of the chosen config, and its features."""
+    from mircaps_fetch.labels.dataset_card import Card, read_card
+    from mircaps_fetch.labels.paper import source_directories
+
+    card = read_card(members, found.config)
+    # A dataset folder of ours has a card too, but its images are in the paper's layout.
+    if card.patterns and source_directories(members):
+        card = Card()
+    if (outside := [each for each in members if not card.covers(each.path)]) and not found.from_hub:
+        report.notes.append(f"Not read, as the config in README.md leaves them out: {first_and_count(outside)}.")
+    if card.other_configs:
+        report.notes.append(f"The config {card.config} was read; --config takes {', '.join(card.other_configs)}.")
+    if card.licence:
+        report.notes.append(uploader_note(card.licence))
+    return [each for each in members if card.covers(each.path)], card.features
+
+
+def _download(repo: str, revision: str | None, config: str | None) -> tuple[Path, str]:
+    """The directory, and the config that was chosen."""
     from huggingface_hub import errors, snapshot_download
+
+    from mircaps_fetch.labels.dataset_card import read_card
 
     def snapshot(patterns: Sequence[str]) -> Path:
         return Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=[*patterns] or None))
@@ -122,7 +130,8 @@ def _download(repo: str, revision: str | None, config: str | None) -> tuple[Path
     try:
         readme = snapshot(["README.md"]) / "README.md"
         card = read_card([file_member(readme)] if readme.exists() else [], config)
-        return snapshot([*card.patterns, "README.md", "metadata.*", "*/metadata.*"] if card.patterns else []), card
+        patterns = [*card.patterns, "README.md", "metadata.*", "*/metadata.*"] if card.patterns else []
+        return snapshot(patterns), card.config
     except MircapsError:
         raise
     except errors.GatedRepoError:

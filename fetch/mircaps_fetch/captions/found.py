@@ -17,10 +17,8 @@ from mircaps_fetch.captions.join import Captions, FileCaptions, Joined, JoinOpti
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.reading import LONGEST_CAPTION, CaptionFile, CaptionRows, read_captions
 from mircaps_fetch.captions.targets import Targets
-from mircaps_fetch.captions.unread import first_and_count, name_unread
-from mircaps_fetch.labels.formats import caption_texts
-from mircaps_fetch.labels.model import Labelled, ReadOptions, note_unread
-from mircaps_fetch.labels.pairing import beside_images, is_meant, pair
+from mircaps_fetch.labels.model import Labelled, ReadOptions, first_and_count, note_unread
+from mircaps_fetch.labels.pairing import beside_images, images_in, is_meant, pair
 from mircaps_fetch.tables.cells import JSON_SUFFIXES
 from mircaps_fetch.tree import Member, Unreadable
 
@@ -35,6 +33,7 @@ _KNOWN_FILES: tuple[tuple[Level, tuple[bytes, ...]], ...] = (
     ("image", (b'"conversations"', b'"gpt"', b'"image')),
     ("image", (b'"messages"', b'"assistant"', b'"image')),
 )
+_ROWS_OF_NUMBERS = re.compile(r"(?:[-+\d.,e]++\s++){4,}+[-+\d.,e]*+")
 _WRAPPED_LINE = re.compile(r"(?<=[a-z,])\r?\n(?=[a-z])")
 
 
@@ -61,6 +60,9 @@ def captions_of(
     if not left:
         return sources
 
+    from mircaps_fetch.captions.unread import name_unread
+    from mircaps_fetch.labels.yolo import caption_texts
+
     beside = caption_texts(beside_images([*images, *left], ".txt")) + beside_images([*images, *left], ".caption")
     if beside and "image" in levels:
         note_unread(report, "", [first_and_count(beside)], "add again without --captions")
@@ -74,7 +76,7 @@ def captions_of(
         if level and level not in levels and (level == "image" or labelled.format != "images"):
             sources.append(_FoundFile(CaptionFile(file, level, f"file:{file.name}"), joining))
             done.add(file.path)
-    name_unread([each for each in left if each.path not in done], labelled, options, report)
+    name_unread([each for each in left if each.path not in done], labelled, bool(images_in(members)), options, report)
     return sources
 
 
@@ -160,6 +162,9 @@ def _in_text_files(images: Sequence[Member], files: Sequence[Member], report: Re
                 text = file.text().strip()
             except Unreadable as error:
                 report.add("caption file skipped: unreadable", file.path, str(error))
+                continue
+            if _ROWS_OF_NUMBERS.fullmatch(text):
+                report.add("caption file skipped: it holds rows of numbers, among files of words", file.path)
                 continue
             alike = [images[at] for at in rivals[file]]
             meant = [at for at in rivals[file] if len(alike) == 1 or is_meant(images[at], alike, file)]

@@ -58,6 +58,8 @@ class CaptionRows:
     notes: Sequence[str] = ()
     # The records whose only text is in a column that was not read.
     passed_over: Sequence[int] = ()
+    # For each record, as Karpathy's and RefCOCO's files state it.
+    split: Column | None = None
 
 
 def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRows:
@@ -103,7 +105,8 @@ def read_captions(file: CaptionFile, overrides: Mapping[str, str]) -> CaptionRow
     if "crop" in keys and headers.get("index") == "index" and len(pc.unique(keys["index"])) == len(keys["index"]):
         del keys["index"], headers["index"]
     notes = _unread_notes(cells, header, found, unread, foreign, file)
-    return CaptionRows(file, keys, headers, record, text, aspect, notes, passed_over.tolist())
+    split = next((cells.columns[at] for at in others if squeezed(header[at]) == "split"), None)
+    return CaptionRows(file, keys, headers, record, text, aspect, notes, passed_over.tolist(), split)
 
 
 def _may_hold_captions(name: str, column: Column) -> bool:
@@ -153,7 +156,7 @@ def _one_per_row(cells: Cells, found: Meanings, file: CaptionFile) -> tuple[Indi
             raise MircapsError(
                 f"{file.member.path} has records where captions belong. Give each caption as plain text."
             )
-        if holds_words(column, _QUOTED_LIST):
+        if pc.any(pc.starts_with(column, "[")).as_py() and holds_words(column, _QUOTED_LIST):
             listed = pa.array(map(_listed_captions, column.to_pylist()), pa.list_(pa.string()))
             column, record = listed.flatten(), owners_of(listed)
         # A blank cell of a wide row, or a blank row, is no caption. A lone blank caption is reported later.

@@ -8,12 +8,12 @@ from contextlib import suppress
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.report import Report
-from mircaps_fetch.labels.formats import COUNTED_SUFFIXES, READERS
-from mircaps_fetch.labels.model import Labelled, ReadOptions, note_unread
+from mircaps_fetch.labels.formats import BRINGING_IMAGES, COUNTED_SUFFIXES, readers_for
+from mircaps_fetch.labels.model import NO_OPTIONS, Labelled, ReadOptions, first_and_count, note_unread
 from mircaps_fetch.labels.pairing import beside_images
 from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import as_option, meanings_of, names_an_image, squeezed
-from mircaps_fetch.tree import Member
+from mircaps_fetch.tree import VIDEO_SUFFIXES, Member
 
 _NO_LABELS = re.compile(
     r"(?i)(readme|licen[cs]e|citation|notice|requirements|thumbs\.db|desktop\.ini).*"
@@ -23,7 +23,9 @@ _MOST_NAMED = 12
 _ROWS_LOOKED_AT = 20
 
 
-def name_unread(left: Sequence[Member], labelled: Labelled, options: ReadOptions, report: Report) -> None:
+def name_unread(
+    left: Sequence[Member], labelled: Labelled, has_image_files: bool, options: ReadOptions, report: Report
+) -> None:
     """`left` are the files that are neither images nor were read. Many of one kind get one note."""
     if labelled.format == "paper" and any(each.name == "manifest.json" for each in left):
         return  # a dataset folder, whose other files hold the same again
@@ -33,14 +35,18 @@ def name_unread(left: Sequence[Member], labelled: Labelled, options: ReadOptions
     if masks and labelled.format != "paper":  # whose reader has counted them
         note_unread(report, "", [f"{first_and_count(masks)}, taken for masks"])
     images, advised = [image.member for image in labelled.images], set[str]()
-    for name, reader in READERS.items() if left else ():
+    for name, reader in readers_for(left, NO_OPTIONS):
         with suppress(MircapsError):
-            found = reader.find([*images, *left], ReadOptions(columns=columns))
+            # A folder with a JSON file for each image, as img2dataset writes it, is read only when asked for.
+            asked = name == "webdataset" and labelled.format == "images"
+            found = reader.find([*images, *left], ReadOptions(columns=columns, named=asked))
             found = [file for file in found if file.path not in advised and name != labelled.format]
             # A table with captions is about the labels that were read, and need not take their place.
             if found and not (name in ("csv", "imagefolder") and "-captions " in (_advice(found[0], columns) or "")):
                 option = f"--format {name}" + ", with PATH as --labels" * options.named
-                note_unread(report, "", [first_and_count(found)], option)
+                # Frames and the images of rows are out of other formats' reach.
+                works = name in BRINGING_IMAGES or has_image_files
+                note_unread(report, "", [first_and_count(found)], option * works)
                 advised.update(file.path for file in found)
     by_suffix: dict[str, list[Member]] = defaultdict(list)
     for file in left:
@@ -53,10 +59,6 @@ def name_unread(left: Sequence[Member], labelled: Labelled, options: ReadOptions
                 note_unread(report, "", [file.path], advice)
         if others := [file for file in files if file not in few]:
             note_unread(report, "", [first_and_count(others)])
-
-
-def first_and_count(files: Sequence[Member]) -> str:
-    return files[0].path + f" and {len(files) - 1:,} more like it" * (len(files) > 1)
 
 
 def _advice(file: Member, columns: Mapping[str, str]) -> str | None:
@@ -80,6 +82,10 @@ def _table_advice(path: str, cells: Cells, columns: Mapping[str, str]) -> str:
     first = [next(filter(None, column.to_pylist()), "") for column in cells.columns]
     names = [as_option(name, column=True) for name in cells.header or map(str, range(1, len(first) + 1))]
     found = meanings_of(cells.header or (), columns)
+    if not any(map(names_an_image, first)) and any(cell.lower().endswith(tuple(VIDEO_SUFFIXES)) for cell in first):
+        return ""
+    if re.search(r"\.(jsonl|parquet)'?$", path) and "image" in found.columns and any('"bbox' in cell for cell in first):
+        return "--format imagefolder"
     if found.captions and found.columns.keys() & {"image", "crop"}:
         counted = "index" in found.columns and squeezed(names[found.columns["index"]]) not in ("index", "idx")
         of_boxes = counted or found.columns.keys() & {"crop", "annotation", "bbox", "x"}

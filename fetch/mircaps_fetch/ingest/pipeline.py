@@ -32,7 +32,7 @@ from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.ingest.captions import Resolved, resolve
 from mircaps_fetch.ingest.images import Incoming, hide_in_copies, read_incoming
 from mircaps_fetch.ingest.merging import Merge
-from mircaps_fetch.ingest.splitting import split_images, with_own_splits
+from mircaps_fetch.ingest.splitting import has_own_splits, split_images, take_stated_splits, with_own_splits
 from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.model import Labelled
 
@@ -196,14 +196,19 @@ def _store_tables(
     """Returns how many images are new."""
     source, staging = spec.name, Staging(folder, spec)
     incoming = read_incoming(folder, spec, labelled, staging, report)
-    if spec.keep_splits:
-        incoming.images = with_own_splits(incoming.images, [incoming.listed[at] for at in incoming.kept], report)
     release_memory()
     captions = []
     for file in files:
         options = file.options if isinstance(file, FileCaptions) else None
         captions.append(resolve(file.join(incoming.targets, report), incoming.targets, options))
         release_memory()
+    take_stated_splits(incoming.listed, [each.joined for each in captions], incoming.targets.keeper, spec, report)
+    if spec.keep_splits:
+        incoming.images = with_own_splits(incoming.images, [incoming.listed[at] for at in incoming.kept], report)
+    elif spec.command == "add" and not folder.stored(source, "images") and has_own_splits(incoming.listed):
+        report.notes.append(
+            f"The input's own split was not kept. For that, remove {source} and add it with --keep-splits."
+        )
     whole, fingerprints = _decode(folder, source, incoming, captions, report)
     if not whole.any():
         staging.discard()

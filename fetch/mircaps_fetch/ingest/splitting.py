@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from threadpoolctl import threadpool_limits
 
-from mircaps_core.columns import Indices, Mask, is_in, numbers, positions, table_of, texts, with_column
+from mircaps_core.columns import Indices, Mask, distinct, is_in, numbers, positions, table_of, texts, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.groups import connected
@@ -21,6 +21,8 @@ from mircaps_core.parallel import in_parallel
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_core.splits import Pair, RelatedNames, assign_splits, chained, key_of, split_named_in
+from mircaps_fetch.captions.join import Joined
+from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.labels.model import Labelled, LabelledImage
 from mircaps_fetch.tree import Member
 
@@ -58,8 +60,8 @@ def split_images(
     return splits
 
 
-def has_own_splits(labelled: Labelled) -> bool:
-    return len({split_named_in(image.split or image.member.directory) for image in labelled.images} - {None}) > 1
+def has_own_splits(images: Sequence[LabelledImage]) -> bool:
+    return len({split_named_in(image.split or image.member.directory) for image in images} - {None}) > 1
 
 
 def find_own_splits(labelled: Labelled, members: Sequence[Member]) -> None:
@@ -79,12 +81,31 @@ def find_own_splits(labelled: Labelled, members: Sequence[Member]) -> None:
         image.split = next(filter(None, map(split_named_in, stated)), "")
 
 
+def take_stated_splits(
+    images: Sequence[LabelledImage], files: Sequence[Joined], keepers: Indices, spec: SourceSpec, report: Report
+) -> None:
+    """A caption file's `split` goes before a directory's: Karpathy trains on most of `val2014`."""
+    stated: dict[int, str] = {}
+    for file in files:
+        if file.rows.split is not None:
+            names, codes = distinct(file.rows.split)
+            known = file.image >= 0
+            for at, code in dict.fromkeys(zip(keepers[file.image[known]].tolist(), codes[known].tolist(), strict=True)):
+                split = split_named_in(names[code]) if at >= 0 else None
+                if split and stated.setdefault(at, split) != split and spec.keep_splits:
+                    report.add("image given the first of the splits that its captions state", images[at].member.path)
+    for at, split in stated.items():
+        images[at].split = split
+
+
 def with_own_splits(images: pa.Table, listed: Sequence[LabelledImage], report: Report) -> pa.Table:
     """For `--keep-splits`. `listed` has an entry for each row."""
+    for image in listed:
+        image.split = split_named_in(image.split) or ""
     if not any(image.split for image in listed):
         raise MircapsError(
-            "The input has no split of its own: no directory, list or label file is named train, val or test. "
-            "Give the folder that holds them all, or leave --keep-splits out."
+            "The input has no split of its own: no directory, list or label file is named train, val or test, and "
+            "no `split` column says so. Give the folder that holds them all, or leave --keep-splits out."
         )
     for image, stored in zip(listed, images["split"].to_pylist(), strict=True):
         if stored and image.split not in ("", stored):

@@ -1,6 +1,7 @@
 """A table with a row for each box, read by what its columns mean, as TensorFlow, makesense.ai and others write it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -11,7 +12,16 @@ from mircaps_core.boxes import Floats
 from mircaps_core.columns import Column
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import CROWD, MALFORMED, OBJECT, Box, Labelled, ReadOptions, note_unread
+from mircaps_fetch.labels.model import (
+    CROWD,
+    MALFORMED,
+    OBJECT,
+    Box,
+    Labelled,
+    ReadOptions,
+    note_unread,
+    same_on_each_box,
+)
 from mircaps_fetch.labels.pairing import Entry, read_listed
 from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import (
@@ -102,20 +112,20 @@ def _entries(file: Member, names: Mapping[str, str], options: ReadOptions, repor
     }
     corners, fractions = _corners(file, cells, header, found, free, options)
     sizes = _sizes(cells, found, free, corners)
+    splits = cells.columns[free.pop("split")].to_pylist() if "split" in free else None
     classes = _classes(file, cells, header, found, free, options, report).to_pylist()
     crowd = next((cells.columns[free.pop(name)].to_pylist() for name in _CROWDS if name in free), [""] * len(corners))
-    captions = [cells.columns[at].to_pylist() for at in found.captions]
-    if any(file.is_same(each) for each in options.region_captions):
-        captions = []  # they are joined as the file that the user gave
-    elif found.captions:
-        captions = [column for at, column in zip(found.captions, captions, strict=True) if _is_of_boxes(header[at])]
+    # Those of a file that the user gave as region captions are joined as such.
+    given = any(file.is_same(each) for each in options.region_captions)
+    captions = [cells.columns[at].to_pylist() for at in found.captions if _is_of_boxes(header[at]) and not given]
+    of_images = [cells.columns[at].to_pylist() for at in found.captions if not _is_of_boxes(header[at])]
     unread = [at for at in free.values() if holds_words(cells.columns[at]) and squeezed(header[at]) != "source"]
-    unread += [at for at in found.captions if not _is_of_boxes(header[at])]
     note_unread(report, file.path, [header[at] for at in unread], f"--metadata {path_option(file)}")
     note_unread(report, file.path, [f"the sheet {name}" for name in cells.other_sheets])
 
     entries: dict[str, Entry] = {}
     boxes: dict[str, list[Box]] = {}
+    said: dict[str, list[str]] = defaultdict(list)
     blank = np.isnan(np.fmax.reduce(corners, axis=1)).tolist()
     images = cells.columns[found.columns["image"]].to_pylist()
     for row, (image, name, (x1, y1, x2, y2)) in enumerate(zip(images, classes, corners.tolist(), strict=True)):
@@ -125,12 +135,25 @@ def _entries(file: Member, names: Mapping[str, str], options: ReadOptions, repor
             continue
         if image not in entries:
             size = None if fractions or np.isnan(sizes[row]).any() else tuple(sizes[row].tolist())
-            entries[image] = Entry(image, boxes.setdefault(image, []), size, normalised=fractions)
+            entries[image] = Entry(
+                image, boxes.setdefault(image, []), size, (), fractions, splits[row] if splits else ""
+            )
+        if of_images or (empty and captions):
+            said[image] += [column[row] for column in (*of_images, *captions * empty) if column[row]]
         if not empty:
             dropped = CROWD if crowd[row].lower() in ("1", "1.0", "true") else "" if name else MALFORMED
             own = [column[row] for column in captions if column[row]] or ()
             boxes[image].append(Box(names.get(name, name), x1, y1, x2, y2, dropped, captions=own))
-    yield from entries.values()
+    if captions and same_on_each_box(boxes.values()):
+        report.notes.append(
+            f"{file.path} has one caption on all boxes of an image, so it was read as the image's. "
+            f"For captions of boxes: --region-captions {path_option(file)}"
+        )
+        for image, box in ((image, box) for image, own in boxes.items() for box in own):
+            said[image] += box.captions
+            box.captions = ()
+    for image, entry in entries.items():
+        yield entry._replace(captions=list(dict.fromkeys(said[image]))) if image in said else entry
 
 
 def _is_of_boxes(caption_column: str) -> bool:

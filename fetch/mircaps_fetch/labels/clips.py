@@ -3,15 +3,15 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from mircaps_core.columns import texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import Advance, progress
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import Labelled, LabelledImage, Reader, ReadOptions, classes_of
+from mircaps_fetch.labels.model import Labelled, LabelledImage, ReadOptions, classes_of
 from mircaps_fetch.labels.pairing import MISSING_IMAGE, folded, images_in
-from mircaps_fetch.labels.tracks import Tracks, is_mot, read_cvat_video, read_mot
+from mircaps_fetch.labels.tracks import Tracks, cvat_tracks, is_cvat_video, is_mot, mot_tracks
 from mircaps_fetch.tree import VIDEO_SUFFIXES, Member, Unreadable
 from mircaps_fetch.video import FrameChoice, extract
 
@@ -25,21 +25,33 @@ def find_videos(members: Sequence[Member], options: ReadOptions) -> list[Member]
     return [each for each in members if each.suffix in VIDEO_SUFFIXES]
 
 
-def reader(is_tracks: Callable[[Member], bool]) -> Reader:
-    def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
-        return list(filter(is_tracks, members))
-
-    def read_with_tracks(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
-        if not (files := find(members, options)):
-            raise MircapsError(
-                "There is no gt.txt or CVAT file of that format. Give it with --labels, or leave --format out."
-            )
-        return read(members, report, options, files)
-
-    return Reader(find, read_with_tracks)
+def find_cvat(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return list(filter(is_cvat_video, members))
 
 
-def read(members: Sequence[Member], report: Report, options: ReadOptions, files: Sequence[Member] = ()) -> Labelled:
+def find_mot(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return list(filter(is_mot, members))
+
+
+def read_cvat(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+    return read_videos(members, report, options, _required(find_cvat(members, options)))
+
+
+def read_mot(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+    return read_videos(members, report, options, _required(find_mot(members, options)))
+
+
+def _required(files: list[Member]) -> list[Member]:
+    if not files:
+        raise MircapsError(
+            "There is no gt.txt or CVAT file of that format. Give it with --labels, or leave --format out."
+        )
+    return files
+
+
+def read_videos(
+    members: Sequence[Member], report: Report, options: ReadOptions, files: Sequence[Member] = ()
+) -> Labelled:
     """`files` hold tracks. Images that lie beside the videos come in too."""
     videos = find_videos(members, options)
     names = {each.directory: each for each in members if each.name.lower() == "labels.txt"}
@@ -50,9 +62,7 @@ def read(members: Sequence[Member], report: Report, options: ReadOptions, files:
     tracks_of: dict[str, Tracks] = {}
     for file in files:
         own = (
-            read_mot(file, names.get(file.directory), options, report)
-            if is_mot(file)
-            else read_cvat_video(file, report)
+            mot_tracks(file, names.get(file.directory), options, report) if is_mot(file) else cvat_tracks(file, report)
         )
         if (other := tracks_of.setdefault(clip := _clip_of(own, videos, numbered), own)) is not own:
             raise MircapsError(
@@ -124,7 +134,7 @@ def _video_frames(
         FrameChoice(options.fps, tracks.frames, tracks.frames_showing_all()) if tracks else FrameChoice(options.fps)
     )
     try:
-        found, files = extract(video, choice, options.workspace, advance)
+        found, files = extract(video, choice, options.workspace.images, options.workspace.stored, advance)
     except Unreadable as error:
         report.add("video dropped: unreadable", video.path, str(error))
         return []

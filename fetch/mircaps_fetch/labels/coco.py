@@ -3,8 +3,7 @@
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
+from mircaps_fetch.labels.json_records import Records, note_unread_fields
 from mircaps_fetch.labels.model import (
     CROWD,
     MALFORMED,
@@ -30,7 +30,6 @@ from mircaps_fetch.labels.model import (
     LabelledImage,
     ReadOptions,
     box_around,
-    note_unread,
     turned_box,
     uploader_note,
 )
@@ -46,10 +45,8 @@ _NOT_LISTED = "image dropped: not in the COCO file"
 LARGEST_COCO_FILE = 10_000_000_000
 
 _FIELDS = {name: re.compile(rb'"%s"\s*:' % name.encode()) for name in ("images", "bbox", "categories", "caption")}
-_RECORDS_LOOKED_AT = 5000
-_NO_LABEL = re.compile(
-    r"(?i).*(url|date|path|file|licen[cs]e|_ids?$)|(area|extra|rotation|source|labelled_categories)$"
-)
+_WORTH_MAPPING = 1_000_000
+_LENGTH_OF_NULL = 4
 
 
 class _CocoImage(msgspec.Struct, gc=False):
@@ -63,6 +60,7 @@ class _CocoImage(msgspec.Struct, gc=False):
     coco_url: Any = None  # LVIS has no file name but this
     caption: Any = None
     captions: Any = None
+    split: Any = None
     dataset_name: Any = None
 
 
@@ -75,7 +73,7 @@ class _CocoAnnotation(msgspec.Struct, gc=False):
     iscrowd: bool | float | None = False
     caption: Any = None
     captions: Any = None
-    segments_info: "list[_CocoAnnotation] | None" = None
+    segments_info: list[msgspec.Raw] | None = None
     file_name: str = ""  # of a panoptic mask
     attributes: Any = None
 
@@ -100,7 +98,11 @@ class _Dataset(msgspec.Struct):
     licenses: list[_Named] | dict[str, Any] | str | None = None
 
 
-def find(members: Sequence[Member], options: ReadOptions = NO_OPTIONS) -> list[Member]:
+class _UsualDataset(_Dataset, forbid_unknown_fields=True):
+    info: Any = None
+
+
+def find_coco(members: Sequence[Member], options: ReadOptions = NO_OPTIONS) -> list[Member]:
     """The likeliest first: keypoint files repeat the people of the instances."""
     beside = beside_images(members, ".json")
     paths = {file.path for file in beside}
@@ -115,7 +117,9 @@ def find(members: Sequence[Member], options: ReadOptions = NO_OPTIONS) -> list[M
 
 def _is_coco(file: Member) -> bool:
     """Quick, and true for damaged COCO files too, so that they are refused rather than passed over."""
-    data = _mapped(file) or file.read().replace(b"\0", b"")
+    data = _mapped(file, above=_WORTH_MAPPING)
+    if not data or b"\0" in data[:100]:  # UTF-16
+        data = file.read().replace(b"\0", b"")
 
     def has(field: str) -> bool:
         return _FIELDS[field].search(data) is not None
@@ -123,8 +127,8 @@ def _is_coco(file: Member) -> bool:
     return has("images") and (has("bbox") or (has("categories") and not has("caption")))
 
 
-def _mapped(file: Member) -> Any:
-    if not (LARGEST_FILE < file.size <= LARGEST_COCO_FILE and isinstance(file.place, str)):
+def _mapped(file: Member, above: int = LARGEST_FILE) -> Any:
+    if not (above < file.size <= LARGEST_COCO_FILE and isinstance(file.place, str)):
         return None
     with open(file.place, "rb") as opened:
         return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
@@ -132,9 +136,9 @@ def _mapped(file: Member) -> Any:
 
 def read_coco(members: Sequence[Member], report: Report, options: ReadOptions = NO_OPTIONS) -> Labelled:
     """Reads every COCO file in the tree. An image that several of them list takes its boxes from the first."""
-    listings, files = Listings(members, report), find(members)
+    listings, files = Listings(members, report), find_coco(members)
     found, segments = listings.found, _Panoptic(members)
-    declared = {file.path: _read_file(file, listings, segments, report) for file in files}
+    declared = {file.path: _read_file(file, listings, segments, options, report) for file in files}
     labelling = {each.file.path for each in found.values() if each.image.boxes is not None}
     used = [own for path, own in declared.items() if path in labelling]
     classes = [name for own, _ in used for name in own]
@@ -153,13 +157,12 @@ def read_coco(members: Sequence[Member], report: Report, options: ReadOptions = 
 
 
 def _read_file(
-    file: Member, listings: Listings, segments: "_Panoptic", report: Report
+    file: Member, listings: Listings, segments: "_Panoptic", options: ReadOptions, report: Report
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the file's classes, and the name of each id."""
-    dataset, images = _decode(file)
+    unread: set[str] = set()
+    dataset, images, others = _decode(file, unread, options.columns)
     names = {str(category.id): category.name or "" for category in dataset.categories}
-    unread = _unread_fields(dataset.images, _CocoImage) | _unread_fields(dataset.annotations or [], _CocoAnnotation)
-    note_unread(report, file.path, unread)
     licences, own = _licences(dataset, images, report), dict[str, Listing]()
     by_id: dict[str, _Listed | None] = dict.fromkeys(str(image.id) for image in images)
     for image in images:
@@ -174,40 +177,35 @@ def _read_file(
         if key in own:
             by_id[str(image.id)] = _Listed(own[key].image, _captions(image) if refers else ())
     images.clear()
-    _add_boxes(file, dataset, names, by_id, segments, report)
+    _add_boxes(file, dataset, names, by_id, segments, Records(_CocoAnnotation, unread, options.columns), others, report)
+    note_unread_fields(report, file.path, unread, others)
     for listing in own.values():
         listings.add(listing)
     return _classes(dataset), names
 
 
-def _decode(file: Member) -> tuple[_Dataset, list[_CocoImage]]:
+def _decode(file: Member, unread: set[str], columns: Mapping[str, str]) -> tuple[_Dataset, list[_CocoImage], set[str]]:
+    """Also returns the lists that the file has beside those of COCO."""
     try:
-        dataset: _Dataset = decode_json(_mapped(file) or file.utf8(), _Dataset)
-        images: list[_CocoImage] = [decode_json(raw, _CocoImage) for raw in dataset.images]
+        data, others = _mapped(file) or file.utf8(), set[str]()
+        try:
+            dataset: _Dataset = decode_json(data, _UsualDataset)
+        except ValueError:
+            dataset, parts = decode_json(data, _Dataset), decode_json(data, dict[str, msgspec.Raw])
+            names = parts.keys() - {*_UsualDataset.__struct_fields__}
+            others = {f"the list {name}" for name in names if re.match(rb"[\[{]\s*[^\s\]}]", parts[name])}
+        images: list[_CocoImage] = list(map(Records(_CocoImage, unread, columns).decode, dataset.images))
     except ValueError as error:
         raise _not_coco(file, error) from None
     if len({str(image.id) for image in images}) < len(images):
         raise MircapsError(f"{file.path} gives one id to several images, so their boxes cannot be told apart. Fix it.")
     if len({str(each.id) for each in dataset.categories}) < len({(str(c.id), c.name) for c in dataset.categories}):
         raise MircapsError(f"{file.path} gives one id to several categories, as a careless merge does. Fix it.")
-    return dataset, images
+    return dataset, images, others
 
 
 def _not_coco(file: Member, error: Exception) -> MircapsError:
     return MircapsError(f"{file.path} is not valid COCO JSON: {error}. Correct it, or give --format to pass it over.")
-
-
-def _unread_fields(records: Sequence[msgspec.Raw], kind: type[msgspec.Struct]) -> set[str]:
-    """The fields with words or lists in them that `kind` lacks, in records from all over the file."""
-    found: set[str] = set()
-    for raw in records[:: len(records) // _RECORDS_LOOKED_AT + 1]:
-        with suppress(ValueError):
-            fields = decode_json(raw, dict[str, msgspec.Raw])
-            others = {key: decode_json(fields[key]) for key in fields.keys() - found - set(kind.__struct_fields__)}
-            found.update(key for key, value in others.items() if value and not isinstance(value, int | float))
-            attributes = decode_json(fields.get("attributes", b"{}"), dict[str, Any])
-            found.update(key for key, value in attributes.items() if value and not names_captions(key))
-    return {name for name in found if not _NO_LABEL.match(name)}
 
 
 class _Panoptic:
@@ -240,30 +238,35 @@ def _add_boxes(
     names: dict[str, str],
     by_id: dict[str, _Listed | None],
     segments: _Panoptic,
+    records: Records,
+    attributes: set[str],
     report: Report,
 ) -> None:
-    """`by_id` has None for a listed image that is not in the tree."""
-    decode = msgspec.json.Decoder(_CocoAnnotation, strict=False).decode
+    """`by_id` has None for a listed image that is not in the tree. `attributes` gains those that are set."""
     for number, raw in enumerate(_consumed(dataset.annotations or [])):
         try:
-            annotation = decode(raw)
-        except (ValueError, RecursionError) as error:
+            annotation = records.decode(raw)
+            parts = annotation.segments_info and list(map(records.decode, annotation.segments_info))
+        except ValueError as error:
             raise _not_coco(file, ValueError(f"annotation {number}: {error}")) from None
-        if annotation.segments_info is not None:
+        if parts is not None:
             segments.names.add(folded(annotation.file_name))
+        if annotation.attributes and isinstance(annotation.attributes, dict):
+            attributes.update(key for key, value in annotation.attributes.items() if value and not names_captions(key))
         listed = by_id.get(image_id := str(annotation.image_id))
         if listed is None or (boxes := listed.image.boxes) is None:
-            for _ in () if image_id in by_id else annotation.segments_info or [annotation]:
+            for _ in () if image_id in by_id else parts or [annotation]:
                 report.add("box dropped: its image id is not listed", file.path, image_id)
-        elif annotation.segments_info is not None:
-            for segment in annotation.segments_info:
+        elif parts is not None:
+            for segment in parts:
                 boxes.append(box := _box(segment, names))
                 box.mask = partial(segments.mask, folded(annotation.file_name), listed.image.member, segment.id)
-        elif annotation.caption and not (annotation.bbox or annotation.segmentation):
+        elif not annotation.bbox and not annotation.segmentation and (annotation.caption or annotation.captions):
             listed.image.captions = [*listed.image.captions, *_captions(annotation)]
         else:
             boxes.append(box := _box(annotation, names))
-            box.captions = box.captions or listed.box_captions
+            if listed.box_captions:
+                box.captions = box.captions or listed.box_captions
 
 
 def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
@@ -273,6 +276,8 @@ def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
 
 
 def _captions(record: _CocoImage | _CocoAnnotation, more: Collection[Any] = ()) -> Sequence[str]:
+    if not (record.caption or record.captions or more):
+        return ()
     given = (each if isinstance(each, list) else [each] for each in (record.caption, record.captions, *more))
     return [text for each in given for text in each if text and isinstance(text, str)] or ()
 
@@ -281,9 +286,12 @@ def _box(annotation: _CocoAnnotation, names: dict[str, str]) -> Box:
     name = names.get(str(annotation.category_id)) if names or annotation.category_id is not None else OBJECT
     dropped = CROWD if annotation.iscrowd else "" if name else UNNAMED_CLASS
     name = name or str(annotation.category_id)
-    attributes = annotation.attributes if isinstance(annotation.attributes, dict) else {}
+    attributes = annotation.attributes if type(annotation.attributes) is dict else None
     try:
-        if annotation.bbox:
+        if annotation.bbox and not attributes:
+            x, y, width, height = annotation.bbox
+            box = Box(name, x := float(x), y := float(y), x + float(width), y + float(height))
+        elif annotation.bbox and attributes:
             x, y, width, height = map(float, annotation.bbox)
             box = turned_box(name, x, y, width, height, float(attributes.get("rotation") or 0))
         elif isinstance(given := spelled_out(annotation.segmentation), dict):
@@ -293,11 +301,14 @@ def _box(annotation: _CocoAnnotation, names: dict[str, str]) -> Box:
             box = box_around(name, [value for outline in given or () for value in outline])
     except (ValueError, TypeError, KeyError, OverflowError, MircapsError):
         box = Box(name, dropped=MALFORMED)
-    box.dropped = box.dropped or dropped
-    box.number = f"{annotation.id:.0f}" if isinstance(annotation.id, float) else annotation.id
-    box.mask = annotation.segmentation if len(annotation.segmentation) > len("null") else None
+    if dropped:
+        box.dropped = box.dropped or dropped
+    box.number = f"{annotation.id:.0f}" if type(annotation.id) is float else annotation.id
+    if len(annotation.segmentation) > _LENGTH_OF_NULL:
+        box.mask = annotation.segmentation
     if annotation.caption or annotation.captions or attributes:
-        box.captions = _captions(annotation, [text for key, text in attributes.items() if names_captions(key)])
+        more = [text for key, text in (attributes or {}).items() if names_captions(key)]
+        box.captions = _captions(annotation, more)
     return box
 
 
@@ -331,4 +342,5 @@ def _image(member: Member, image: _CocoImage, boxes: list[Box] | None, licences:
         number=str(image.id),
         license=licences.get(str(image.license)) or (own_licence(str(image.license)) if in_words else UNKNOWN),
         attribution=image.attribution or image.flickr_url or "",
+        split=image.split if isinstance(image.split, str) else "",
     )

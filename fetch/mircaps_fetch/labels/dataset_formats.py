@@ -5,7 +5,9 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,6 +17,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import put_small, read_small
 from mircaps_core.images.reading import IMAGE_SUFFIXES, suffix_of
 from mircaps_core.lenient_json import decode_json, json_lines
+from mircaps_core.parallel import ahead
 from mircaps_core.progress import progress
 from mircaps_core.report import Report
 from mircaps_core.splits import split_named_in
@@ -66,7 +69,12 @@ def read_parquet(members: Sequence[Member], report: Report, options: ReadOptions
     rows, unpacker, count = DatasetRows(options, report), _Unpacker(members, options), 0
     require_space(options.workspace.images, 2 * sum(file.size for file in files), "unpacking the images")
     for file in files:
-        with _opened(file, options) as table, progress(f"Reading {file.path}", table.rows) as advance:
+        with (
+            _opened(file, options) as table,
+            progress(f"Reading {file.path}", table.rows) as advance,
+            ExitStack() as threads,
+        ):
+            writer = threads.enter_context(ThreadPoolExecutor(1))
             if not (columns := _image_columns(table.schema, options)):
                 raise MircapsError(
                     f"The dataset has no column of images, only {table.schema.names[:20]}. If one holds "
@@ -77,7 +85,7 @@ def read_parquet(members: Sequence[Member], report: Report, options: ReadOptions
                 note_unread(report, "the dataset", [other], f"--columns image={as_option(other, column=True)}")
             labels = class_labels(options.features) | class_labels(_features_in(table.schema))
             split, first, size = split_named_in(file.path) or "", count, 0
-            for batch in table.batches:
+            for batch in threads.enter_context(closing(ahead(table.batches, 2))):
                 _check_size(file, count + len(batch), size := size + batch.nbytes)
                 for row in batch.drop_columns(others).to_pylist():
                     if member := unpacker.member(row.pop(column), row, file, split):
@@ -85,7 +93,9 @@ def read_parquet(members: Sequence[Member], report: Report, options: ReadOptions
                     else:
                         report.add(NO_IMAGE, f"row {count - first}", file.path)
                     count += 1
+                unpacker.write(writer)
                 advance(len(batch))
+            unpacker.write(writer).result()
     if not count:
         raise MircapsError("The dataset has no rows. Check the filter or the export that made it.")
     if loose := [each for each in images_in(members) if each.path not in rows.images]:
@@ -106,6 +116,16 @@ class _Unpacker:
         self._listings, self._options = Listings(members, Report()), options
         self._by_content: dict[str, Member] = {}
         self._paths: set[str] = set()
+        self._unwritten: dict[str, bytes] = {}
+        self._writing: Future[Any] | None = None
+
+    def write(self, writer: ThreadPoolExecutor) -> Future[Any]:
+        """Start writing the new images, once the last ones are written."""
+        if self._writing:
+            self._writing.result()
+        files, self._unwritten = self._unwritten, {}
+        self._writing = writer.submit(list, starmap(put_small, files.items()))
+        return self._writing
 
     def member(self, cell: Any, row: Mapping[str, Any], file: Member, split: str) -> Member | None:
         cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
@@ -128,7 +148,7 @@ class _Unpacker:
             if (path := posixpath.join(split, *directories, name)) in self._paths:
                 path = posixpath.join(split, stamp, name)
             self._paths.add(path)
-            put_small(place := f"{self._options.workspace.images}/{stamp}", data)
+            self._unwritten[place := f"{self._options.workspace.images}/{stamp}"] = data
             self._by_content[stamp] = Member(path, len(data), stamp, place)
         return self._by_content[stamp]
 
@@ -201,6 +221,8 @@ def _image_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
 def find_imagefolder(members: Sequence[Member], options: ReadOptions) -> list[Member]:
     """Other tools write a `metadata.csv` too, but seldom with a `file_name` in it."""
     files = [each for each in members if each.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")]
+    if options.named and not files:
+        files = [each for each in members if each.suffix in (".jsonl", ".parquet") and each.holds(b"bbox")]
     files = [each for each in files if not any(map(each.is_same, options.given))]
     if options.named or "image" in options.columns:
         return files

@@ -2,17 +2,17 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mircaps_core.boxes import Floats
 from mircaps_core.errors import MircapsError
-from mircaps_core.images.reading import BadImage, peek_header
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
+from mircaps_fetch.labels.dataset_boxes import place_boxes
 from mircaps_fetch.labels.dataset_card import ClassLabels
 from mircaps_fetch.labels.model import (
     CROWD,
@@ -25,10 +25,12 @@ from mircaps_fetch.labels.model import (
     ReadOptions,
     classes_of,
     note_unread,
+    same_on_each_box,
     set_fact,
 )
-from mircaps_fetch.tables.headers import BBOX_FORMATS, as_corners, as_option, meanings_of, names_captions, squeezed
-from mircaps_fetch.tree import Member, Unreadable
+from mircaps_fetch.tables.headers import BBOX_FORMATS, as_option, meanings_of, names_captions, names_text, squeezed
+from mircaps_fetch.tables.records import answers_in
+from mircaps_fetch.tree import Member
 
 Row = Mapping[str, Any]
 
@@ -45,7 +47,6 @@ _SIDES = (("xmin", "ymin", "xmax", "ymax"), ("x1", "y1", "x2", "y2"), ("left", "
 _ORIGINS_AND_SIZES = (("x", "y", "width", "height"), ("x", "y", "w", "h"), ("left", "top", "width", "height"))
 _NEEDLESS = {"id", "bboxid", "imageid", "area", "iscrowd", "regionid", "origin"}
 _SENTENCE_FIELDS = ("raw", "caption", "text", "sentence")
-_IMAGES_MEASURED = 500
 
 
 class DatasetRows:
@@ -61,22 +62,42 @@ class DatasetRows:
         self._unread: set[str] = set()
         self._text_columns: set[str] = set()
         self._named_format: str | None = None
+        # Of the objects: the fields that may hold their captions, and those that may hold their classes.
+        self._text_fields: set[str] = set()
+        self._class_fields: set[str] = set()
+        # Where each row is one box: the boxes, which hold their rows' captions until `labelled`.
+        self._of_rows: dict[str, list[Box]] = defaultdict(list)
         self._captions_in: dict[tuple[str, ...], list[str]] = {}
 
     def add(self, member: Member, row: Row, labels: ClassLabels, split: str = "") -> None:
         """`row` is without its image. An image may have several, as for each of its captions or boxes."""
         image = self.images.setdefault(member.path, LabelledImage(member, split=split))
         rest = {name: _parsed(value) for name, value in row.items()}
-        rest = self._with_objects(image, rest, labels)
-        for name in self._caption_columns(tuple(rest)):
-            image.captions = list(dict.fromkeys([*image.captions, *_sentences(rest.pop(name), row.get(name))]))
+        rest, box = self._with_objects(image, rest, labels)
+        said = [
+            text for name in self._caption_columns(tuple(rest)) for text in _sentences(rest.pop(name), row.get(name))
+        ]
+        if box:
+            box.captions = said
+            self._of_rows[member.path].append(box)
+        for name in [name for name in ("conversations", "messages") if _is_conversation(rest.get(name))]:
+            answers = list(answers_in(rest.pop(name)))
+            said = [*said, *(text for text, is_caption in answers if is_caption)]
+            self._unread.update(f"other answers in {name}" for _, is_caption in answers if not is_caption)
+        if said and not box:
+            image.captions = list(dict.fromkeys([*image.captions, *said]))
         for name, value in rest.items():
             self._keep(image, name, value, labels.get((name,)))
 
     def labelled(self, format: str, where: str, files: Sequence[Member]) -> Labelled:
-        self._decide_boxes(where)
+        place_boxes(self._undecided, self._options.bbox_format or self._named_format, where, self._report)
+        self._decide_captions()
         images, report = list(self.images.values()), self._report
         note_unread(report, where, self._unread)
+        for meaning, fields in (("caption", self._text_fields), ("category", self._class_fields)):
+            for field in sorted(fields)[:3]:
+                option = f"--columns {meaning}={as_option(field.rpartition('.')[2], column=True)}"
+                note_unread(report, where, [field], option)
         if self._text_columns:
             report.notes.append(
                 f"Kept as metadata: {', '.join(sorted(self._text_columns)[:12])}. To read one as captions: "
@@ -92,6 +113,17 @@ class DatasetRows:
             )
         classes = list(dict.fromkeys([*self._classes, *(set(classes_of(images)) - unnamed)]))
         return Labelled(format, images, classes, self._class_numbers, files)
+
+    def _decide_captions(self) -> None:
+        """A row with one box has captions of that box only if they differ between the boxes of an image."""
+        if same_on_each_box(self._of_rows.values()) is not False:
+            for path, boxes in self._of_rows.items():
+                image = self.images[path]
+                image.captions = list(
+                    dict.fromkeys([*image.captions, *(text for box in boxes for text in box.captions)])
+                )
+                for box in boxes:
+                    box.captions = ()
 
     def _caption_columns(self, names: tuple[str, ...]) -> list[str]:
         if names not in self._captions_in:
@@ -122,28 +154,30 @@ class DatasetRows:
         elif name != "caption_info":
             self._unread.add(name)
 
-    def _with_objects(self, image: LabelledImage, row: dict[str, Any], labels: ClassLabels) -> dict[str, Any]:
-        """Returns the columns that are left."""
+    def _with_objects(self, image: LabelledImage, row: Row, labels: ClassLabels) -> tuple[dict[str, Any], Box | None]:
+        """Returns the columns that are left, and the box of a row that is one."""
         for column in sorted(row, key=lambda name: name != "objects"):
             if (objects := self._objects_in(column, row[column])) is not None:
                 self._set_boxes(image, objects, (column,), labels, merge=False)
-                return {name: value for name, value in row.items() if name != column}
-        if not (column := self._field(row, "bbox", _BOX_FIELDS)) or not isinstance(row[column], list | dict):
-            return row
+                return {name: value for name, value in row.items() if name != column}, None
+        column = self._field(row, "bbox", _BOX_FIELDS)
+        sides = [column] if column and isinstance(row[column], list | dict) else _named_sides(row)
+        if not sides or row[sides[0]] in (None, ""):
+            return dict(row), None
         # The boxes and their classes are columns of their own, or each row is one box.
-        names = [
-            column,
-            *filter(None, (self._field(row, "category", _CLASS_FIELDS), self._field(row, "", _MASK_FIELDS))),
-        ]
-        own = {name: row[name] for name in names}
-        single = _is_one_box(row[column])
+        others = self._field(row, "category", _CLASS_FIELDS), self._field(row, "", _MASK_FIELDS)
+        own = {name: row[name] for name in (*sides, *filter(None, others))}
+        single = _is_one_box(row[sides[0]]) or not isinstance(row[sides[0]], list)
         self._set_boxes(image, [own] if single else _transposed(own), (), labels, merge=single)
-        return {name: value for name, value in row.items() if name not in own}
+        rest = {name: value for name, value in row.items() if name not in own}
+        return rest, image.boxes[-1] if single and image.boxes else None
 
     def _objects_in(self, column: str, value: Any) -> list[Row] | None:
         """From a dict of lists or a list of dicts."""
         if isinstance(value, dict) and (field := self._field(value, "bbox", _BOX_FIELDS)):
             return [value] if _is_one_box(value[field]) else _transposed(value)
+        if isinstance(value, dict) and (sides := _named_sides(value)) and isinstance(value[sides[0]], list):
+            return _transposed(value)
         if isinstance(value, list) and all(isinstance(each, dict) for each in value):
             has_boxes = any(self._field(each, "bbox", _BOX_FIELDS) or _named_sides(each) for each in value[:1])
             return value if has_boxes or (not value and column in ("objects", "annotations")) else None
@@ -164,7 +198,7 @@ class DatasetRows:
             if fields is None or each.keys() != fields:
                 fields = each.keys()
                 bbox, category = self._field(each, "bbox", _BOX_FIELDS), self._field(each, "category", _CLASS_FIELDS)
-                mask, captions = self._field(each, "", _MASK_FIELDS), list(filter(names_captions, each))
+                mask, captions = self._field(each, "", _MASK_FIELDS), self._caption_fields(each)
                 names = labels.get((*path, category))
                 self._note_fields(each, path, bbox, names, [category, mask, *captions])
             box = self._box(image, each.get(bbox, each), each.get("area"))
@@ -180,11 +214,19 @@ class DatasetRows:
             boxes = max(image.boxes, boxes, key=len)
         image.boxes = [*(image.boxes or ()), *boxes] if merge else boxes
 
+    def _caption_fields(self, fields: Row) -> list[str]:
+        wanted = {"phrase", *map(squeezed, self._options.columns.get("caption", "").split("+"))}
+        return [name for name in fields if names_captions(name) or squeezed(name) in wanted]
+
     def _note_fields(
         self, fields: Row, path: tuple[str, ...], bbox: str, names: Sequence[str] | None, read: Iterable[str]
     ) -> None:
-        known = _NEEDLESS | {*_CLASS_FIELDS, *map(squeezed, (bbox, *read, *_named_sides(fields)))}
-        self._unread.update(".".join((*path, name)) for name in fields if squeezed(name) not in known)
+        known = _NEEDLESS | set(map(squeezed, (bbox, *read, *_named_sides(fields))))
+        for name in (name for name in fields if squeezed(name) not in known):
+            if squeezed(name) not in _CLASS_FIELDS:
+                (self._text_fields if names_text(name) else self._unread).add(".".join((*path, name)))
+            elif not squeezed(name).endswith(("id", "ids")):
+                self._class_fields.add(".".join((*path, name)))
         self._named_format = next((name for name in BBOX_FORMATS if bbox.endswith(name)), self._named_format)
         if names and not self._classes:
             self._classes, self._class_numbers = list(names), {str(at): name for at, name in enumerate(names)}
@@ -207,55 +249,6 @@ class DatasetRows:
         is_size = sides in _ORIGINS_AND_SIZES
         return Box("", x, y, third + x * is_size, fourth + y * is_size)
 
-    def _decide_boxes(self, where: str) -> None:
-        values = np.array([(box.x1, box.y1, box.x2, box.y2) for _, box, _ in self._undecided]).reshape(-1, 4)
-        values[~(np.abs(values) < 1e9).all(axis=1)] = np.nan
-        usable = values[~np.isnan(values[:, 0])]
-        fractions = bool(len(usable) and usable.max() <= 1.1 and (usable % 1).any())
-        format = self._options.bbox_format or self._named_format or self._evident_format(values, fractions, where)
-        for (image, box, _), corners in zip(self._undecided, as_corners(values, format).tolist(), strict=True):
-            box.x1, box.y1, box.x2, box.y2 = corners
-            image.normalised = fractions
-
-    def _evident_format(self, values: Floats, fractions: bool, where: str) -> str:
-        """The Hub has no rule. Most datasets write COCO's x, y, width and height, and many write corners."""
-
-        def fitting(formats: Iterable[str], wrong: Mapping[str, Any]) -> list[str]:
-            # A few rows of any dataset are wrong.
-            fewest = min(np.count_nonzero(wrong[name]) for name in formats)
-            return [name for name in formats if np.count_nonzero(wrong[name]) <= fewest + len(values) // 50]
-
-        corners = {name: as_corners(values, name) for name in BBOX_FORMATS if fractions or name != "cxcywh"}
-        sizes = {name: own[:, 2:] - own[:, :2] for name, own in corners.items()}
-        wrong = {name: (size <= 0).any(axis=1) for name, size in sizes.items()}
-        if fractions:
-            wrong = {name: wrong[name] | (abs(own - 0.5) > 0.51).any(axis=1) for name, own in corners.items()}
-        if len(formats := fitting(corners, wrong)) > 1 and len(values) and not fractions:
-            frames, areas = self._frames(), np.array([area for _, _, area in self._undecided], float)
-            formats = fitting(formats, {name: (corners[name][:, 2:] > frames + 2).any(axis=1) for name in formats})
-            # An area is the box's own or its outline's, and never more.
-            formats = fitting(formats, {name: areas > sizes[name].prod(axis=1) * 1.02 + 1 for name in formats})
-            if len(formats) > 1 and (abs(areas - sizes["xyxy"].prod(axis=1)) <= 1 + areas / 100).all():
-                formats = ["xyxy"]
-        if len(formats) > 1 and fractions:
-            raise MircapsError(
-                f"The boxes of {where} could be written as {' or as '.join(formats)}, and nothing shows which. "
-                f"Say so, as in --bbox-format {formats[-1]}."
-            )
-        if len(values) and formats != ["xywh"]:
-            why = "as the values show" if len(formats) == 1 else "as is usual; they would also fit xyxy"
-            self._report.notes.append(f"Boxes were read as {formats[0]}, {why} (see --bbox-format).")
-        return formats[0]
-
-    def _frames(self) -> Floats:
-        """The width and height of each undecided box's image, for a sample of the images. NaN for the others."""
-        members = list({image.member.path: image.member for image, _, _ in self._undecided}.values())
-        sizes = {}
-        for member in members[:: len(members) // _IMAGES_MEASURED + 1]:
-            with suppress(BadImage, Unreadable):
-                sizes[member.path] = peek_header(member.read())[:2]
-        return np.array([sizes.get(image.member.path, (math.nan,) * 2) for image, _, _ in self._undecided], float)
-
 
 def _class_of(value: Any, names: Sequence[str]) -> Any:
     return names[value] if type(value) is int and 0 <= value < len(names) else value
@@ -269,6 +262,10 @@ def _set_class(box: Box, value: Any, names: Sequence[str] | None) -> None:
 
 def _named_sides(box: Row) -> tuple[str, ...]:
     return next((sides for sides in (*_SIDES, *_ORIGINS_AND_SIZES) if box.keys() >= set(sides)), ())
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) and each.keys() & {"from", "role"} for each in value)
 
 
 def _is_one_box(value: Any) -> bool:

@@ -1,77 +1,64 @@
 """The label formats, and recognising which of them a tree is in."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels import (
-    box_table,
-    clips,
-    coco,
-    cvat,
-    dataset_formats,
-    label_studio,
-    labelme,
-    paper,
-    sa1b,
-    tracks,
-    voc,
-    yolo,
-)
-from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Labelled, LabelledImage, Reader, ReadOptions
-from mircaps_fetch.labels.pairing import beside_images, images_in, leave_out_mask_files
-from mircaps_fetch.tree import Member
+from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Box, Labelled, LabelledImage, ReadOptions
+from mircaps_fetch.labels.pairing import images_in, leave_out_mask_files
+from mircaps_fetch.tree import VIDEO_SUFFIXES, Member
 
 
-def _find_voc(members: Sequence[Member], options: ReadOptions) -> list[Member]:
-    return beside_images(members, ".xml")
+class Reader(NamedTuple):
+    """A format: its module in this package, which is imported only for an input that has one of its `suffixes`.
 
+    There, `find(members, options)` quickly gives the files that are in the format, damaged ones too, and
+    `read(members, report, options)` gives `Labelled`. In a module with several formats, both end in `_<kind>`.
+    """
 
-def _find_yolo(members: Sequence[Member], options: ReadOptions) -> list[Member]:
-    files = beside_images(members, ".txt")
-    return _without(files, caption_texts(files))
+    module: str
+    suffixes: Collection[str]
+    kind: str = ""
 
+    def find(self, members: Sequence[Member], options: ReadOptions) -> Sequence[Member]:
+        found: Sequence[Member] = self._function("find")(members, options)
+        return found
 
-def _find_nothing(members: Sequence[Member], options: ReadOptions) -> list[Member]:
-    return []
+    def read(self, members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
+        labelled: Labelled = self._function("read")(members, report, options)
+        return labelled
 
-
-def _read_yolo(members: Sequence[Member], report: Report, options: ReadOptions, long_rows: str = "") -> Labelled:
-    texts = caption_texts(beside_images(members, ".txt"))
-    return yolo.read_yolo(_without(members, texts), report, options.class_names, long_rows)
-
-
-def _read_images(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
-    return Labelled("images", list(map(LabelledImage, images_in(members))))
+    def _function(self, verb: str) -> Any:
+        return getattr(import_module(f"{__package__}.{self.module}"), f"{verb}_{self.kind}".rstrip("_"))
 
 
 # The first that finds files is read, but of VOC and YOLO the one that labels more images.
 READERS = {
-    "paper": Reader(paper.find, paper.read),
-    "parquet": Reader(dataset_formats.find_parquet, dataset_formats.read_parquet),
-    "coco": Reader(coco.find, coco.read_coco),
-    "voc": Reader(_find_voc, voc.read_voc),
-    "yolo": Reader(_find_yolo, _read_yolo),
-    "yolo-box": Reader(_find_nothing, partial(_read_yolo, long_rows="box")),
-    "yolo-polygon": Reader(_find_nothing, partial(_read_yolo, long_rows="polygon")),
-    "cvat-video": clips.reader(tracks.is_cvat_video),
-    "cvat": Reader(cvat.find, cvat.read),
-    "labelme": Reader(labelme.find, labelme.read),
-    "sa1b": Reader(sa1b.find, sa1b.read),
-    "label-studio": Reader(label_studio.find, label_studio.read),
-    "csv": Reader(box_table.find, box_table.read),
-    "mot": clips.reader(tracks.is_mot),
-    "imagefolder": Reader(dataset_formats.find_imagefolder, dataset_formats.read_imagefolder),
-    "webdataset": Reader(dataset_formats.find_webdataset, dataset_formats.read_webdataset),
-    "video": Reader(clips.find_videos, clips.read),
-    "images": Reader(_find_nothing, _read_images),
+    "paper": Reader("paper", [".csv"]),
+    "parquet": Reader("dataset_formats", [".parquet", ".arrow"], "parquet"),
+    "coco": Reader("coco", [".json"], "coco"),
+    "voc": Reader("voc", [".xml"], "voc"),
+    "yolo": Reader("yolo", [".txt"]),
+    "yolo-box": Reader("yolo", [], "boxes"),
+    "yolo-polygon": Reader("yolo", [], "polygons"),
+    "cvat-video": Reader("clips", [".xml"], "cvat"),
+    "cvat": Reader("cvat", [".xml"]),
+    "labelme": Reader("labelme", [".json"]),
+    "sa1b": Reader("sa1b", [".json"]),
+    "label-studio": Reader("label_studio", [".json"]),
+    "csv": Reader("box_table", [".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".ndjson"]),
+    "mot": Reader("clips", [".txt"], "mot"),
+    "imagefolder": Reader("dataset_formats", [".jsonl", ".csv", ".parquet"], "imagefolder"),
+    "webdataset": Reader("dataset_formats", [".json", ".cls"], "webdataset"),
+    "video": Reader("clips", VIDEO_SUFFIXES, "videos"),
 }
-FORMATS = tuple(READERS)
+FORMATS = (*READERS, "images")
 # Formats whose own files hold the images.
-_BRINGING_IMAGES = ("parquet", "cvat-video", "mot", "video")
+BRINGING_IMAGES = ("parquet", "cvat-video", "mot", "video")
 LONGEST_CLASS_NAME = 1000
 
 _UNSUPPORTED_IMAGES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".svg", ".psd")
@@ -91,6 +78,8 @@ _UNSUPPORTED_LABELS = {
 
 def with_labels(members: Sequence[Member], given: Sequence[Member]) -> list[Member]:
     """The tree with the `given` labels in place of its own. Its class names stay, unless the given have theirs."""
+    from mircaps_fetch.labels import paper, yolo
+
     if paper.source_directories(members):
         raise MircapsError("The paper's layout has its labels in it. Put them there, or give its images/ as the path.")
     named = bool(yolo.find_class_names(given))
@@ -105,9 +94,14 @@ def read_labels(
     """Read the tree in the given format, or the one recognised."""
     options = replace(options, named=options.named or format is not None)
     name = format or _recognise(members, options)
-    if name not in _BRINGING_IMAGES and not images_in(members):
+    if name not in BRINGING_IMAGES and not images_in(members):
         kinds = Counter(member.suffix for member in members).most_common(5)
         listed = ", ".join(f"{count} {kind or 'other'}" for kind, count in kinds)
+        if any(member.suffix in VIDEO_SUFFIXES for member in members):
+            raise MircapsError(
+                f"There are videos, and {name} labels, which are for image files. Export the labels with their images, "
+                "or as CVAT for video or MOT. To add the videos without them, give --format video."
+            )
         raise MircapsError(
             f"Found no images (files: {listed or 'none'}). Give the folder or archive that holds them; "
             "archives inside another are not opened."
@@ -117,37 +111,27 @@ def read_labels(
             report.add("image dropped: unsupported file type", member.path)
         elif member.suffix in _ARCHIVES:
             report.add("file skipped: an archive inside the input", member.path)
-    labelled = _with_mapped_ids(READERS[name].read(members, report, options), options.class_names)
+    if name == "images":
+        labelled = Labelled(name, list(map(LabelledImage, images_in(members))))
+    else:
+        labelled = _with_mapped_ids(READERS[name].read(members, report, options), options.class_names)
     if format != "images":
         leave_out_mask_files(labelled)
     _refuse_if_fractions(labelled)
-    boxes = (box for image in labelled.images for box in image.boxes or ())
-    if (
-        len(longest := max({*labelled.classes, *(box.class_name for box in boxes)}, key=len, default=""))
-        > LONGEST_CLASS_NAME
-    ):
+    used = {box.class_name for image in labelled.images for box in image.boxes or ()}
+    if len(longest := max({*labelled.classes, *used}, key=len, default="")) > LONGEST_CLASS_NAME:
         raise MircapsError(
             f"The class {longest[:40]!r}... has over {LONGEST_CLASS_NAME:,} characters, the limit. Check the labels."
         )
     return labelled
 
 
-def caption_texts(beside_images: Sequence[Member]) -> list[Member]:
-    """Those of these text files that hold words, and not rows of numbers. A directory has one kind."""
-    by_directory = defaultdict(list)
-    for file in beside_images:
-        by_directory[file.directory].append(file)
-    texts = []
-    for files in by_directory.values():
-        filled = [file for file in files if 0 < file.size < 1_000_000]
-        looked_at = filled[:: len(filled) // 5 + 1]
-        texts += files if 2 * sum(map(yolo.holds_words, looked_at)) > len(looked_at) else []
-    return texts
-
-
-def _without(members: Sequence[Member], others: Sequence[Member]) -> list[Member]:
-    paths = {file.path for file in others}
-    return [member for member in members if member.path not in paths]
+def readers_for(files: Sequence[Member], options: ReadOptions) -> Iterator[tuple[str, Reader]]:
+    """Those that these kinds of file call for. Region captions with coordinates are a table of boxes."""
+    suffixes = {file.suffix for file in files}
+    for name, reader in READERS.items():
+        if not suffixes.isdisjoint(reader.suffixes) or (name == "csv" and options.region_captions):
+            yield name, reader
 
 
 def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) -> Labelled:
@@ -161,12 +145,11 @@ def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) 
 
 
 def _recognise(members: Sequence[Member], options: ReadOptions) -> str:
-    for name, reader in READERS.items():
-        if name == "webdataset":  # which would take any JSON file
-            _refuse_if_unsupported(members)
-        if found := reader.find(members, options):
-            return "yolo" if name == "voc" and len(_find_yolo(members, options)) > len(found) else name
-    return "images"
+    finds = ((name, reader.find(members, options)) for name, reader in readers_for(members, options))
+    name, found = next((each for each in finds if each[1]), ("images", ()))
+    if name in ("webdataset", "video", "images"):  # the first would take any JSON file
+        _refuse_if_unsupported(members)
+    return "yolo" if name == "voc" and len(READERS["yolo"].find(members, options)) > len(found) else name
 
 
 def _refuse_if_unsupported(members: Sequence[Member]) -> None:
@@ -190,8 +173,11 @@ def _refuse_if_unsupported(members: Sequence[Member]) -> None:
 def _refuse_if_fractions(labelled: Labelled) -> None:
     """Each box would be a speck in its image's corner."""
     in_pixels = [image for image in labelled.images if image.boxes and not image.normalised]
-    boxes = [box for image in in_pixels for box in image.boxes or () if not box.dropped]
-    if boxes and all(box.x2 <= 2 and box.y2 <= 2 for box in boxes) and any(0 < box.x2 - box.x1 < 1 for box in boxes):
+
+    def boxes() -> Iterator[Box]:
+        return (box for image in in_pixels for box in image.boxes or () if not box.dropped)
+
+    if all(box.x2 <= 2 and box.y2 <= 2 for box in boxes()) and any(0 < box.x2 - box.x1 < 1 for box in boxes()):
         raise MircapsError(
             f"The boxes of {in_pixels[0].member.path} and of all others hold fractions of the image's size, where "
             f"{labelled.format} labels have pixels. Multiply them by the image's width and height."

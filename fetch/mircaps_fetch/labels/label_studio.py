@@ -94,6 +94,16 @@ def _entries(file: Member, report: Report) -> Iterator[Entry]:
             report.add("label skipped: its task names no image", file.path, str(task.data)[:100])
     unread = {each.from_name or each.type for each in everything if not each.is_shape and each.type != "textarea"}
     note_unread(report, file.path, unread | {"predictions" for task in tasks if task.predictions})
+    note_unread(report, file.path, {f"data.{key}" for task in tasks for key in _other_data(task)})
+    lists = (each.value.get(each.type) for each in everything if each.type.endswith("labels"))
+    if any(isinstance(names, list) and len(names) > 1 for names in lists):
+        note_unread(report, file.path, ["a shape's labels after its first"])
+
+
+def _other_data(task: _Task) -> list[str]:
+    """What was imported with the images, such as their captions."""
+    shown = _images(task) if len(task.data) > 1 else task.data
+    return [key for key, value in task.data.items() if value and key not in shown and not isinstance(value, int)]
 
 
 def _images(task: _Task) -> dict[str, list[str]]:

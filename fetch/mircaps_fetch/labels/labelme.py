@@ -10,8 +10,8 @@ import msgspec
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import decode
-from mircaps_core.lenient_json import decode_json
 from mircaps_core.report import Report
+from mircaps_fetch.labels.json_records import Records, note_unread_fields
 from mircaps_fetch.labels.model import (
     IGNORED,
     MALFORMED,
@@ -22,7 +22,6 @@ from mircaps_fetch.labels.model import (
     ReadOptions,
     box_around,
     classes_of,
-    note_unread,
 )
 from mircaps_fetch.labels.outlines import Size, ellipse, join_parts, outlined, painted
 from mircaps_fetch.labels.pairing import beside_images, images_in, read_pairs
@@ -38,13 +37,15 @@ class _Shape(msgspec.Struct, gc=False):
     mask: str | None = None  # a PNG of the window between the two points, in base64
     flags: Any = None
     attributes: Any = None
+    captions: Any = None
 
 
-class _Labels(msgspec.Struct, rename="camel"):
-    shapes: list[_Shape]
-    image_width: float | None = None
-    image_height: float | None = None
+class _Labels(msgspec.Struct, gc=False):
+    shapes: list[msgspec.Raw]
+    image_width: float | None = msgspec.field(default=None, name="imageWidth")
+    image_height: float | None = msgspec.field(default=None, name="imageHeight")
     description: str | None = None
+    captions: Any = None
     flags: Any = None
 
 
@@ -53,9 +54,12 @@ def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
 
 
 def read(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
-    files, unread = _files(members), set[str]()
-    images = read_pairs(images_in(members), files, partial(_read, unread=unread), report)
-    note_unread(report, "the LabelMe files", unread)
+    files, unread, flags = _files(members), set[str](), set[str]()
+    records = Records(_Labels, unread, options.columns), Records(_Shape, unread, options.columns)
+    images = read_pairs(images_in(members), files, partial(_read, records=records, flags=flags), report)
+    note_unread_fields(
+        report, "the LabelMe files", unread - {"lineColor", "fillColor", "line_color", "fill_color"}, flags
+    )
     return Labelled("labelme", images, classes_of(images), files=files)
 
 
@@ -68,20 +72,26 @@ def _files(members: Sequence[Member]) -> list[Member]:
     return [each for each in members if each.suffix == ".json" and (each.path in beside or _is_labelme(each))]
 
 
-def _read(image: LabelledImage, label: Member, unread: set[str]) -> None:
+def _read(image: LabelledImage, label: Member, records: tuple[Records, Records], flags: set[str]) -> None:
     try:
-        labels: _Labels = decode_json(label.utf8(), _Labels)
+        labels: _Labels = records[0].decode(label.utf8())
+        shapes: list[_Shape] = list(map(records[1].decode, labels.shapes))
     except ValueError as error:
         raise Unreadable(f"not LabelMe JSON: {error}") from None
     size = (labels.image_width, labels.image_height) if labels.image_width and labels.image_height else None
-    boxes = [_box(shape, size) for shape in labels.shapes]
-    for box, shape in zip(boxes, labels.shapes, strict=True):
-        box.captions = [shape.description] if shape.description else ()
-    join_parts(boxes, [shape.group_id for shape in labels.shapes], size)
+    boxes = [_box(shape, size) for shape in shapes]
+    for box, shape in zip(boxes, shapes, strict=True):
+        box.captions = _captions(shape)
+    join_parts(boxes, [shape.group_id for shape in shapes], size)
     image.boxes, image.declared_size = boxes, size
-    image.captions = [labels.description] if labels.description else ()
-    for own in (labels.flags, *(each for shape in labels.shapes for each in (shape.flags, shape.attributes))):
-        unread.update(name for name, value in (own.items() if isinstance(own, dict) else ()) if value)
+    image.captions = _captions(labels)
+    for own in (labels.flags, *(each for shape in shapes for each in (shape.flags, shape.attributes))):
+        flags.update(name for name, value in (own.items() if isinstance(own, dict) else ()) if value)
+
+
+def _captions(record: _Shape | _Labels) -> Sequence[str]:
+    more = record.captions if isinstance(record.captions, list) else [record.captions]
+    return [text for text in (record.description, *more) if text and isinstance(text, str)] or ()
 
 
 def _box(shape: _Shape, size: Size | None) -> Box:

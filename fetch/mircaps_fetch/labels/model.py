@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -13,8 +13,8 @@ from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
+from mircaps_core.splits import split_named_in
 from mircaps_fetch.tree import Member
-from mircaps_fetch.video import Workspace
 
 MALFORMED = "box dropped: malformed row"
 CROWD = "box dropped: marks a crowd"
@@ -76,6 +76,19 @@ class Labelled:
 
 
 @dataclass(frozen=True)
+class Workspace:
+    """Where images that lie inside other files wait until they are stored."""
+
+    directory: Path
+    # The source's stored files, by SHA-256. A video whose frames are all there is not decoded again.
+    stored: Callable[[], Mapping[str, str]] = dict
+
+    @property
+    def images(self) -> Path:
+        return self.directory / "unpacked"
+
+
+@dataclass(frozen=True)
 class ReadOptions:
     """What the user said about the labels."""
 
@@ -98,19 +111,16 @@ class ReadOptions:
 NO_OPTIONS = ReadOptions()
 
 
-class Reader(NamedTuple):
-    """A format. `find` gives the files of a tree that are in it, quickly, and damaged ones too."""
-
-    find: Callable[[Sequence[Member], ReadOptions], Sequence[Member]]
-    read: Callable[[Sequence[Member], Report, ReadOptions], Labelled]
-
-
 def note_unread(report: Report, where: str, names: Iterable[str], option: str = "") -> None:
     """Name columns or fields that may hold labels or captions, with the option that reads them if there is one."""
     if listed := sorted(set(names)):
         shown = ", ".join(name[:200] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
         note = f"Not read{where and f' in {where}'}: {shown}." + (f" To read: {option}" if option else "")
         report.notes += [note] * (note not in report.notes)
+
+
+def first_and_count(files: Sequence[Member]) -> str:
+    return files[0].path + f" and {len(files) - 1:,} more like it" * (len(files) > 1)
 
 
 def number(text: str | None) -> float:
@@ -140,6 +150,20 @@ def classes_of(images: Iterable[LabelledImage]) -> list[str]:
     return sorted({box.class_name for box in boxes if box.dropped not in (NO_AREA, IGNORED)} - {""})
 
 
+def same_on_each_box(images: Iterable[Sequence[Box]]) -> bool | None:
+    """Whether the boxes of an image all have the same captions, which are then the image's. None: nothing shows it."""
+    verdict = None
+    for boxes in images:
+        said: dict[tuple[float, ...], set[str]] = {}
+        for box in boxes:
+            said.setdefault((box.x1, box.y1, box.x2, box.y2), set()).update(box.captions)
+        if len(said) > 1 and any(said.values()):
+            if len(set(map(frozenset, said.values()))) > 1:
+                return False
+            verdict = True
+    return verdict
+
+
 def uploader_note(licence: str) -> str:
     return f"The uploader states {licence!r}, but may not own the images; only --license counts."
 
@@ -147,6 +171,8 @@ def uploader_note(licence: str) -> str:
 def set_fact(image: LabelledImage, name: str, values: list[str]) -> None:
     """`license` and `attribution` set those; anything else goes into the image's `metadata`."""
     value = "; ".join(values)
+    if name == "split" and split_named_in(values[0]):
+        image.split = values[0]
     if name in ("license", "licence"):
         image.license = " AND ".join(sorted(set(map(own_licence, values)) - {UNKNOWN})) or image.license
     elif name == "attribution":

@@ -287,6 +287,7 @@ class Entry(NamedTuple):
     size: tuple[float, float] | None = None
     captions: Sequence[str] = ()
     normalised: bool = False
+    split: str = ""
 
 
 def read_listed(
@@ -302,6 +303,7 @@ def read_listed(
         for entry in entries_of(file):
             if member := listings.locate(entry.file_name, file):
                 image = LabelledImage(member, entry.boxes, entry.normalised, entry.size, captions=entry.captions)
+                image.split = entry.split
                 listings.add(Listing(file, entry.file_name, image))
     if not listings.found:
         what = f"{files[0].path} lists none of the images" if files else f"There is no {format} file"

@@ -84,7 +84,7 @@ def is_cvat_video(file: Member) -> bool:
     return b"<track " in data or (b"<mode>interpolation<" in data and b"<image " not in data)
 
 
-def read_mot(file: Member, names_file: Member | None, options: ReadOptions, report: Report) -> Tracks:
+def mot_tracks(file: Member, names_file: Member | None, options: ReadOptions, report: Report) -> Tracks:
     """Rows of frame, track, left, top, width, height, and perhaps a flag, a class and the share that is visible."""
     listed = list(filter(None, map(str.strip, names_file.text().splitlines()))) if names_file else _MOT_CLASSES
     names, tracks = {str(at): name for at, name in enumerate(listed, 1)}, Tracks(file, "mot")
@@ -122,7 +122,7 @@ def read_mot(file: Member, names_file: Member | None, options: ReadOptions, repo
     return tracks
 
 
-def read_cvat_video(file: Member, report: Report) -> Tracks:
+def cvat_tracks(file: Member, report: Report) -> Tracks:
     tracks, unread = Tracks(file, "cvat-video"), set[str]()
     try:
         for element in elements_of(file.read()):

@@ -17,14 +17,19 @@ from mircaps_fetch.labels.model import (
     note_unread,
     number,
 )
-from mircaps_fetch.labels.pairing import images_in, read_pairs
+from mircaps_fetch.labels.pairing import beside_images, images_in, read_pairs
 from mircaps_fetch.tree import Member, Unreadable
 
 _KNOWN = {"name", "bndbox", "pose", "truncated", "difficult", "occluded"}
+_KNOWN |= {"object", "folder", "filename", "path", "source", "owner", "size", "segmented"}
 
 
 def label_files(members: Sequence[Member]) -> list[Member]:
     return [member for member in members if member.suffix == ".xml"]
+
+
+def find_voc(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    return beside_images(members, ".xml")
 
 
 def read_voc(members: Sequence[Member], report: Report, options: ReadOptions = NO_OPTIONS) -> Labelled:
@@ -34,12 +39,12 @@ def read_voc(members: Sequence[Member], report: Report, options: ReadOptions = N
         image.boxes, image.declared_size = parse_annotation(label.read(), fields)
 
     images = read_pairs(images_in(members), files, read, report)
-    note_unread(report, "the objects of the VOC files", fields - _KNOWN)
+    note_unread(report, "the VOC files", fields - _KNOWN)
     return Labelled("voc", images, classes_of(images), files=files)
 
 
 def parse_annotation(data: bytes, fields: set[str]) -> tuple[list[Box], tuple[float, float] | None]:
-    """The boxes, and the image size that the file declares. `fields` gains those that its objects have."""
+    """The boxes, and the image size that the file declares. `fields` gains those that it and its objects have."""
     if not (data := data.strip(b" \r\n\t")):
         raise Unreadable("it has no XML, as a failed save leaves it")
     root = _root_of(data)
@@ -50,7 +55,7 @@ def parse_annotation(data: bytes, fields: set[str]) -> tuple[list[Box], tuple[fl
     except ValueError:
         size = None
     objects = root.findall("object")
-    fields.update(field.tag for element in objects for field in element if len(field) or field.text)
+    fields.update(field.tag for element in (root, *objects) for field in element if len(field) or field.text)
     return list(map(_box, objects)), size
 
 

@@ -1,8 +1,10 @@
 """YOLO: one text file per image, rows of `class xc yc w h` or `class x1 y1 x2 y2 ...`, as fractions."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,12 +17,13 @@ from mircaps_fetch.labels.model import (
     Box,
     Labelled,
     LabelledImage,
+    ReadOptions,
     box_around,
     note_unread,
     uploader_note,
 )
 from mircaps_fetch.labels.outlines import outlined
-from mircaps_fetch.labels.pairing import images_in, read_pairs
+from mircaps_fetch.labels.pairing import beside_images, images_in, read_pairs
 from mircaps_fetch.tree import Member, Unreadable
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt", "class_names.txt", "_darknet.labels")
@@ -38,6 +41,37 @@ class ClassNames(NamedTuple):
     # What a row of over five numbers is: a "box" and more, a "polygon", a "turned box"; "" if nothing says.
     long_rows: str = ""
     stated_licence: str = ""
+
+
+def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
+    files = beside_images(members, ".txt")
+    return _without(files, caption_texts(files))
+
+
+def read(members: Sequence[Member], report: Report, options: ReadOptions, long_rows: str = "") -> Labelled:
+    texts = caption_texts(beside_images(members, ".txt"))
+    return read_yolo(_without(members, texts), report, options.class_names, long_rows)
+
+
+read_boxes, read_polygons = partial(read, long_rows="box"), partial(read, long_rows="polygon")
+
+
+def caption_texts(beside_images: Sequence[Member]) -> list[Member]:
+    """Those of these text files that hold words, and not rows of numbers. A directory has one kind."""
+    by_directory = defaultdict(list)
+    for file in beside_images:
+        by_directory[file.directory].append(file)
+    texts = []
+    for files in by_directory.values():
+        filled = [file for file in files if 0 < file.size < 1_000_000]
+        looked_at = filled[:: len(filled) // 5 + 1]
+        texts += files if 2 * sum(map(holds_words, looked_at)) > len(looked_at) else []
+    return texts
+
+
+def _without(members: Sequence[Member], others: Sequence[Member]) -> list[Member]:
+    paths = {file.path for file in others}
+    return [member for member in members if member.path not in paths]
 
 
 def label_files(members: Sequence[Member]) -> list[Member]:

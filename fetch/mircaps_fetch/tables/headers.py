@@ -40,8 +40,8 @@ _NAMES = {
 }
 MEANINGS = (*_NAMES, "caption")
 
-_CELLS_LOOKED_AT = 5000
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_NO_WORDS = r"(?i)^(\S*[/\\]\S*|\S+\.\w{3,4}|[\d\pP +a-ftz]*\d[\d\pP +a-ftz]*|true|false|nan|null|none)$"
 _FOUR_NUMBERS = r"""^[\s\[("']*""" + r"""[\s,;"']+""".join(f"(?P<{n}>{_NUMBER})" for n in "abcd") + r"""[\s\])"']*$"""
 _IMAGE_NAME = re.compile(rf"(?i).+\.({IMAGE_EXTENSIONS})(#\d+)?")
 _CAPTION = re.compile(r"(?:global|image|region|object|crop|box|generated|clean|cleaned)?(?:caption|description)s?\d*")
@@ -76,10 +76,15 @@ def names_captions(name: str) -> bool:
     return _CAPTION.fullmatch(squeezed(name)) is not None
 
 
-def holds_words(column: Column, pattern: str = r"^\pL[\pL\pN ,.'_-]*\pL\.?$") -> bool:
-    """Whether cells from all over the column are text, and not numbers, dates, paths or addresses."""
-    some = column.take(np.arange(0, len(column), len(column) // _CELLS_LOOKED_AT + 1))
-    return bool(pc.any(pc.match_substring_regex(some, pattern)).as_py())
+def names_text(name: str) -> bool:
+    """Whether it may."""
+    return re.search("caption|descri|text|sentence|phrase|comment|prompt|expression", name.lower()) is not None
+
+
+def holds_words(column: Column, pattern: str | None = None) -> bool:
+    """Whether any cell fits the pattern. By default: is text, and no number, date, path or address."""
+    worded = column.filter(pc.match_substring_regex(column, pattern or r"\pL"))
+    return bool(len(worded) and (pattern or not pc.all(pc.match_substring_regex(worded, _NO_WORDS)).as_py()))
 
 
 def as_option(text: str, column: bool = False) -> str:

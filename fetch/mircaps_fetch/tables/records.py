@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeGuard
 
 import msgspec
@@ -22,6 +22,7 @@ MOST_CELLS_OF_A_SMALL_FILE = 20_000_000
 
 Record = dict[str, Any]
 
+_TEXT = frozenset([str])
 _FIRST_LINE = re.compile(rb"\s*+[^\r\n]*+")
 _SENTENCE_FIELDS = ("raw", "sent", "sentence", "caption", "text")
 _VERBS = "descri|caption|summar|explain|explanation|elaborate|analy[sz]e|account|narrat|interpretation"
@@ -75,9 +76,9 @@ def parquet_table(file: Member, most_rows: int | None) -> pa.Table:
 def _table(file: Member, records: Iterable[Any]) -> pa.Table:
     """A list of strings under one key spreads over `key_1`, `key_2`, ... like a wide CSV."""
     tables, fields, count = [], set[str](), 0
-    rows = (_flattened(row) for record in records for row in _unfolded(record))
+    rows = _rows(records)
     while batch := list(islice(rows, RECORDS_PER_BATCH)):
-        keys = dict.fromkeys(key for record in batch for key in record)
+        keys = dict.fromkeys(chain.from_iterable(batch))
         fields.update(keys)
         if len(fields) > MOST_COLUMNS:
             raise ValueError(f"it has over {MOST_COLUMNS:,} fields, the limit")
@@ -86,6 +87,14 @@ def _table(file: Member, records: Iterable[Any]) -> pa.Table:
         tables.append(pa.table({key: texts([record.get(key) for record in batch]) for key in keys}))
     table = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
     return pa.table([column.fill_null("") for column in table.columns], table.column_names)
+
+
+def _rows(records: Iterable[Any]) -> Iterator[dict[str, str]]:
+    for record in records:
+        if type(record) is dict and _TEXT.issuperset(map(type, record.values())) and "ref_id" not in record:
+            yield record
+        else:
+            yield from map(_flattened, _unfolded(record))
 
 
 def _records(file: Member, data: bytes) -> Iterable[Any]:
@@ -172,6 +181,13 @@ def _answers(record: Record, turns: list[Record]) -> Iterator[Record]:
     """An answer is a `caption` if a description of the one image was asked for. Any other is an `answer`."""
     shown = record.get("image") or record.get("images") or ""
     images = list(dict.fromkeys(map(_file_name, shown if isinstance(shown, list) else [shown])))
+    for text, is_caption in answers_in(turns):
+        column = "caption" if is_caption and len(images) == 1 else "answer"
+        yield {"image": images[0] if len(images) == 1 else "", "caption": ""} | {column: text}
+
+
+def answers_in(turns: list[Record]) -> Iterator[tuple[str, bool]]:
+    """Each answer of a conversation, and whether a description of the image was asked for."""
     question = ""
     for turn in turns:
         said = turn.get("value", turn.get("content"))
@@ -179,10 +195,7 @@ def _answers(record: Record, turns: list[Record]) -> Iterator[Record]:
         if turn.get("from", turn.get("role")) not in ("gpt", "assistant"):
             question = text.replace("<image>", "").strip()
             continue
-        is_caption = len(images) == 1 and _ASKS_FOR_A_CAPTION.fullmatch(question[:1000])
-        yield {"image": images[0] if len(images) == 1 else "", "caption": ""} | {
-            "caption" if is_caption else "answer": text
-        }
+        yield text, _ASKS_FOR_A_CAPTION.fullmatch(question[:1000]) is not None
 
 
 def _file_name(image: Any) -> str:
@@ -193,8 +206,8 @@ def _file_name(image: Any) -> str:
 def _flattened(record: Record) -> dict[str, str]:
     cells = {}
     for key, value in record.items():
-        if isinstance(value, str):
-            cells[key] = value
+        if type(value) in (str, int):
+            cells[key] = str(value)
             continue
         if isinstance(value, list) and "box" not in key.lower():
             items = [_sentence(item) if isinstance(item, dict) else item for item in value if item is not None]

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,19 +21,6 @@ if TYPE_CHECKING:
     from mircaps_fetch.video.decoding import Moment
 
 MOST_KEPT_FRAMES = 1_000_000
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """Where images that lie inside other files wait until they are stored."""
-
-    directory: Path
-    # The source's stored files, by SHA-256. A video whose frames are all there is not decoded again.
-    stored: Callable[[], Mapping[str, str]] = dict
-
-    @property
-    def images(self) -> Path:
-        return self.directory / "unpacked"
 
 
 class FrameChoice(NamedTuple):
@@ -61,22 +47,25 @@ class Extracted(msgspec.Struct):
 
 
 def extract(
-    video: Member, choice: FrameChoice, workspace: Workspace, advance: Advance
+    video: Member, choice: FrameChoice, images: Path, stored: Callable[[], Mapping[str, str]], advance: Advance
 ) -> tuple[Extracted, list[Member]]:
-    """The chosen frames, and a file for each. `advance` gets bytes of the video. Raises Unreadable."""
+    """The chosen frames, and a file for each. `advance` gets bytes of the video. Raises Unreadable.
+
+    New frames are written into `images`. `stored` gives the source's files by SHA-256.
+    """
 
     def file_of(frame: Frame) -> str | None:
-        waiting = workspace.images / frame.sha256
-        return str(waiting) if waiting.exists() else workspace.stored().get(frame.sha256)
+        waiting = images / frame.sha256
+        return str(waiting) if waiting.exists() else stored().get(frame.sha256)
 
-    record = workspace.directory / "videos" / f"{digest(video.path, video.stamp, repr(choice))}.json"
+    record = images.parent / "videos" / f"{digest(video.path, video.stamp, repr(choice))}.json"
     found = None
     with suppress(FileNotFoundError, msgspec.DecodeError):
         found = msgspec.json.decode(record.read_bytes(), type=Extracted)
     if found and all(map(file_of, found.frames)):
         advance(video.size)
     else:
-        found = _decode(video, choice, workspace.images, advance)
+        found = _decode(video, choice, images, advance)
         replace_file(record, [msgspec.json.encode(found)])
     paths = (f"{video.path}/{video.stem}_{frame.number:06}.jpg" for frame in found.frames)
     pairs = zip(paths, found.frames, strict=True)

@@ -199,6 +199,10 @@ def followed(advice):
         (YOLO | {"r.csv": f"file_name,x,y,w,h,caption\na.jpg,8,8,24,16,{ONE}"}, "region_captions"),
         ({"d.json": json.dumps([chat("<image>\nWhat colour is the car?", "The car is red.")])}, "captions"),
         (YOLO | {"metadata.jsonl": json.dumps({"file_name": "a.jpg", "text": ONE})}, "captions"),
+        ({"x.json": coco_json({"a.jpg": [("car", BOX, {"description": ONE})]})}, "region_captions"),
+        ({"a.json": labelme().replace('"group_id"', f'"text": "{ONE}", "group_id"', 1)}, "region_captions"),
+        ({"a.json": json.dumps({"caption": ONE})}, "captions"),
+        ({"l.jsonl": json.dumps({"image": "a.jpg", "objects": {"bbox": [[56, 8, 9, 9]], "label": ["car"]}})}, "boxes"),
         ({"weather.csv": "a.jpg,3,12,60,50,sunny"}, "boxes"),
         ({"b.csv": "bild;art;links;oben;rechts;unten\na.jpg;car;8;8;32;24"}, "boxes"),
         ({"labels/a.txt": "", "classes.txt": "car", "x.xml": cvat().replace('<tag label="day"/>', "")}, "boxes"),
@@ -219,6 +223,11 @@ def test_the_summary_names_what_was_not_read_with_an_option_that_works_in_an_arc
     ("files", "named"),
     [
         ({"x.json": coco_json({"a.jpg": [("car", BOX, {"keypoints": [1], "note": "Dented."})]})}, "keypoints, note"),
+        ({"x.json": coco_json({"a.jpg": [("car", BOX, {"attribute_ids": [1], "score": 0.5})]})}, "_ids, score"),
+        ({"x.json": '{"tracks": [{}], ' + COCO["instances.json"][1:]}, "the list tracks"),
+        ({"x.json": studio(studio_result()).replace('"data": {', '"data": {"caption": "Hi.", ')}, "data.caption"),
+        ({"a.xml": voc_xml([("car", BOX)]).replace("<object>", "<caption>Hi.</caption><object>")}, "caption"),
+        ({"b.csv": "file,class,x,y,w,h,note\na.jpg,car,8,8,24,16,Dented (left)!"}, "note"),
         ({"x.xml": cvat()}, "the tag day"),
         ({"x.json": studio(studio_result(), {"type": "choices", "from_name": "weather"})}, "predictions, weather"),
         ({"a.xml": voc_xml([("car", BOX)]).replace("<bndbox>", "<part><a/></part><bndbox>")}, "part"),
@@ -234,6 +243,63 @@ def test_what_no_option_reads_is_named_too(root, files, named):
     assert summary.images == 1
     assert [note for note in summary.notes if note.startswith("Not read") and named in note]
     assert "README" not in " ".join(summary.notes)
+
+
+def test_what_one_record_in_thousands_holds_is_named(root):
+    boxes = [("car", BOX, {"note": "Dented." * (at == 6001), "empty": []}) for at in range(6003)]
+    table = "file,caption,alt\n" + "".join(f"a.jpg,{ONE},{TWO * (at == 6001)}\n" for at in range(6003))
+
+    notes = added({"x.json": coco_json({"a.jpg": boxes}), "c.csv": table}, captions="in/c.csv").notes
+
+    assert {"Not read in x.json: note.", "Not read in c.csv: alt. To read: --columns caption=caption+alt"} <= set(notes)
+
+
+@pytest.mark.parametrize(("second", "of_image", "of_boxes"), [(ONE, 1, 0), (TWO, 0, 2)])
+def test_a_caption_on_every_box_of_a_table_is_the_images(root, second, of_image, of_boxes):
+    summary = added({"b.csv": f"file,class,x,y,w,h,caption\na.jpg,car,8,8,24,16,{ONE}\na.jpg,bus,40,8,9,9,{second}"})
+
+    assert (summary.boxes, summary.captions, summary.region_captions) == (2, of_image, of_boxes)
+
+
+def test_a_yolo_row_among_text_files_of_words_is_no_caption(root):
+    summary = added({"b.jpg": jpeg(1), "c.jpg": jpeg(2), "a.txt": ONE, "b.txt": TWO, "c.txt": yolo_row(0, BOX)})
+
+    assert (summary.captions, list(summary.counts.values())) == (2, [1])
+
+
+STATED = {"a.jpg": "restval", "b.jpg": "test", "c.jpg": "val"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "option"),
+    [
+        (
+            "d.json",
+            {"images": [{"filename": n, "split": s, "sentences": [{"raw": ONE}]} for n, s in STATED.items()]},
+            "",
+        ),
+        (
+            "x.json",
+            {"images": [{"id": n, "file_name": n, "split": s} for n, s in STATED.items()], "categories": []},
+            "",
+        ),
+        ("b.csv", "file,split,class,x,y,w,h\n" + "".join(f"{n},{s},car,8,8,9,9\n" for n, s in STATED.items()), ""),
+        ("m.csv", "file,split\n" + "".join(f"{n},{s}\n" for n, s in STATED.items()), "metadata"),
+    ],
+)
+def test_a_stated_split_goes_before_the_directorys(root, name, text, option):
+    files = {f"val2014/{image}": jpeg(at) for at, image in enumerate(STATED)}
+    path = write("in", files | {name: text if isinstance(text, str) else json.dumps(text)})
+    options = {option: path / name} if option else {}
+
+    assert "--keep-splits" in " ".join(add(path, "x", dry_run=True, **options).notes)
+    add(path, "x", keep_splits=True, **options)
+
+    assert {row["image_id"]: row["split"] for row in rows(root, "image")} == {
+        "x/a": "train",
+        "x/b": "test",
+        "x/c": "validation",
+    }
 
 
 def test_the_columns_of_a_file_without_a_header_can_be_given_by_number(root):

@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import HfApi
 
 from mircaps_core.errors import MircapsError
-from mircaps_fetch import add
+from mircaps_fetch import add, inputs
+from mircaps_fetch.labels import dataset_boxes, dataset_formats
 from tests.builders import encoded, is_red, jpeg, make_image, rows, write
 from tests.standins.hub import Hub
 
@@ -132,6 +133,8 @@ def test_a_path_in_a_parquet_file_reaches_nothing_outside_the_input(root):
         {"objects": [{"box": {"x": 56, "y": 8, "w": 24, "h": 16}, "category_id": 7, "category_name": "car"}]},
         {"bboxes": [BOX], "labels": ["car"]},
         {"bbox": BOX, "category": "car"},
+        {"xmin": 56, "ymin": 8, "xmax": 80, "ymax": 24, "label": "car"},
+        {"regions": {"x": [56], "y": [8], "width": [24], "height": [16], "name": ["car"]}},
         {"objects": json.dumps({"bbox": [BOX], "category": ["car"]})},
     ],
 )
@@ -146,7 +149,9 @@ def test_the_area_or_the_user_decides_where_the_values_fit_two_box_formats(root)
         add(table({"objects": [{"bbox": bbox, "area": area, "label": "car"}]}), "x", replace=True, **options)
         return rows(root, "image")[0]["objects"]["bbox"][0]
 
-    assert read([8, 8, 24, 16]) == read([8, 8, 24, 16], area=300) == [8, 8, 24, 16]
+    with pytest.raises(MircapsError, match=r"xywh or as xyxy.*--bbox-format xywh"):
+        read([8, 8, 24, 16])
+    assert read([8, 8, 24, 16], area=300) == [8, 8, 24, 16]
     assert read([8, 8, 24, 16], area=128) == [8, 8, 16, 8]
     with pytest.raises(MircapsError, match=r"xywh or as cxcywh.*--bbox-format cxcywh"):
         read([0.5, 0.5, 0.25, 0.25])
@@ -164,8 +169,80 @@ def test_rows_of_one_image_are_joined_and_what_is_not_read_is_named(root):
     assert all(
         words in " ".join(summary.notes) for words in ("Not read in the dataset: qa.", "--columns caption=prompt")
     )
-    assert add(path, "x", columns={"caption": "prompt"}).captions == 2
+    assert add(path, "x", columns={"caption": "prompt"}).captions == 0
+    assert sorted((row["bbox"][0], *row["captions"]) for row in rows(root, "region")) == [
+        (20, "Car at 20."),
+        (60, "Car at 60."),
+    ]
     assert rows(root, "image")[0]["license"] == "CC-BY-4.0"
+
+
+def test_a_caption_that_each_box_row_repeats_is_the_images(root):
+    same = {"image": {"bytes": jpeg(0), "path": "0.jpg"}, "label": "car", "caption": "Two cars."}
+
+    summary = add(table(*(same | {"bbox": [x, 8, 9, 9]} for x in (20, 60))), "x")
+
+    assert (summary.boxes, summary.captions, summary.region_captions) == (2, 1, 0)
+
+
+@pytest.mark.parametrize("measured", [500, 1])
+def test_corners_are_told_from_sizes_by_a_sample_and_despite_a_bad_row(root, monkeypatch, measured):
+    monkeypatch.setattr(dataset_boxes, "_IMAGES_MEASURED", measured)
+    boxes = [[56, 8, 80, 24]] * 60 + [[56, 8, 50, 24]] * 2
+
+    add(table(*({"objects": [{"bbox": box, "label": "car"}]} for box in boxes)), "x")
+
+    assert {tuple(box) for row in rows(root, "image") for box in row["objects"]["bbox"]} >= {tuple(BOX)}
+
+
+def test_centres_in_pixels_are_not_taken_for_corners(root):
+    with pytest.raises(MircapsError, match="cxcywh"):
+        add(table({"objects": [{"bbox": [80, 20 + at, 24, 16], "label": "car"} for at in range(6)]}), "x")
+
+
+def test_the_other_fields_of_objects_are_named_with_options_that_read_them(root):
+    chat = [{"from": "human", "value": "<image>\nDescribe the image."}, {"from": "gpt", "value": "A street."}]
+    car = {"bbox": BOX, "category": "car", "label": "bus", "text": "It is red.", "phrase": "A red car."}
+    path = table({"objects": [car], "conversations": chat})
+
+    first = add(path, "x")
+    add(path, "x", columns={"caption": "text", "category": "label"})
+
+    assert (first.captions, first.region_captions) == (1, 1)
+    assert all(option in " ".join(first.notes) for option in ("--columns caption=text", "--columns category=label"))
+    assert [(row["category"], row["captions"]) for row in rows(root, "region")] == [
+        ("bus", ["It is red.", "A red car."])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "given", "words"),
+    [
+        (dataset_formats, "MOST_FILES", lambda: table({}, {}, {}), "over 2 rows, the limit"),
+        (dataset_formats, "MOST_FILES", lambda: cars().to_iterable_dataset(), "over 2 rows, the limit"),
+        (dataset_formats, "MOST_COLUMNS", lambda: table({"a": 1, "b": 2}), "over 2 columns, the limit"),
+        (
+            inputs,
+            "MOST_SHARDS",
+            lambda: write("in", {f"{n}.tar": tar({"a.jpg": jpeg(n)}) for n in range(3)}),
+            "over 2 a",
+        ),
+    ],
+)
+def test_a_dataset_past_a_limit_is_refused(root, monkeypatch, module, limit, given, words):
+    monkeypatch.setattr(module, limit, 2)
+
+    with pytest.raises(MircapsError, match=words):
+        add(given(), "x")
+
+
+def test_a_small_parquet_file_that_swells_past_a_gigabyte_is_refused(root):
+    # Rows that share one value, which the file holds once.
+    notes = pa.DictionaryArray.from_arrays([0] * 1100, ["x" * 1_000_000])
+    pq.write_table(pa.table({"image": [b""] * 1100, "notes": notes}), "a.parquet", store_schema=False)
+
+    with pytest.raises(MircapsError, match="unpacks to over 1 GB and 100 times its size"):
+        add("a.parquet", "x")
 
 
 def test_an_objects_caption_and_outline_stay_with_it(root):

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from mircaps_core.errors import MircapsError
-from mircaps_fetch import add
+from mircaps_fetch import add, video
 from mircaps_fetch.video import decoding
-from tests.builders import is_red, jpeg, make_image, rows, write
+from tests.builders import coco_json, is_red, jpeg, make_image, rows, write
 
 SIZE = (192, 128)
 
@@ -121,6 +121,30 @@ def test_adding_a_video_again_changes_nothing_and_decodes_only_new_ones(root, mo
     second = add("in", "cam")
     assert (second.images - second.new_images, opened) == (first.images, ["a.mp4", "b.mp4"])
     assert not list(root.glob("work/cam/unpacked/*"))
+
+
+def test_videos_past_the_limits_are_refused(root, monkeypatch):
+    path = film("in/a.mp4", drive(5))
+    monkeypatch.setattr(video, "MOST_KEPT_FRAMES", 3)
+    with pytest.raises(MircapsError, match=r"over 3 frames, the limit\. Give a lower --fps"):
+        add(path, "x", fps=10)
+    assert add(path, "x", fps=5).images == 3
+
+    monkeypatch.setattr(decoding, "MOST_FRAME_PIXELS", 256 * 128)
+    film("in/large.mp4", [make_image(1, (384, 256))])
+    summary = add("in", "y", fps=5)
+
+    assert (summary.images, summary.counts) == (3, {"video dropped: unreadable": 1})
+    assert "over 32,768 pixels, the limit" in summary.report.read_text()
+
+
+def test_no_option_is_offered_for_files_that_cannot_reach_a_videos_frames(root):
+    film("in/a.mp4", drive(5))
+    write("in", {"x.json": coco_json({"f.png": [("car", (1, 1, 9, 9))]}), "c.csv": "file,caption\na.mp4,A car drives."})
+    with pytest.raises(MircapsError, match="give --format video"):
+        add("in", "x")
+
+    assert {"Not read: x.json.", "Not read: c.csv."} <= set(add("in", "x", format="video").notes)
 
 
 def test_damaged_videos_and_playlists_are_counted(root):
