@@ -140,3 +140,13 @@ def table_of(schema: pa.Schema, **columns: Any) -> pa.Table:
         return value.cast(kind) if isinstance(value, pa.Array | pa.ChunkedArray) else pa.array(value, kind)
 
     return pa.table([column(value, kind) for value, kind in zip(values, schema.types, strict=True)], schema=schema)
+
+
+def connected(count: int, pairs: Indices) -> Indices:
+    """For each of `count` items, the lowest item that a chain of pairs leads to. SciPy is not in the base install."""
+    leader = np.arange(count)
+    while len(pairs := np.sort(leader[pairs[leader[pairs[:, 0]] != leader[pairs[:, 1]]]], axis=1)):
+        np.minimum.at(leader, pairs[:, 1], pairs[:, 0])
+        while (leader[leader] != leader).any():
+            leader = leader[leader]
+    return leader

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -63,7 +63,7 @@ def on_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def ahead(items: Iterable[Item], count: int = 1) -> Iterator[Item]:
+def ahead(items: Iterable[Item], count: int = 1) -> Generator[Item, None, None]:
     """The items, made on another thread while the caller works on earlier ones. At most `count` are waiting."""
     waiting = iter(items)
     pool = ThreadPoolExecutor(1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mircaps_core.groups import connected
+from mircaps_core.columns import connected
 from mircaps_core.schemas import SPLITS
 
 Pair = tuple[int, int]

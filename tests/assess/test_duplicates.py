@@ -6,8 +6,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from mircaps_assess import assess
+from mircaps_core.columns import connected
 from mircaps_core.folder.clean import remove
-from mircaps_core.groups import connected
 from mircaps_fetch import add
 from tests.builders import encoded, jpeg, make_image, rows, write
 

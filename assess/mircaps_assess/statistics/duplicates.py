@@ -18,6 +18,7 @@ from mircaps_core.columns import (
     Column,
     Indices,
     Mask,
+    connected,
     distinct,
     first_of_each,
     is_in,
@@ -30,7 +31,6 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.duplicates import leaking_images
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.store import Folder
-from mircaps_core.groups import connected
 from mircaps_core.images.duplicates import pairs_among
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
 from mircaps_core.images.reading import IMAGE_SUFFIXES, BadImage, Pixels

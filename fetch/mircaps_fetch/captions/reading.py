@@ -117,8 +117,10 @@ def _unread_notes(
     cells: Cells, header: list[str], found: Meanings, unread: list[int], foreign: set[int], file: CaptionFile
 ) -> list[str]:
     report, name, path = Report(), file.member.name, path_option(file.member)
-    option = "+".join(as_option(header[at], column=True) for at in (*found.captions, *unread))
-    note_unread(report, name, [header[at] for at in unread], f"--columns caption={option}")
+    plain = [at for at in unread if not holds_words(cells.columns[at], _NESTED)]
+    option = "+".join(as_option(header[at], column=True) for at in (*found.captions, *plain))
+    note_unread(report, name, [header[at] for at in plain], f"--columns caption={option}")
+    note_unread(report, name, [header[at] for at in unread if at not in plain])
     if not file.also - {"metadata"}:
         other = [header[at] for at in foreign & meanings_of(header, {}).captions.keys() - found.captions.keys()]
         note_unread(report, name, other, f"also --{'region-' * (file.level == 'image')}captions {path}")

@@ -10,10 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from threadpoolctl import threadpool_limits
 
-from mircaps_core.columns import Indices, Mask, distinct, is_in, numbers, positions, table_of, texts, with_column
+from mircaps_core.columns import (
+    Indices,
+    Mask,
+    connected,
+    distinct,
+    is_in,
+    numbers,
+    positions,
+    table_of,
+    texts,
+    with_column,
+)
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
-from mircaps_core.groups import connected
 from mircaps_core.images.duplicates.overlap import overlaps, turned_copies
 from mircaps_core.images.duplicates.sketches import Bytes, batches
 from mircaps_core.images.fingerprint import FINGERPRINT_BYTES

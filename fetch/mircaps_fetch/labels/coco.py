@@ -303,7 +303,7 @@ def _box(annotation: _CocoAnnotation, names: dict[str, str]) -> Box:
         box = Box(name, dropped=MALFORMED)
     if dropped:
         box.dropped = box.dropped or dropped
-    box.number = f"{annotation.id:.0f}" if type(annotation.id) is float else annotation.id
+    box.number = f"{annotation.id:.0f}" if isinstance(annotation.id, float) else annotation.id
     if len(annotation.segmentation) > _LENGTH_OF_NULL:
         box.mask = annotation.segmentation
     if annotation.caption or annotation.captions or attributes:

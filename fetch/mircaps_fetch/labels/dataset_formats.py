@@ -124,7 +124,7 @@ class _Unpacker:
         if self._writing:
             self._writing.result()
         files, self._unwritten = self._unwritten, {}
-        self._writing = writer.submit(list, starmap(put_small, files.items()))
+        self._writing = writer.submit(lambda: list(starmap(put_small, files.items())))
         return self._writing
 
     def member(self, cell: Any, row: Mapping[str, Any], file: Member, split: str) -> Member | None:

@@ -44,6 +44,7 @@ class Records:
         for name, value in decode_json(raw).items():
             if name in self._known:
                 continue
+            kind: Any
             if self._wanted and squeezed(name) == self._wanted:
                 record.captions, kind = value, Any
             elif value and value is not True:

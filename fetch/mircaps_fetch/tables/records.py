@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TypeGuard
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from mircaps_core.columns import texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.lenient_json import decode_json, json_lines
-from mircaps_fetch.tables.headers import image_column, names_an_image
+from mircaps_fetch.tables.headers import image_column, names_an_image, names_captions
 from mircaps_fetch.tree import LARGEST_FILE, Member
 
 MOST_COLUMNS = 1000
@@ -216,8 +217,11 @@ def _flattened(record: Record) -> dict[str, str]:
                 continue
         if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
             cells[key] = _file_name(value)
+        elif isinstance(value, dict) and names_captions(key) and isinstance(sentence := _sentence(value), str):
+            cells[key] = sentence
         elif isinstance(value, bytes):
-            cells[key] = value.decode(errors="replace") if len(value) < 1000 else ""
+            with suppress(UnicodeDecodeError):  # an image
+                cells[key] = value.decode()
         elif isinstance(value, float) and value.is_integer() and key.lower().endswith("id"):
             cells[key] = str(int(value))
         elif value is not None:

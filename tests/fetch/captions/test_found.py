@@ -245,6 +245,17 @@ def test_what_no_option_reads_is_named_too(root, files, named):
     assert "README" not in " ".join(summary.notes)
 
 
+@pytest.mark.parametrize("stored", [str, str.encode, lambda text: {"raw": text}, lambda text: [text, None]])
+def test_a_parquet_caption_is_read_however_it_is_stored(root, stored):
+    caption = "A car" + " and a car" * 200 + "."
+    pq.write_table(pa.table({"image": ["a.jpg"], "caption": [stored(caption)], "meta": [{"alt": ONE}]}), "c.parquet")
+
+    summary = added({}, captions="c.parquet")
+
+    assert rows(root, "image")[0]["captions"] == [caption]
+    assert "Not read in c.parquet: meta." in summary.notes
+
+
 def test_what_one_record_in_thousands_holds_is_named(root):
     boxes = [("car", BOX, {"note": "Dented." * (at == 6001), "empty": []}) for at in range(6003)]
     table = "file,caption,alt\n" + "".join(f"a.jpg,{ONE},{TWO * (at == 6001)}\n" for at in range(6003))

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -343,3 +345,14 @@ def test_boxes_of_a_resized_image_are_scaled_whatever_the_box_frame(root):
     add(write("in", files), "x", box_frame="stored")
 
     assert rows(root, "image")[0]["objects"]["bbox"] == [list(BOX)]
+
+
+def test_only_the_readers_that_an_inputs_files_call_for_are_imported(root):
+    write("in", {"a.jpg": jpeg(0), "a.xml": voc_xml([("car", (8, 8, 24, 16))])})
+    script = "import sys, mircaps; assert mircaps.add('in', 'x').boxes == 1; print(*sys.modules)"
+
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+
+    assert {f"mircaps_fetch.labels.{name}" for name in ("coco", "labelme", "clips", "dataset_formats")}.isdisjoint(
+        modules
+    )

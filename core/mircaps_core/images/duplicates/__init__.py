@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from mircaps_core.columns import Indices
-from mircaps_core.groups import connected
+from mircaps_core.columns import Indices, connected
 from mircaps_core.images.duplicates.check import are_duplicates
 from mircaps_core.images.duplicates.index import CROWD, could_be_suggested, crowd_pairs, run_starts, suggest
 from mircaps_core.images.duplicates.sketches import CROPS, LENGTH, Bytes, Sketches, batches, crop_sketches, thumbnails
