@@ -154,6 +154,23 @@ def _former_boxes(stored: list[dict[str, Any]], lines: list[_Line]) -> dict[int,
     return {line.number: box_of[line.name] for line in lines if line.name in box_of}
 
 
+def keep_off_successors(new: Resolved, stored: StoredCaptions, image_ids: Column, namesakes: pa.Table) -> None:
+    """A file that says of a new photo only what it said of an earlier one of that name still means the earlier one."""
+    rows, successor = new.joined.rows, dict(zip(*namesakes.to_pydict().values(), strict=True))
+    said_before = {
+        (successor[row["image_id"]], row["text"])
+        for own in stored(["image_id", "box", "origin", "text"])
+        for row in rows_about(own, namesakes["image_id"]).to_pylist()
+        if row["origin"] == rows.file.origin
+    }
+    own = np.flatnonzero((new.image >= 0) & is_in(image_ids, namesakes["successor"])[new.image.clip(0)])
+    said = list(
+        zip(image_ids.take(new.image[own]).to_pylist(), cleanse_all(rows.text.take(own)).to_pylist(), strict=True)
+    )
+    rewritten = {image_id for image_id, text in said if (image_id, text) not in said_before}
+    new.image[own[[image_id not in rewritten for image_id, _ in said]]] = Miss.SEVERAL_IMAGES
+
+
 def unmatched_table(resolved: Resolved, report: Report) -> pa.Table:
     rows, tables = resolved.joined.rows, [TABLES["unmatched"].empty_table()]
     for miss in np.unique(resolved.image[resolved.image < 0]).tolist():

@@ -28,7 +28,13 @@ from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_fetch.ingest import SourceSpec
 from mircaps_fetch.ingest.boxes import boxes_table
-from mircaps_fetch.ingest.captions import Resolved, keep_on_regions, merged_captions, unmatched_table
+from mircaps_fetch.ingest.captions import (
+    Resolved,
+    keep_off_successors,
+    keep_on_regions,
+    merged_captions,
+    unmatched_table,
+)
 from mircaps_fetch.ingest.images import Incoming
 
 _IMAGES_PER_PIECE = 8192
@@ -56,6 +62,10 @@ class Merge:
         existing = self._existing("images")
         self._staying = existing.filter(~is_in(existing["image_id"], arrived["image_id"]))
         same = existing.filter(is_in(existing["sha256"], arrived["sha256"]))
+        earlier = self._staying.filter(pc.equal(self._staying["input"], spec.input))
+        successors = take_or_null(arrived["image_id"], positions(earlier["original_path"], arrived["original_path"]))
+        # Stored images whose file now holds another photo, and that photo's id.
+        self._namesakes = pa.table({"image_id": earlier["image_id"], "successor": successors}).drop_null()
         self._relabelled = arrived["image_id"].filter(arrived["labelled"])
         # Images that come again without labels keep the ones they had.
         self._same_labels = same.filter(numbers(same["labelled"]) & ~is_in(same["image_id"], self._relabelled))
@@ -88,10 +98,12 @@ class Merge:
                 )
             return captions
 
+        table, corrected = folder.stored(source, "captions"), self._files_given_again(new)
         for each in new:
             each.box = _mapped(each.box, boxes.renamed)
             keep_on_regions(each, stored, incoming_ids, boxes.reordered)
-        table, corrected = folder.stored(source, "captions"), self._files_given_again(new)
+            if len(self._namesakes) and each.joined.rows.file.origin in corrected:
+                keep_off_successors(each, stored, incoming_ids, self._namesakes)
         image_ids = self.images["image_id"].combine_chunks()
         rows, count = positions(incoming_ids, image_ids), table.rows if table else 0
         pieces = merged_captions(map(counted, stored()), count, new, rows, image_ids, report, corrected)

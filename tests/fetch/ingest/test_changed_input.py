@@ -207,6 +207,17 @@ def test_a_reused_file_name_displaces_no_photo_unless_asked(root):
     assert list(stored().values()) == [jpeg(3)]
 
 
+def test_a_reused_file_name_does_not_inherit_the_old_photos_caption(root):
+    def captions_after(seed, text):
+        write(".", {"card/IMG_1.jpg": jpeg(seed), "c.csv": f"file_name,caption\nIMG_1.jpg,{text}"})
+        mircaps.add("card", "cam", captions="c.csv")
+        return [captions for _, captions in sorted(said(root, "image").items())]
+
+    assert captions_after(1, "A dog.") == [["A dog."]]
+    assert captions_after(2, "A dog.") == [["A dog."], []]
+    assert captions_after(2, "A cat.") == [["A dog."], ["A cat."]]
+
+
 def test_a_class_keeps_its_id_for_good(root):
     for name, seed in (("zebra", 0), ("ant", 5)):
         mircaps.add(write(street(name, 1, seed), {"classes.txt": f"{name}\nperson"}), name[0])
