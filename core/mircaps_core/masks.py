@@ -170,6 +170,12 @@ def iou(one: Rle, other: Rle) -> float:
     return shared / max(pixels_in(first) + pixels_in(second) - shared, 1)
 
 
+def share_within(counts: str, other: str, size: list[int]) -> float:
+    """How much of a mask lies within another. Both are the `counts` of sound masks of this size."""
+    shares: Any = coco_masks.iou([{"size": size, "counts": counts}], [{"size": size, "counts": other}], [True])
+    return float(shares[0][0])
+
+
 def pixels_in(edges: Indices) -> int:
     return int(edges[1::2].sum() - edges[0::2].sum())
 

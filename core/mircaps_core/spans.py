@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mircaps_core.errors import MircapsError
 from mircaps_core.masks import Rle, union
 from mircaps_core.text.cleanse import cleanse
-from mircaps_core.text.compose import Composition, Span
+from mircaps_core.text.linking import Composition, Span
 
 Row = Mapping[str, Any]
 

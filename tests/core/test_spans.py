@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
 from mircaps_core.spans import cleansed, from_denseworld, from_glamm, glamm_masks, to_denseworld, to_glamm
-from mircaps_core.text.compose import Composition, Span
+from mircaps_core.text.linking import Composition, Span
 
 IDS = ["bus", "dog", "ann", "bob"]
 

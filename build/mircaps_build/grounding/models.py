@@ -11,7 +11,7 @@ from mircaps_build.captioning.recipe import Recipe, load_recipe
 from mircaps_build.engines import Engine
 from mircaps_build.executors import Executor
 from mircaps_build.grounding import perception
-from mircaps_build.grounding.asking import Asking, Lexicon
+from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.discovery import Discoverer
 from mircaps_build.grounding.labellers import Labeller, RegionDescriber, SceneMerger
 from mircaps_build.grounding.objects import Describer, ObjectDescriber
@@ -180,7 +180,7 @@ class GroundingModels:
             return SceneMerger(self._asking_of(self.scm))
         if self._writer_is_small:
             self._announce("This model is too small to write a scene, so scenes are composed from its descriptions.")
-            return Composer(Lexicon(self.recipe))
+            return Composer()
         return SceneWriter(self.asking)
 
     @cached_property

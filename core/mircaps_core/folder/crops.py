@@ -126,7 +126,8 @@ def ensure_crops(folder: Folder, source: str, plan: pa.Table, unchanged: Column)
     Files that drop out stay until `clean`.
     """
     names, owners = distinct(plan["file_name"])
-    paths = [f"{folder.images_dir(source)}/{name}" for name in names]
+    directory = str(folder.images_dir(source))
+    paths = [f"{directory}/{name}" for name in names]
     plan = with_column(plan, "image", pa.array(owners))
     decoded, crops = decode_and_crop(folder, source, paths, plan, np.empty(0, np.int64), CROPPED)
     for image, result in decoded.items():

@@ -1,7 +1,8 @@
 """The rows of the three configs, built from a chunk of the stored tables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,9 @@ from mircaps_core.folder.crops import plan_crops, plan_deep_views
 from mircaps_core.folder.grounding import GroundedChunk
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import CONFIGS, HUMAN, IMAGE_CELL, MASK, ROWS
-from mircaps_core.spans import concatenated
-from mircaps_core.text.compose import Composition, SceneObject, Span, compose, opening_of
+from mircaps_core.text.compose import NO_OPENING_ASPECTS, compose
+from mircaps_core.text.contacts import NEED_MASKS
+from mircaps_core.text.linking import Composition, SceneObject, Span
 
 _MOST_LISTED_CATEGORIES = 1000
 
@@ -113,8 +115,9 @@ class RowBuilder:
         chunk, results = self._chunk, self._grounded_chunk
         images = np.unique(chunk.image_of_box)
         stored = results.rows("scenes", ["caption", "spans", "method"], images)
-        descriptions = results.rows("descriptions", ["brief", "text"])
-        scenes = list(self._scenes(images, stored, descriptions["brief"]))
+        descriptions = results.rows("descriptions", ["text"])
+        masks = self._masks()
+        scenes = list(self._scenes(images, stored, descriptions["text"], pc.struct_field(masks["mask"], "counts")))
         spans = [span for scene in scenes for span in scene.spans]
         span_columns = {
             "start": pa.array([span.start for span in spans], pa.int32()),
@@ -125,7 +128,7 @@ class RowBuilder:
         first = positions(np.arange(len(chunk.boxes)), owners)
         described = {
             "description": pc.coalesce(descriptions["text"], take_or_null(captions["text"], first)),
-            **self._masks(),
+            **masks,
         }
         return images, {
             "image": self._images.take(images),
@@ -135,27 +138,38 @@ class RowBuilder:
             "method": stored["method"].fill_null("composed"),
         }
 
-    def _scenes(self, images: Indices, stored: pa.Table, briefs: Column) -> Iterator[Composition]:
-        """The caption that `ground` stored for just these boxes, or else one composed here."""
+    def _scenes(self, images: Indices, stored: pa.Table, descriptions: Column, masks: Column) -> Iterator[Composition]:
+        """The caption that a model wrote for just these boxes, or else one composed here.
+
+        A composed one is never taken from the store: it opens with the image's caption, which may have changed.
+        Where `ground` has composed one, it names every object.
+        """
         chunk = self._chunk
         ids, categories = self._objects["region_id"].to_pylist(), chunk.boxes["category"].to_pylist()
-        box_captions = self._box_captions["captions"].to_pylist()
-        for at in np.flatnonzero(numbers(briefs.is_valid())).tolist():
-            box_captions[at].insert(0, briefs[at].as_py())
-        objects = list(map(SceneObject, ids, categories, bbox_of(chunk.boxes).tolist(), box_captions))
+        captions, owners = chunk.box_captions
+        box_captions = _texts_by_owner(captions["text"], owners, len(chunk.boxes))
+        described = np.flatnonzero(numbers(descriptions.is_valid()))
+        for at, text in zip(described.tolist(), descriptions.take(described).to_pylist(), strict=True):
+            box_captions[at] = [text, *(other for other in box_captions[at] if other != text)]
+        needed = np.isin(chunk.image_of_box, chunk.image_of_box[is_in(chunk.boxes["category"], texts([*NEED_MASKS]))])
+        outlines = pc.if_else(needed, masks, None).to_pylist() if needed.any() else repeat(None)
+        bboxes = zip(*bbox_of(chunk.boxes).T.tolist(), strict=True)
+        # Half the time of calling the class, which counts in a crowd.
+        objects = list(map(tuple.__new__, repeat(SceneObject), zip(ids, categories, bboxes, box_captions, outlines)))  # noqa: B905
+        captions, owners = chunk.image_captions
+        fit = ~is_in(captions["aspect"], texts(NO_OPENING_ASPECTS))
+        openings = _texts_by_owner(captions["text"].filter(fit), owners[fit], len(chunk.images))
         widths, heights = chunk.images["width"].to_pylist(), chunk.images["height"].to_pylist()
-        captions, offsets = self._image_captions["captions"].to_pylist(), chunk.box_offsets.tolist()
+        offsets = chunk.box_offsets.tolist()
         written = (stored[name].to_pylist() for name in ("caption", "spans", "method"))
         for at, caption, spans, method in zip(images.tolist(), *written, strict=True):
             own = slice(offsets[at], offsets[at + 1])
-            if caption is None:
-                yield compose(widths[at], heights[at], captions[at], objects[own])
+            if caption is None or method == "composed":
+                yield compose(widths[at], heights[at], openings[at], objects[own], every=caption is not None)
             else:
                 id_of = dict(zip(self._grounded_chunk.subjects["masks"][own].tolist(), ids[own], strict=True))
                 linked = [Span(span["start"], span["end"], [id_of[key] for key in span["subjects"]]) for span in spans]
-                # Not stored with the scene: captions change, and each source that holds the image has its own.
-                opening = opening_of(captions[at]) if method == "composed" else ""
-                yield concatenated([Composition(opening, []), Composition(caption, linked)])
+                yield Composition(caption, linked)
 
     def _masks(self) -> dict[str, Column]:
         chunk = self._chunk
@@ -212,6 +226,11 @@ class RowBuilder:
 def image_cells(paths: Column) -> pa.Array:
     """`Image` cells that point at files."""
     return pa.StructArray.from_arrays([pa.nulls(len(paths), pa.binary()), whole(paths)], fields=list(IMAGE_CELL))
+
+
+def _texts_by_owner(column: Column, owners: Indices, owner_count: int) -> list[Sequence[str]]:
+    offsets, flat = offsets_of(owners, owner_count).tolist(), tuple(column.to_pylist())
+    return [flat[start:end] for start, end in pairwise(offsets)]
 
 
 def _caption_lists(captions: pa.Table, owners: Indices, owner_count: int) -> dict[str, Column]:

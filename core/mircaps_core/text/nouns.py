@@ -37,12 +37,13 @@ _NOT_A_NOUN = re.compile(
     r"|^[a-z]{3,}[^e]ed$"
 )
 _VOWEL_SOUND = re.compile(r"(?!uni[cfostv]|u[bkrst][aeiou]|eu|ewe|one\b|u-)[aeiouAEFHILMNORX]|SUV|hour|honest|heir|x-")
+_EVERYDAY_NAMES = {"watercraft": "boat", "dining table": "table", "sports ball": "ball"}
 _LABELLED = "object labelled "
 _ORDINALS = (
     "another, a third, a fourth, a fifth, a sixth, a seventh, an eighth, a ninth, a tenth, an eleventh, a twelfth, "
     "a thirteenth, a fourteenth, a fifteenth"
 ).split(", ")
-_NUMBERS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen".split()
+NUMBERS = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen".split()
 
 
 class Noun(NamedTuple):
@@ -53,24 +54,29 @@ class Noun(NamedTuple):
     plural: str
     indefinite: str
 
+    @property
+    def is_label(self) -> bool:
+        """Whether the name is no English noun, and so is quoted."""
+        return self.unit == _LABELLED
+
     def one(self, adjectives: str = "", *, earlier: int = 0) -> str:
         """Name one, after `earlier` others: "a bus", "another bus", "a third bus", "a grey patch of smoke".
 
         `adjectives` ends in a space. They rule out "another", which would claim that the earlier ones share them.
         """
         if adjectives:
-            return _with_article(adjectives + self.unit + self.name)
+            return with_article(adjectives + self.unit + self.name)
         ordinal = _ORDINALS[earlier - 1 if earlier <= len(_ORDINALS) else 0]
         return f"{ordinal} {self.unit}{self.name}" if earlier else self.indefinite
 
     def definite(self, determiner: str) -> str:
         """Name one already known, with "the" or "this": "the skis", "this pair of skis"."""
-        bare = determiner == "the" and self.unit != _LABELLED
+        bare = determiner == "the" and not self.is_label
         return f"{determiner} {'' if bare else self.unit}{self.name}"
 
     def several(self, count: int, *, more: bool = False) -> str:
         """Name two or more: "three people", "two more buses", "40 cars"."""
-        number = _NUMBERS[count - 2] if count - 2 < len(_NUMBERS) else count
+        number = NUMBERS[count - 2] if count - 2 < len(NUMBERS) else count
         return f"{number} {'more ' if more else ''}{self.plural}"
 
 
@@ -91,11 +97,16 @@ def noun_for(category: str) -> Noun:
     elif last in _PIECES and (last != "glass" or name == last):
         unit = "piece"
     else:
-        return Noun(spelled, "", plural_of(spelled), _with_article(spelled))
+        return Noun(spelled, "", plural_of(spelled), with_article(spelled))
     return Noun(spelled, f"{unit} of ", f"{plural_of(unit)} of {spelled}", f"a {unit} of {spelled}")
 
 
-def _with_article(phrase: str) -> str:
+def spoken_noun(category: str) -> Noun:
+    """The same by its everyday name, where nobody says the category's."""
+    return noun_for(_EVERYDAY_NAMES.get(category, category))
+
+
+def with_article(phrase: str) -> str:
     return f"an {phrase}" if _VOWEL_SOUND.match(phrase) else f"a {phrase}"
 
 

@@ -15,6 +15,7 @@ _ROW_PARTS = ("in the upper part of the frame", "around the middle of the frame"
 _COLUMNS = ("on the left", "down the middle", "on the right")
 _WIDE = 0.8
 _LARGE_AREA = 0.6
+_NEAR = 0.25
 
 
 def _third(low: float, high: float) -> int:
@@ -50,31 +51,21 @@ def shared_place(boxes: Sequence[Corners]) -> str:
     return "across the left and centre" if 0 in columns else "across the centre and right"
 
 
-def enclosing(boxes: Sequence[Corners]) -> Corners:
-    """Return the smallest box that holds them all."""
-    if len(boxes) == 1:
-        return boxes[0]
-    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
-    return min(lefts), min(tops), max(rights), max(bottoms)
-
-
 def relation(box: Corners, anchor: Corners) -> str:
     """Say where `box` is from `anchor`, in words that the anchor's name follows; "" where no relation is plain.
 
-    A direction needs the two boxes wholly apart along it, and level with each other across it.
+    A direction needs the two boxes wholly apart along it, yet near, and level with each other across it.
     """
     left, top, right, bottom = box
     anchor_left, anchor_top, anchor_right, anchor_bottom = anchor
-    shared_width = (right if right < anchor_right else anchor_right) - (left if left > anchor_left else anchor_left)
-    shared_height = (bottom if bottom < anchor_bottom else anchor_bottom) - (top if top > anchor_top else anchor_top)
-    if shared_width <= 0:
-        if shared_height <= 0:
-            return ""
-        return "to the left of" if right <= anchor_left else "to the right of" if left >= anchor_right else ""
-    if shared_height <= 0:
-        return "above" if bottom <= anchor_top else "below" if top >= anchor_bottom else ""
-    # A box that fills the frame overlaps everything, which says nothing.
-    anchor_area = (anchor_right - anchor_left) * (anchor_bottom - anchor_top)
-    if anchor_area < _LARGE_AREA and 2 * shared_width * shared_height > (right - left) * (bottom - top):
-        return "overlapping"
+    if anchor_top <= (top + bottom) / 2 <= anchor_bottom:
+        if 0 <= anchor_left - right < _NEAR:
+            return "to the left of"
+        if 0 <= left - anchor_right < _NEAR:
+            return "to the right of"
+    elif anchor_left <= (left + right) / 2 <= anchor_right:
+        if 0 <= anchor_top - bottom < _NEAR:
+            return "above"
+        if 0 <= top - anchor_bottom < _NEAR:
+            return "below"
     return ""

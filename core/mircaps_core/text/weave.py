@@ -1,91 +1,58 @@
-"""Take a region caption apart so that it can continue a sentence that already names the object."""
+"""Take a region caption apart, so that its own name for the object can stand in a sentence of ours."""
 
 # ruff: noqa: SIM905 (word lists read best as prose)
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from mircaps_core.text.cleanse import is_closed
-from mircaps_core.text.nouns import Noun
+from mircaps_core.text.phrases import ADJECTIVES, AUXILIARIES, LINKS, PEOPLE, VERBS, phrases_in
 
 
 class Form(Enum):
-    """How the rest of the sentence follows the composer's noun phrase, here in brackets."""
+    """What follows the object's noun phrase, here in brackets."""
 
-    MODIFIER = auto()  # On the left is [a bus] parked at a stop.
-    RELATIVE = auto()  # On the left is [a bus] that has a ladder.
-    APPOSITION = auto()  # On the left is [a person], a man in a coat.
+    FRAGMENT = auto()  # On the left is [a bus] parked at a stop.
+    PROPERTY = auto()  # On the left is [a bus] that has a ladder. On the left, [the bus] has a ladder.
+    CLAUSE = auto()  # On the left, [a bus] with a ladder turns. It may hold a verb, so we add none.
     QUOTED = auto()  # On the left is [a person]: two hands hold a map.
-    OPEN = auto()  # On the left, [a bus] with a ladder turns. The rest may hold a verb, so the composer adds none.
 
 
 class Description(NamedTuple):
-    """A caption as adjectives for the composer's own noun phrase, and the rest of the sentence after that phrase."""
+    """A caption in parts. `name` is empty where it does not name the object, and `modifiers` end in a space.
 
-    adjectives: str
+    `rest` ends the first sentence. `more` holds any others.
+    """
+
+    modifiers: str
+    name: str
     rest: str
     form: Form
+    plural: bool = False
+    more: tuple[str, ...] = ()
 
 
-_ADJECTIVES = frozenset(
-    "beige black blue bright brown colorful colourful cream dark gold golden gray green grey light maroon navy orange "
-    "pale pink purple red silver tan teal white yellow big compact enormous giant huge large little long low "
-    "medium-sized narrow round short slender slim small tall thick thin tiny wide adult elderly modern new old older "
-    "vintage young blurred blurry clean damaged dense dirty distant empty faint fluffy glossy heavy moving parked "
-    "rusty shiny sleek smiling stationary striped colored coloured "
-    "cardboard ceramic glass leather metal plastic steel wooden cargo "
-    "city commercial delivery double-decker military passenger pickup protective reflective safety school sports "
-    "fine high-visibility and very".split()
-)
-_ARTICLES = frozenset(["a", "an", "the", "this"])
-_PEOPLE = (
-    "man woman boy girl child kid baby toddler lady guy adult teenager worker pedestrian player rider cyclist skier "
-    "surfer skateboarder driver passenger astronaut soldier officer"
-)
-_OTHER_NAMES = {
-    category: frozenset(names.split())
-    for category, names in {
-        "person": _PEOPLE,
-        "aircraft": "airplane aeroplane plane jet airliner jetliner helicopter biplane glider",
-        "watercraft": "boat ship vessel warship ferry yacht sailboat tanker canoe kayak",
-        "vehicle": "car bus truck lorry van tractor pickup",
-        "car": "sedan hatchback taxi SUV van minivan",
-        "truck": "lorry pickup van",
-        "bicycle": "bike",
-        "motorcycle": "bike motorbike scooter moped",
-        "helmet": "hat hardhat",
-        "bird": "gull seagull pigeon sparrow duck parrot owl eagle",
-    }.items()
-}
 _PREAMBLE = re.compile(
-    r"(?:Th(?:e|is) (?:image|picture|photo|crop) (?:shows|depicts|features)|Th(?:ere|is) is) (?=an? )"
+    r"(?:(?:Th(?:e|is) (?:image|picture|photo|crop) (?:shows|depicts|features)|Th(?:ere|is) is"
+    r"|In th(?:e|is) (?:image|picture|photo),?(?: there is| we can see)?|A close-up(?: view)? of) )+(?=an? )"
 )
-_AUXILIARIES = frozenset(["is", "has", "was", "appears", "seems", "looks", "wears", "can"])
-_VERBS = frozenset(
-    "carries covers crosses drifts drives faces fills flies floats hangs holds leans lies moves perches plays rests "
-    "rides rises runs sails sits smiles stands takes travels turns waits walks burns billows".split()
-)
-_LINKS = frozenset(
-    "above against along among at atop behind below beside between by full held in inside made near next of on "
-    "outside over seen that under which who with without worn".split()
-)
-_FINITE = _AUXILIARIES | _VERBS
-_KNOWN_VERBS = _FINITE | frozenset("are were have had can will sit stand walk ride play sat stood rode".split())
 _NOUNS_IN_S = frozenset(
     "its his this as bus towards arms boots buildings clothes doors ears engines eyes feathers flames glasses gloves "
-    "goggles hands headlights jeans legs pants shoes shorts skis sleeves stripes sunglasses trees trousers wheels "
+    "goggles hands headlights jeans legs pants shoes shorts sleeves stripes sunglasses trees trousers wheels "
     "windows wings".split()
 )
-_BEFORE_NOUNS = _ARTICLES | _ADJECTIVES | _LINKS | frozenset("from to its his her some several two three four".split())
-_HUMANS = frozenset(["person", *_PEOPLE.split()])
+_NO_MORE: tuple[str, ...] = ()
+_ARTICLES = frozenset(["a", "an", "the", "this"])
+_BEFORE_NOUNS = _ARTICLES | ADJECTIVES | LINKS | frozenset("its his her some several two three four".split())
 # Such a place is one in the crop, and would be false of the whole image.
 _PLACE_IN_CROP = re.compile(r" of the (?:image|picture|photo|frame|crop)| (?:fills|filling) the (?:image|frame)")
-_COMMON_OPENERS = _ARTICLES | _ADJECTIVES | frozenset(
-    f"{_PEOPLE} it its he his she her they their there these some several one two three someone only part men women "
-    "people in on".split()
+_COMMON_OPENERS = _BEFORE_NOUNS | PEOPLE | frozenset(
+    "it he she they their there these one someone only part men women people".split()
 )  # fmt: skip
+# Not after an initial or a title, as in "U.S. Navy" and "St. Paul".
+_SENTENCE_BREAK = re.compile(r" (?<=[.!?] )(?<![A-Z]\. )(?<![A-Z][a-z]\. )(?=[A-Z])")
 
 
 def is_lone_token(caption: str) -> bool:
@@ -98,95 +65,77 @@ def closed(caption: str) -> str:
     return caption if caption[-1] == "." or is_closed(caption) else caption + "."
 
 
-def describe(caption: str, noun: Noun) -> Description | None:
+def sentences_of(text: str) -> list[str]:
+    """Of cleansed text. A quotation is never cut."""
+    return _SENTENCE_BREAK.split(text) if ". " in text and '"' not in text and "“" not in text else [text]
+
+
+def describe(caption: str, category: str) -> Description | None:
     """Return the parts of a cleansed region caption, or None if it has nothing true to add to the whole image."""
     if is_lone_token(caption):
         word = caption.rstrip(".").lower()
-        return Description(f"{word} ", ".", Form.MODIFIER) if _are_adjectives(word) else None
-    if " the " in caption and _PLACE_IN_CROP.search(caption):
-        return None
-    if caption.startswith("Th") and (preamble := _PREAMBLE.match(caption)):
-        caption = caption[preamble.end() :]
-    caption = closed(caption)
-    first = caption.partition(" ")[0].lower()
-    lowered = caption[0].lower() + caption[1:]
-
-    # Only a known adjective may stand before the category's name: a toy bus is not described as a bus.
-    before, found, rest = lowered.partition(noun.name)
-    if found and (not before or before[-1] == " "):
-        adjectives = before[len(first) + 1 :] if first in _ARTICLES else before
-        if not adjectives or _are_adjectives(adjectives):
-            if rest == ".":
-                return Description(adjectives, rest, Form.MODIFIER) if adjectives else None
-            if description := _after_subject(adjectives, rest, noun):
-                return description
-
-    if first in ("a", "an") and _names_object(caption, noun) and not _may_have_verb(caption):
-        return Description("", f", {lowered}", Form.APPOSITION)
-    return Description("", f": {lowered if first in _COMMON_OPENERS or first == noun.name else caption}", Form.QUOTED)
-
-
-def follow_up(used: str, captions: Sequence[str], noun: Noun, said: set[str]) -> str:
-    """Return one more sentence, such as " It is parked.", from a caption that adds to `used`, and note it as said."""
-    for caption in captions:
-        if caption in said or not (description := describe(caption, noun)):
-            continue
-        _, rest, form = description
-        if form is Form.RELATIVE:
-            predicate = rest[rest.index(" ", 1) :]
-        elif form is Form.OPEN and _next_word(rest) in _FINITE:
-            predicate = rest
-        elif form is Form.MODIFIER and _next_word(rest).endswith(("ing", "ed")):
-            predicate = f" is{rest}"
-        else:
-            continue
-        content = [word.strip(".,") for word in predicate.split()[1:] if len(word) > 3]
-        if 2 * sum(word in used for word in content) < len(content):
-            said.add(caption)
-            return f" This {noun.name}{predicate}" if noun.name in _HUMANS else f" It{predicate}"
-    return ""
+        return Description(f"{word} ", "", ".", Form.FRAGMENT) if word in ADJECTIVES else None
+    text, more = closed(caption), _NO_MORE
+    if ". " in text or " of the " in text or " fill" in text:
+        if not (sentences := [each for each in sentences_of(text) if not _PLACE_IN_CROP.search(each)]):
+            return None
+        text, more = sentences[0], tuple(sentences[1:])
+    if preamble := _PREAMBLE.match(text):
+        text = text[preamble.end() :]
+    for phrase in phrases_in(text, frozenset((category,))):
+        if phrase.count > 1 or (phrase.plural and phrase.name.lower() not in (category, "flames")):
+            continue  # a crop shows the neighbours too
+        modifiers, name = phrase.modifiers, phrase.name
+        if not phrase.start and not phrase.determiner:
+            modifiers, name = (modifiers[0].lower() + modifiers[1:], name) if modifiers else ("", name.lower())
+        # In "A man wears a yellow helmet", only the phrase itself is about the helmet.
+        rest = "." if phrase.start else text[phrase.end :]
+        if rest == "." and not modifiers and not more and name == category:
+            return None
+        return Description(modifiers, name, rest, _form_of(rest), phrase.plural, more)
+    first, _, rest = text.partition(" ")
+    if first in ("It", "He", "She") and rest.partition(" ")[0] in VERBS:
+        return Description("", "", f" {rest}", _form_of(f" {rest}"), more=more)
+    quoted = text[0].lower() + text[1:] if first.lower() in _COMMON_OPENERS else text
+    return Description("", "", f": {quoted}", Form.QUOTED, more=more)
 
 
-def _are_adjectives(text: str) -> bool:
-    words = text.replace(",", "").split()
-    return bool(words) and _ADJECTIVES.issuperset(words) and words[0] != "and" and words[-1] not in ("and", "very")
+def predicate_of(description: Description) -> str:
+    """What can follow "It", such as " is parked."; empty if the caption has no such part."""
+    rest, word = description.rest, _next_word(description.rest)
+    if description.form is Form.FRAGMENT:
+        is_participle = rest[0] == " " and word.endswith(("ing", "ed"))
+        return f" {'are' if description.plural else 'is'}{rest}" if is_participle else ""
+    return rest if description.form is not Form.QUOTED and word in VERBS else ""
+
+
+def adds_to(said: str, words: Iterable[str]) -> bool:
+    """Whether over half of the words that tell something are missing from what was `said`."""
+    known = [word.rstrip(".,") in said for word in words if len(word) > 3]
+    return 2 * sum(known) < len(known)
 
 
 def _next_word(rest: str) -> str:
     return rest[1:].partition(" ")[0].rstrip(".,")
 
 
-def _after_subject(adjectives: str, rest: str, noun: Noun) -> Description | None:
-    """Fit what follows the category's name; None if that name may be part of a longer one ("bus stop")."""
-    if not rest.startswith(" "):
-        return None
+def _form_of(rest: str) -> Form:
     word = _next_word(rest)
-    if word in _AUXILIARIES and not (word == "is" and _next_word(rest[3:]).endswith(("ing", "ed"))):
-        return Description(adjectives, f" {'who' if noun.name in _HUMANS else 'that'}{rest}", Form.RELATIVE)
-    if word in _FINITE:
-        return Description(adjectives, rest, Form.OPEN)
-    if word in _LINKS or word.endswith(("ing", "ed")):
-        return Description(adjectives, rest, Form.OPEN if _may_have_verb(rest) else Form.MODIFIER)
-    return None
+    if word in AUXILIARIES and not (word in ("is", "are") and _is_doing(_next_word(rest[len(word) + 1 :]))):
+        return Form.PROPERTY
+    return Form.CLAUSE if word in VERBS or _may_have_verb(rest) else Form.FRAGMENT
 
 
-def _names_object(caption: str, noun: Noun) -> bool:
-    """Whether the caption's opening noun phrase is the category or another name for it."""
-    names = _OTHER_NAMES.get(noun.name, ())
-    for word in caption[:-1].split(" ", 6)[1:6]:
-        if word in names or word == noun.name:
-            return True
-        if word in _LINKS:
-            break
-    return False
+def _is_doing(word: str) -> bool:
+    return word.endswith(("ing", "ed")) and word != "red"
 
 
 def _may_have_verb(text: str) -> bool:
     """Err towards yes: a wrong yes costs a little fluency, and a wrong no puts two verbs in one clause."""
     previous = ""
     for word in text.replace(",", " ").replace(".", " ").split():
-        if word in _KNOWN_VERBS:
-            if previous not in ("that", "who", "which"):
+        if word in VERBS:
+            if previous not in ("that", "who", "which", "to") and (word != "skis" or not previous):
                 return True
         elif word[-1] == "s" and word not in _NOUNS_IN_S and previous not in _BEFORE_NOUNS and word[-2:] != "ss":
             return True

@@ -1,6 +1,5 @@
 """Published masks, descriptions and grounded captions, stored as if `mircaps ground` had made them here."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from mircaps_core.folder.store import Folder
 from mircaps_core.published import box_keys_of, restricted_name
 from mircaps_core.report import Report
 from mircaps_core.schemas import GROUNDED, GROUNDING
-from mircaps_core.text.compose import opening_of
 from mircaps_fetch.restoring.version import Version
 
 OWN_RESULT_STAYS = "published mask, description or grounded caption unused: this folder has made its own"
@@ -46,8 +44,7 @@ class GroundingRestorer:
         self._owners = positions(self._boxes["image_id"], self._images["image_id"])
         images, self._box_subjects = np.split(Subjects(self._images, self._boxes).keys, [len(self._images)])
         self._scene_subjects = scene_subjects(images, self._box_subjects, self._owners)
-        captions = folder.table(source, "captions", ["image_id", "box", "text"])
-        self._image_captions = captions.filter(numbers(captions["box"]) == 0)
+        captions = folder.table(source, "captions", ["box", "text"])
         first = positions(self._boxes["box"], captions["box"])
         self._first_captions = take_or_null(captions["text"], first)
 
@@ -109,43 +106,29 @@ class GroundingRestorer:
         return results
 
     def _scenes(self, rows: pa.Table) -> dict[str, Any]:
-        """Composed ones too, since they may rest on brief descriptions that no row holds. `ground` may redo those."""
-        cuts = self._opening_lengths(rows)
-        rows, cuts = rows.filter(cuts >= 0), cuts[cuts >= 0]
+        """A composed one is composed again at packing. It is stored only if `ground` had it name every object."""
+        named = whole(rows["spans"]).field("region_ids")
+        scene_of_id = owners_of(named)[owners_of(named.flatten())]
+        _, first = np.unique(self._box_rows(named.flatten().flatten()), return_index=True)
+        objects = numbers(pc.list_value_length(whole(rows["objects"]).field("region_id")))
+        is_whole = np.bincount(scene_of_id[first], minlength=len(rows)) == objects
+        rows = rows.filter(is_whole | numbers(pc.not_equal(rows["method"], "composed")))
+
         images, spans = positions(rows["image_id"], self._images["image_id"]), whole(rows["spans"])
-        scene_of_span, named = owners_of(spans.field("start")), spans.field("region_ids").flatten()
-        starts, ends = (
-            pa.array(numbers(spans.field(name).flatten()) - cuts[scene_of_span], pa.int32())
-            for name in ("start", "end")
-        )
+        named = spans.field("region_ids").flatten()
         subjects = lists(
             offsets_of(owners_of(named), len(named)), pa.array(self._box_subjects[self._box_rows(named.flatten())])
         )
-        linked = pa.StructArray.from_arrays([starts, ends, subjects], ["start", "end", "subjects"])
+        columns = [spans.field("start").flatten(), spans.field("end").flatten(), subjects]
+        linked = pa.StructArray.from_arrays(columns, ["start", "end", "subjects"])
         return {
             "subject": self._scene_subjects[images],
             "sha256": self._images["sha256"].take(images),
             "settled": pc.not_equal(rows["method"], "composed"),
-            "caption": [caption[cut:] for caption, cut in zip(rows["caption"].to_pylist(), cuts, strict=True)],
-            "spans": lists(offsets_of(scene_of_span, len(rows)), linked),
+            "caption": rows["caption"],
+            "spans": lists(offsets_of(owners_of(spans.field("start")), len(rows)), linked),
             "method": rows["method"],
         }
-
-    def _opening_lengths(self, rows: pa.Table) -> Indices:
-        """A composed scene is stored without the image's caption that opens it, which packing puts back.
-
-        Gives how many characters to cut from each; -1 if it opens otherwise, so that it is composed anew.
-        """
-        own = self._image_captions.filter(is_in(self._image_captions["image_id"], rows["image_id"]))
-        captions = defaultdict(list)
-        for image_id, text in zip(own["image_id"].to_pylist(), own["text"].to_pylist(), strict=True):
-            captions[image_id].append(text)
-        lengths = []
-        for row in rows.select(["image_id", "caption", "method"]).to_pylist():
-            opening = opening_of(captions[row["image_id"]]) if row["method"] == "composed" else ""
-            start = opening and f"{opening} "
-            lengths.append(len(start) if row["caption"].startswith(start) else -1)
-        return np.array(lengths, np.int64)
 
     def _box_rows(self, region_ids: pa.Array) -> Indices:
         return positions(box_keys_of(region_ids), self._published_keys)

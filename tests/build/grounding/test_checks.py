@@ -9,7 +9,7 @@ from mircaps_build.grounding.asking import Lexicon
 from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_build.grounding.scenes.checks import Fault, check_scene, ids_in
 from mircaps_build.grounding.scenes.prompts import read_sentences
-from mircaps_build.grounding.scenes.writer import compose_scene
+from mircaps_build.grounding.scenes.writer import completed
 from mircaps_core.images.files import ImageFile
 from mircaps_core.spans import concatenated
 from mircaps_core.text.cleanse import cleanse
@@ -177,7 +177,7 @@ def test_a_composed_crowd_names_every_object_by_a_phrase_that_agrees_with_it():
         bbox = [rng.uniform(1, 400) for _ in range(4)]
         items.append(Instance(number, category, bbox, brief=brief, description=details))
 
-    scene = compose_scene(GroundingImage("p", "", ImageFile(""), 800, 800), items, LEXICON)
+    scene = completed(GroundingImage("p", "", ImageFile(""), 800, 800, items=items))
 
     assert len(ids_in([scene])) == 300
     assert scene.caption == cleanse(scene.caption)

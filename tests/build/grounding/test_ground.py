@@ -297,8 +297,9 @@ def test_a_composed_scene_opens_with_the_caption_that_its_image_has_now(tmp_path
     add_with("Cars in a grey yard.")
 
     (row,) = packed(root)
-    assert row["caption"] == before["caption"].replace("A wrong caption.", "Cars in a grey yard.")
-    assert row["caption"].startswith("Cars in a grey yard. ") and links(row) == links(before)
+    assert before["caption"].startswith("A wrong caption. ")
+    assert row["caption"] == "Cars in a grey yard. The cars are on the left and right. In the centre is a person."
+    assert row["spans"]["start"][0] == 0 and row["spans"]["region_ids"][0] == row["spans"]["region_ids"][1]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from mircaps_build.captioning.answers import Reason, fault_of, repeats
 from mircaps_build.grounding.asking import Lexicon, speaks_of_marks
 from mircaps_build.grounding.image import Instance
 from mircaps_build.verification.things import content_words, is_part, is_plural, things_in, words_of
-from mircaps_core.text.compose import Composition, Span
+from mircaps_core.text.linking import Composition, Span
 
 
 class Fault(StrEnum):

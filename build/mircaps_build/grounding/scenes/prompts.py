@@ -13,7 +13,7 @@ from mircaps_build.grounding.asking import Lexicon, sentences_in
 from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_build.grounding.scenes.checks import CheckedScene
 from mircaps_core.spans import cleansed, concatenated, marked_text, read_marked_text
-from mircaps_core.text.compose import Composition, Span
+from mircaps_core.text.linking import Composition, Span
 from mircaps_core.text.places import place
 
 _WHOLE = "The objects in this picture are outlined and numbered."

@@ -9,14 +9,15 @@ from typing import Protocol
 import numpy as np
 
 from mircaps_build.engines import Dialogue, Job, Request
-from mircaps_build.grounding.asking import Asking, Lexicon, sentences_in
+from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.scenes.checks import CheckedScene, Fault, Finding, check_scene, ids_in
 from mircaps_build.grounding.scenes.prompts import answer_schema, complaints, merge_prompt, read_sentences, scene_prompt
 from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in
 from mircaps_core.spans import concatenated
-from mircaps_core.text.compose import MOST_OBJECTS, Composition, SceneObject, Span, compose
+from mircaps_core.text.compose import complete
+from mircaps_core.text.linking import Composition, SceneObject
 
 MOST_IN_ONE_PASS = 15
 
@@ -53,12 +54,9 @@ class Narrator(Protocol):
 class Composer:
     """For a model that is too small to write a scene, which is then not even loaded."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self._lexicon = lexicon
-
     def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
         yield []
-        return Scene(compose_scene(image, image.items, self._lexicon), "composed")
+        return Scene(completed(image), "composed")
 
 
 class SceneWriter:
@@ -85,8 +83,7 @@ class SceneWriter:
         if not omitted:
             return Scene(concatenated(sentences), "model", error)
         self._asking.rejected["object composed in: the model left it out"] += len(omitted)
-        rest = compose_scene(image, omitted, self._lexicon)
-        return Scene(concatenated([*sentences, rest]), "model+composed" if sentences else "composed", error)
+        return Scene(completed(image, sentences), "model+composed" if sentences else "composed", error)
 
     def _draft(self, image: GroundingImage, items: Sequence[Instance], whole: bool) -> Dialogue[_Part]:
         prompt = partial(scene_prompt, image, items, self._lexicon, whole=whole, as_json=self._asking.constrains_json)
@@ -188,35 +185,20 @@ def _overflowed(part: _Part) -> bool:
     return _FULL_CONTEXT.search((part.error or "").lower()) is not None
 
 
-def compose_scene(image: GroundingImage, items: Sequence[Instance], lexicon: Lexicon) -> Composition:
-    """A sentence for each described object, followed by its details if it is among the most prominent."""
-    objects = [
-        SceneObject(item.id, item.category, item.bbox, [item.brief] if item.brief else item.captions) for item in items
+def scene_objects(items: Sequence[Instance]) -> list[SceneObject]:
+    """As the composer and the linker take them."""
+    return [
+        SceneObject(
+            item.id,
+            item.category,
+            item.bbox,
+            [item.description] if item.description else item.captions,
+            item.mask["counts"] if item.mask else None,
+        )
+        for item in items
     ]
-    caption, spans = compose(image.width, image.height, (), objects, most=len(objects))
-    waiting = {item.id: item for item in items}
-    parts: list[Composition] = []
-    done = 0
-    for span in [span for span in spans if len(span.region_ids) == 1]:
-        item = waiting.pop(span.region_ids[0], None)
-        if item and len(parts) < 2 * MOST_OBJECTS and (details := _details(item, lexicon)).caption:
-            end = span.start + len(next(sentences_in(caption[span.start :])))
-            # After a sentence that goes on to another object, the details would seem to be of that one.
-            if end >= span.end and not any(span.end <= other.start < end for other in spans):
-                parts += [_between(caption, spans, done, end), details]
-                done = end + 1
-    return concatenated([*parts, _between(caption, spans, done, len(caption))])
 
 
-def _between(caption: str, spans: Sequence[Span], start: int, end: int) -> Composition:
-    inside = [span for span in spans if start <= span.start < end]
-    return Composition(caption[start:end], [Span(s.start - start, s.end - start, s.region_ids) for s in inside])
-
-
-def _details(item: Instance, lexicon: Lexicon) -> Composition:
-    """The description after its brief caption. Its opening words are linked if they are plainly the object's name."""
-    text = (item.description or "").removeprefix(item.brief or "").strip()
-    subject = re.match(
-        rf"The {re.escape(lexicon.name(item.category))}(?= (?:is|are|has|have|in|on|with|appears)\b)", text
-    )
-    return Composition(text, [Span(0, subject.end(), [item.id])] if subject else [])
+def completed(image: GroundingImage, sentences: Sequence[Composition] = ()) -> Composition:
+    """The sentences, and then composed ones about every object that they leave out."""
+    return complete(image.width, image.height, concatenated(sentences), scene_objects(image.items))
