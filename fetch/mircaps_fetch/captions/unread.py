@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from mircaps_core.errors import MircapsError
@@ -13,7 +13,7 @@ from mircaps_fetch.labels.model import NO_OPTIONS, Labelled, ReadOptions, first_
 from mircaps_fetch.labels.pairing import beside_images
 from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import as_option, meanings_of, names_an_image, squeezed
-from mircaps_fetch.tree import VIDEO_SUFFIXES, Member
+from mircaps_fetch.tree import Member
 
 _NO_LABELS = re.compile(
     r"(?i)(readme|licen[cs]e|citation|notice|requirements|thumbs\.db|desktop\.ini).*"
@@ -35,6 +35,13 @@ def name_unread(
     if masks and labelled.format != "paper":  # whose reader has counted them
         note_unread(report, "", [f"{first_and_count(masks)}, taken for masks"])
     images, advised = [image.member for image in labelled.images], set[str]()
+    stems = {image.stem.lower() for image in images} if left else set()
+
+    def is_an_image(cell: str) -> bool:
+        """A table's first rows may be of images that are not here, and ids have digits."""
+        name = cell.lower().replace("\\", "/").rpartition("/")[2]
+        return names_an_image(name) or name in stems or ("." not in name and any(map(str.isdecimal, name)))
+
     for name, reader in readers_for(left, NO_OPTIONS):
         with suppress(MircapsError):
             # A folder with a JSON file for each image, as img2dataset writes it, is read only when asked for.
@@ -42,7 +49,9 @@ def name_unread(
             found = reader.find([*images, *left], ReadOptions(columns=columns, named=asked))
             found = [file for file in found if file.path not in advised and name != labelled.format]
             # A table with captions is about the labels that were read, and need not take their place.
-            if found and not (name in ("csv", "imagefolder") and "-captions " in (_advice(found[0], columns) or "")):
+            if found and not (
+                name in ("csv", "imagefolder") and "-captions " in (_advice(found[0], columns, is_an_image) or "")
+            ):
                 option = f"--format {name}" + ", with PATH as --labels" * options.named
                 # Frames and the images of rows are out of other formats' reach.
                 works = name in BRINGING_IMAGES or has_image_files
@@ -55,13 +64,13 @@ def name_unread(
         of_one_image = {file.path for file in beside_images([*images, *files], suffix)}
         few = [file for file in files if file.path not in of_one_image][:_MOST_NAMED]
         for file in few:
-            if (advice := _advice(file, columns)) is not None:
+            if (advice := _advice(file, columns, is_an_image)) is not None:
                 note_unread(report, "", [file.path], advice)
         if others := [file for file in files if file not in few]:
             note_unread(report, "", [first_and_count(others)])
 
 
-def _advice(file: Member, columns: Mapping[str, str]) -> str | None:
+def _advice(file: Member, columns: Mapping[str, str], is_an_image: Callable[[str], bool]) -> str | None:
     """The option that reads this file; "" if there is none, and None if it only lists images or holds settings."""
     try:
         if file.suffix in (".yaml", ".yml"):
@@ -75,14 +84,16 @@ def _advice(file: Member, columns: Mapping[str, str]) -> str | None:
         cells = read_cells(file, lambda row: "image" in meanings_of(row, columns).columns, _ROWS_LOOKED_AT)
     except MircapsError:
         return ""
-    return _table_advice(path_option(file), cells, columns) if cells.columns and len(cells.columns[0]) else ""
+    return (
+        _table_advice(path_option(file), cells, columns, is_an_image) if cells.columns and len(cells.columns[0]) else ""
+    )
 
 
-def _table_advice(path: str, cells: Cells, columns: Mapping[str, str]) -> str:
+def _table_advice(path: str, cells: Cells, columns: Mapping[str, str], is_an_image: Callable[[str], bool]) -> str:
     first = [next(filter(None, column.to_pylist()), "") for column in cells.columns]
     names = [as_option(name, column=True) for name in cells.header or map(str, range(1, len(first) + 1))]
     found = meanings_of(cells.header or (), columns)
-    if not any(map(names_an_image, first)) and any(cell.lower().endswith(tuple(VIDEO_SUFFIXES)) for cell in first):
+    if "image" in found.columns and not any(map(is_an_image, cells.columns[found.columns["image"]].to_pylist())):
         return ""
     if re.search(r"\.(jsonl|parquet)'?$", path) and "image" in found.columns and any('"bbox' in cell for cell in first):
         return "--format imagefolder"

@@ -306,7 +306,7 @@ def read_webdataset(members: Sequence[Member], report: Report, options: ReadOpti
                 continue
             try:
                 mine = [file for file in fields[key] if len(samples) == 1 or file.stem == image.stem]
-                rows.add(image, {name: value for file in mine for name, value in _fields_of(file)}, labels)
+                rows.add(image, dict(each for at, file in enumerate(mine) for each in _fields_of(file, at)), labels)
             except Unreadable as error:
                 report.add("label skipped: unreadable", key, str(error))
                 rows.images[image.path] = LabelledImage(image, dropped="image dropped: its label file is unreadable")
@@ -320,7 +320,7 @@ def _sample_key(file: Member) -> str:
     return f"{file.directory}/{file.name.partition('.')[0]}"
 
 
-def _fields_of(file: Member) -> Iterable[tuple[str, Any]]:
+def _fields_of(file: Member, number: int) -> Iterable[tuple[str, Any]]:
     if file.size > LARGEST_LABEL:
         raise Unreadable(f"{file.path} is over {LARGEST_LABEL:,} bytes, the limit for one image's labels")
     try:
@@ -330,5 +330,5 @@ def _fields_of(file: Member) -> Iterable[tuple[str, Any]]:
             return [("cls", int(text) if (text := file.text().strip()).isdecimal() else text)]
     except (ValueError, RecursionError) as error:
         raise Unreadable(f"{file.path} is not a JSON object: {error}") from None
-    # The number makes it a caption beside any that the JSON has.
-    return [("caption_0", file.text())]
+    # The number makes it a caption beside those of the sample's other files.
+    return [(f"caption_0{number}", file.text())]

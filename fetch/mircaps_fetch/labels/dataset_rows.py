@@ -95,6 +95,7 @@ class DatasetRows:
         images, report = list(self.images.values()), self._report
         note_unread(report, where, self._unread)
         for meaning, fields in (("caption", self._text_fields), ("category", self._class_fields)):
+            note_unread(report, where, sorted(fields)[3:])
             for field in sorted(fields)[:3]:
                 option = f"--columns {meaning}={as_option(field.rpartition('.')[2], column=True)}"
                 note_unread(report, where, [field], option)
@@ -116,7 +117,10 @@ class DatasetRows:
 
     def _decide_captions(self) -> None:
         """A row with one box has captions of that box only if they differ between the boxes of an image."""
-        if same_on_each_box(self._of_rows.values()) is not False:
+        same = same_on_each_box(self._of_rows.values())
+        if same is None and any(box.captions for boxes in self._of_rows.values() for box in boxes):
+            self._report.notes.append("Each image has one box. Its captions were read as the image's, not the box's.")
+        if same is not False:
             for path, boxes in self._of_rows.items():
                 image = self.images[path]
                 image.captions = list(
@@ -200,7 +204,7 @@ class DatasetRows:
                 bbox, category = self._field(each, "bbox", _BOX_FIELDS), self._field(each, "category", _CLASS_FIELDS)
                 mask, captions = self._field(each, "", _MASK_FIELDS), self._caption_fields(each)
                 names = labels.get((*path, category))
-                self._note_fields(each, path, bbox, names, [category, mask, *captions])
+                self._note_fields(each, path, bbox, category, names, [mask, *captions])
             box = self._box(image, each.get(bbox, each), each.get("area"))
             _set_class(box, each.get(category) if category else OBJECT, names)
             box.dropped = CROWD if each.get("iscrowd") else box.dropped
@@ -219,12 +223,19 @@ class DatasetRows:
         return [name for name in fields if names_captions(name) or squeezed(name) in wanted]
 
     def _note_fields(
-        self, fields: Row, path: tuple[str, ...], bbox: str, names: Sequence[str] | None, read: Iterable[str]
+        self,
+        fields: Row,
+        path: tuple[str, ...],
+        bbox: str,
+        category: str,
+        names: Sequence[str] | None,
+        read: Iterable[str],
     ) -> None:
-        known = _NEEDLESS | set(map(squeezed, (bbox, *read, *_named_sides(fields))))
+        known = _NEEDLESS | set(map(squeezed, (bbox, category, *read, *_named_sides(fields))))
         for name in (name for name in fields if squeezed(name) not in known):
             if squeezed(name) not in _CLASS_FIELDS:
-                (self._text_fields if names_text(name) else self._unread).add(".".join((*path, name)))
+                others = self._unread if category or not isinstance(fields[name], str | int) else self._class_fields
+                (self._text_fields if names_text(name) else others).add(".".join((*path, name)))
             elif not squeezed(name).endswith(("id", "ids")):
                 self._class_fields.add(".".join((*path, name)))
         self._named_format = next((name for name in BBOX_FORMATS if bbox.endswith(name)), self._named_format)

@@ -28,8 +28,10 @@ _FIRST_LINE = re.compile(rb"\s*+[^\r\n]*+")
 _SENTENCE_FIELDS = ("raw", "sent", "sentence", "caption", "text")
 _VERBS = "descri|caption|summar|explain|explanation|elaborate|analy[sz]e|account|narrat|interpretation"
 _WHOLE = "image|picture|photo|photograph|scene|snapshot"
+_OF_THE_WHOLE = f"{_WHOLE}|following|given|provided|content|main|key|visual|various|overall|element|detail|feature"
+_OF_A_PART = rf"(?:describe|explain) (?:why|how|the (?!{_OF_THE_WHOLE}))"
 _ASKS_FOR_A_CAPTION = re.compile(
-    rf"(?is)|(?=.*(?:{_VERBS}))(?!.*(?:\bregion\b|\bbox|\d, ?\d)).*\b(?:{_WHOLE}|caption)\b.*"
+    rf"(?is)|(?=.*(?:{_VERBS}))(?!.*{_OF_A_PART})(?!.*(?:\bregion\b|\bbox|\d, ?\d)).*\b(?:{_WHOLE}|caption)\b.*"
     rf"|describe(?: this| it| what you see)?(?: briefly| in detail)?\W*|what is this\W*"
     rf"|what(?: is|'s| do you (?:see|think is)| are the key elements)(?: happening| going on| shown)?"
     rf"(?: in)? (?:this|the) (?:{_WHOLE})(?: about)?\W*"

@@ -228,6 +228,8 @@ def test_the_summary_names_what_was_not_read_with_an_option_that_works_in_an_arc
         ({"x.json": studio(studio_result()).replace('"data": {', '"data": {"caption": "Hi.", ')}, "data.caption"),
         ({"a.xml": voc_xml([("car", BOX)]).replace("<object>", "<caption>Hi.</caption><object>")}, "caption"),
         ({"b.csv": "file,class,x,y,w,h,note\na.jpg,car,8,8,24,16,Dented (left)!"}, "note"),
+        ({"stats.json": '{"count": 1, "status": "done"}'}, "stats.json."),
+        ({"d.json": json.dumps([chat("Describe the colour of the car in the image.", "It is red.")])}, "answer"),
         ({"x.xml": cvat()}, "the tag day"),
         ({"x.json": studio(studio_result(), {"type": "choices", "from_name": "weather"})}, "predictions, weather"),
         ({"a.xml": voc_xml([("car", BOX)]).replace("<bndbox>", "<part><a/></part><bndbox>")}, "part"),
@@ -242,7 +244,7 @@ def test_what_no_option_reads_is_named_too(root, files, named):
 
     assert summary.images == 1
     assert [note for note in summary.notes if note.startswith("Not read") and named in note]
-    assert "README" not in " ".join(summary.notes)
+    assert "README" not in " ".join(summary.notes) and "--captions in/stats" not in " ".join(summary.notes)
 
 
 @pytest.mark.parametrize("stored", [str, str.encode, lambda text: {"raw": text}, lambda text: [text, None]])

@@ -209,6 +209,7 @@ def test_the_other_fields_of_objects_are_named_with_options_that_read_them(root)
     add(path, "x", columns={"caption": "text", "category": "label"})
 
     assert (first.captions, first.region_captions) == (1, 1)
+    assert "--columns category=kind" in " ".join(add(table({"objects": [{"bbox": BOX, "kind": "car"}]}), "y").notes)
     assert all(option in " ".join(first.notes) for option in ("--columns caption=text", "--columns category=label"))
     assert [(row["category"], row["captions"]) for row in rows(root, "region")] == [
         ("bus", ["It is red.", "A red car."])
@@ -353,6 +354,12 @@ def test_webdataset_shards_are_read_from_a_folder(root):
     assert {"cls": 5, "url": "a0"} in [json.loads(row["metadata"]) for row in assert_cars(root)]
     assert summary.rows["image"] == {"train": 2, "validation": 1} and "depth.png" in " ".join(summary.notes)
     assert summary.counts["label skipped: unreadable"] == summary.counts["label skipped: its image is missing"] == 1
+
+
+def test_each_text_file_of_a_sample_is_a_caption(root):
+    files = {"0.jpg": jpeg(0), "0.cls": "1", "0.txt": "A street.", "0.alt.txt": "A road."}
+
+    assert add(write("in", {"0.tar": tar(files)}), "x").captions == 2
 
 
 def test_a_real_imagefolder(root, shared_data):
