@@ -15,12 +15,12 @@ from tests.fuzz.mutations import survivors
 from tests.fuzz.test_added_files import fresh, read_tree, stored
 
 CAR = {
-    "bbox": [8, 8, 24, 16],
+    "bbox": [28, 8, 24, 16],
     "area": 9,
     "id": 1,
     "label": "car",
     "caption": "A car.",
-    "segmentation": [[8, 8, 32, 8, 9, 24]],
+    "segmentation": [[28, 8, 52, 8, 29, 24]],
 }
 ROW = {"file_name": "6.jpg", "captions": ["A street."], "split": "test", "license": "MIT", "hour": 1.5}
 SAMPLES = {

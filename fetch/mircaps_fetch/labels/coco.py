@@ -117,7 +117,7 @@ def find_coco(members: Sequence[Member], options: ReadOptions = NO_OPTIONS) -> l
 
 def _is_coco(file: Member) -> bool:
     """Quick, and true for damaged COCO files too, so that they are refused rather than passed over."""
-    data = _mapped(file, above=_WORTH_MAPPING)
+    data = _mapped(file, min(_WORTH_MAPPING, LARGEST_FILE))
     if not data or b"\0" in data[:100]:  # UTF-16
         data = file.read().replace(b"\0", b"")
 
@@ -127,7 +127,7 @@ def _is_coco(file: Member) -> bool:
     return has("images") and (has("bbox") or (has("categories") and not has("caption")))
 
 
-def _mapped(file: Member, above: int = LARGEST_FILE) -> Any:
+def _mapped(file: Member, above: int) -> Any:
     if not (above < file.size <= LARGEST_COCO_FILE and isinstance(file.place, str)):
         return None
     with open(file.place, "rb") as opened:
@@ -187,7 +187,7 @@ def _read_file(
 def _decode(file: Member, unread: set[str], columns: Mapping[str, str]) -> tuple[_Dataset, list[_CocoImage], set[str]]:
     """Also returns the lists that the file has beside those of COCO."""
     try:
-        data, others = _mapped(file) or file.utf8(), set[str]()
+        data, others = _mapped(file, LARGEST_FILE) or file.utf8(), set[str]()
         try:
             dataset: _Dataset = decode_json(data, _UsualDataset)
         except ValueError:
