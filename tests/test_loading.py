@@ -12,6 +12,7 @@ import mircaps
 from mircaps_core import stripes
 from mircaps_core.folder import packing
 from mircaps_core.folder.commit import writing
+from mircaps_core.text.nouns import spoken_noun
 from mircaps_fetch import add
 from tests.builders import add_street, is_red, jpeg, rows, write
 
@@ -58,7 +59,8 @@ def test_every_grounded_span_slices_to_a_phrase_about_its_object(built):
         categories = dict(zip(row["objects"]["region_id"], row["objects"]["category"], strict=True))
         spans = list(zip(row["spans"]["start"], row["spans"]["end"], row["spans"]["region_ids"], strict=True))
         assert {region for _, _, ids in spans for region in ids} == set(categories)
-        assert all(categories[ids[0]] in row["caption"][start:end].lower() for start, end, ids in spans)
+        for start, end, ids in spans:
+            assert spoken_noun(categories[ids[0]]).name in row["caption"][start:end].lower()
         assert (row["method"], row["objects"]["mask"]) == ("composed", [None, None])
         assert row["caption"].startswith("A street called")
 

@@ -30,7 +30,7 @@ from mircaps_core.selection import COMMERCIAL, ORIGINS, Matcher, passing_caption
 from mircaps_core.shards import content_digest
 
 LEAKING = "left out: held out, but with a near-duplicate in a training split"
-AMBIGUOUS = "referring expressions left out: another object in the image has the same description"
+AMBIGUOUS = "referring expressions left out: nothing tells the object from another of its kind"
 
 
 class Part(NamedTuple):

@@ -1,10 +1,11 @@
 """What a segmenting model is trained on and scored against, from a row of the `grounded` config."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from mircaps_core.masks import Rle
 from mircaps_core.spans import Row, glamm_masks
+from mircaps_core.text.linking import SceneObject
+from mircaps_core.text.referring import referring_expressions
 
 
 def masked_phrases(row: Row) -> list[tuple[int, int, Rle]]:
@@ -14,15 +15,15 @@ def masked_phrases(row: Row) -> list[tuple[int, int, Rle]]:
 
 
 def referring_objects(row: Row, categories: Collection[str] | None) -> tuple[list[tuple[str, str, Rle]], int]:
-    """The region id, description and mask of each object that has both, and how many share their description."""
+    """The region id, expression and mask of each object with a mask and a description, and how many are ambiguous."""
     objects = row["objects"]
-    uses = Counter(objects["description"])
+    captions = ([description] if description else [] for description in objects["description"])
+    scene = list(map(SceneObject, objects["region_id"], objects["category"], objects["bbox"], captions))
+    expressions = referring_expressions(scene)
     described = [
-        (region_id, description, mask)
-        for region_id, description, mask, category in zip(
-            objects["region_id"], objects["description"], objects["mask"], objects["category"], strict=True
-        )
-        if description and mask and (categories is None or category in categories)
+        (item.region_id, expressions[item.region_id], mask)
+        for item, mask in zip(scene, objects["mask"], strict=True)
+        if item.captions and mask and (categories is None or item.category in categories)
     ]
-    unique = [each for each in described if uses[each[1]] == 1]
+    unique = [(region_id, expression, mask) for region_id, expression, mask in described if expression]
     return unique, len(described) - len(unique)

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby, repeat
@@ -19,6 +18,8 @@ from mircaps_core.columns import is_in, lists, offsets_of, owners_of, texts, who
 from mircaps_core.conversations import prompt_for
 from mircaps_core.folder.files import as_json
 from mircaps_core.schemas import GROUNDED
+from mircaps_core.text.linking import SceneObject
+from mircaps_core.text.referring import referring_expressions
 
 Corners = list[int]
 Frame = tuple[int, int]
@@ -217,13 +218,18 @@ class _Questions:
                 yield _Exchange(row["image_id"], dialect.about_box(prompt, corners), caption)
 
     def _referring(self, dialect: Dialect) -> Iterator[_Exchange]:
-        uses = Counter((row["image_id"], caption) for row in self._all_regions for caption in row["captions"])
+        captions = {row["region_id"]: row["captions"] for row in self._all_regions}
+        expressions: dict[str, str | None] = {}
+        for row in self._job.chosen.beside(self._part, "image", ["objects"]).to_pylist():
+            ids, categories, boxes = (row["objects"][name] for name in ("region_id", "category", "bbox"))
+            own = (captions.get(region_id, ()) for region_id in ids)
+            expressions |= referring_expressions(list(map(SceneObject, ids, categories, boxes, own)))
         for row in self._chosen_regions:
-            image_id, caption = row["image_id"], row["captions"][0]
-            if uses[image_id, caption] > 1:
+            if not (expression := expressions[row["region_id"]]):
                 self._job.counts[AMBIGUOUS] += 1
                 continue
-            corners, description = dialect.corners(row["bbox"], self.frames[image_id]), as_text(caption)
+            image_id, description = row["image_id"], as_text(expression)
+            corners = dialect.corners(row["bbox"], self.frames[image_id])
             yield _Exchange(image_id, dialect.ask_where(description), dialect.answer([(description, corners)]))
 
     def _boxes(self, dialect: Dialect) -> Iterator[_Exchange]:

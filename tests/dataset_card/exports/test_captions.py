@@ -141,3 +141,17 @@ def test_webdataset_reads_every_sample_once_after_a_resumed_export(streets, tmp_
     assert all(
         is_red(image) and [text] == row["captions"] and str(streets) not in str(row) for image, row, text in samples
     )
+
+
+def test_a_caption_that_fits_two_boats_is_told_apart_even_if_only_one_has_it(tmp_path):
+    files = {
+        "a.jpg": jpeg(0, (640, 480), BUS),
+        "a.txt": "\n".join(yolo_row(0, (x, 48, 100, 80), (640, 480)).strip() for x in (20, 400)),
+        "classes.txt": "boat\n",
+        "regions.csv": "file_name,box_index,caption\na.jpg,1,A boat is moving through the water.",
+    }
+    add(write(tmp_path / "in", files), "sea", region_captions=tmp_path / "in/regions.csv", root=tmp_path / "mircaps")
+
+    export("qwen", tmp_path / "out", Filters(tmp_path / "mircaps"), tasks=["referring"])
+
+    assert "The rightmost boat is moving through the water" in exchanges(tmp_path / "out")["referring"][1]

@@ -32,5 +32,8 @@ def test_it_comes_back_with_its_masks_and_withheld_boxes(root, released):
     fetch(["mcships"], release=released / "version", accept_license=True, archives=released / "mcships")
 
     for config, rows in json.loads((released / "rows.json").read_text()).items():
+        for row in rows:
+            if row.get("method") == "composed":  # by today's rules, from what was restored
+                del row["caption"], row["spans"]
         assert [within(row, known) for row, known in zip(stored_rows(root, config), rows, strict=True)] == rows
     assert not verify(root).problems
