@@ -196,9 +196,13 @@ def test_a_full_disk_is_said_and_the_text_is_kept(opened, monkeypatch):
 
     opened.click("#after")
     expect(opened.locator("#heading b")).to_have_text("street/p1")
+    keys(opened, "j", "Delete")
+    saved(opened, "box dropped")
+    expect(opened.locator("#unsaved")).to_contain_text("The disk is full.")
     opened.click("#before")
     opened.locator("textarea").press("Enter")
     saved(opened, "caption changed")
+    expect(opened.locator("#unsaved")).to_be_hidden()
     assert stored()["captions"] == ["Hard to type."]
 
 

@@ -10,8 +10,9 @@ let saves = Promise.resolve(), savesWaiting = 0, boxDraft = null, lastTag = "", 
 function write(route, body, label, seconds = 5) {
   savesWaiting += 1;
   showSaveState("");
+  const about = JSON.stringify([route, body.edits?.map(({ id, field }) => [id, field])]);
   // The page goes on waiting after it has said so, because a save that is only slow still counts.
-  const warn = () => showUnsaved(`Not saved yet: ${label}. The mircaps command has not answered for ${seconds} seconds. Look at its terminal.`);
+  const warn = () => showUnsaved(`Not saved yet: ${label}. The mircaps command has not answered for ${seconds} seconds. Look at its terminal.`, about);
   const warning = !result.upgrading && setTimeout(warn, seconds * 1000);
   const send = async () => {
     const query = gridQuery(), id = details?.image.image_id;
@@ -20,11 +21,12 @@ function write(route, body, label, seconds = 5) {
       if (route === "undo") changes.pop();
       else if (answer.commit != null) changes.push({ commit: answer.commit, label, seconds });
       sessionStorage.setItem(location.pathname, JSON.stringify(changes.slice(-200)));
-      showUnsaved("");
+      // That another save failed stays said.
+      if ([about, undefined].includes(byId("unsaved").about)) showUnsaved("");
       await render({ answer, query, id });
       return answer;
     } catch (error) {
-      showUnsaved(`${error.unanswered ? "Perhaps not saved" : "Not saved"}: ${label}. ${error.message}`);
+      showUnsaved(`${error.unanswered ? "Perhaps not saved" : "Not saved"}: ${label}. ${error.message}`, about);
       if (error.status === 409) await render({ refresh: true });
       return null;
     }
@@ -43,7 +45,8 @@ function showSaveState(text) {
   Object.assign(byId("undo"), { disabled: !changes.length, title: changes.length ? `Undo: ${changes.at(-1).label} (U)` : "" });
 }
 
-function showUnsaved(message) {
+function showUnsaved(message, about) {
+  byId("unsaved").about = about;
   byId("unsaved").firstChild.textContent = message;
   byId("unsaved").hidden = !message;
 }
