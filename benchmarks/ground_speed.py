@@ -16,7 +16,7 @@ from PIL import Image
 
 from mircaps_build.engines import Ask, Dialogue, Job, Reply, Request, YesNo
 from mircaps_build.grounding.merging import Candidate, distinct_objects
-from mircaps_build.grounding.perception import ScoredMask
+from mircaps_build.perception import ScoredMask
 from mircaps_core import masks
 from mircaps_core.images.files import ImageFile
 

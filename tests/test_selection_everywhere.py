@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import mircaps
-from mircaps_build.grounding import perception
+from mircaps_build import perception
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.generated import caption_results
 from mircaps_core.folder.in_use import choose_use, chunks_in_use

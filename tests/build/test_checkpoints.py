@@ -10,7 +10,7 @@ import pytest
 
 import mircaps
 from mircaps_build.engines import open_engine
-from mircaps_build.grounding.perception import open_detector, open_segmenter
+from mircaps_build.perception import open_detector, open_segmenter
 from mircaps_core.errors import MircapsError
 
 pytest.importorskip("transformers")

@@ -7,8 +7,8 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from mircaps_assess.view.server import LocalServer
+from mircaps_build import perception
 from mircaps_build.engines import open_engine
-from mircaps_build.grounding import perception
 from tests.assess.evaluation.conftest import tiny_bert  # noqa: F401
 from tests.build.captioning import scripted
 from tests.build.grounding import stand_ins

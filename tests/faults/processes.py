@@ -201,7 +201,7 @@ def _use_stand_ins(patch):
     import datasets
     from huggingface_hub import constants
 
-    from mircaps_build.grounding import perception
+    from mircaps_build import perception
     from tests.build.grounding.stand_ins import ColourSegmenter
 
     refuse_other_machines(patch)

@@ -129,7 +129,7 @@ def _by_drc(
 def predict_boxes(
     run: ModelRun, scoring: Scoring, ids: list[str], files: list[ImageFile], categories: list[str], notes: list[str]
 ) -> Path:
-    from mircaps_build.grounding.perception import open_detector
+    from mircaps_build.perception import open_detector
     from mircaps_build.training.examples import open_image
     from mircaps_build.training.output import trained_with
 

@@ -12,11 +12,11 @@ from PIL import Image, ImageFilter
 
 from mircaps_build.captioning.answers import sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
+from mircaps_build.engines.tasks import Task
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.merging import Candidate, distinct_objects
-from mircaps_build.grounding.perception import Detection, Detector, Embedding
-from mircaps_build.grounding.tasks import Task
+from mircaps_build.perception import Detection, Detector, Embedding
 from mircaps_build.verification.things import is_part, things_in
 from mircaps_core import masks
 from mircaps_core.boxes import Floats, fit_to_frame

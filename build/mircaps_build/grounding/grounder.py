@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
+from mircaps_build.engines.tasks import run_tasks
 from mircaps_build.executors import Announce
 from mircaps_build.grounding.image import GroundingImage
 from mircaps_build.grounding.labellers import RegionDescriber
 from mircaps_build.grounding.models import GroundingModels, Settings
 from mircaps_build.grounding.pipeline import ImagePipeline, Keep
-from mircaps_build.grounding.tasks import run_tasks
 from mircaps_core.folder.grounding import Kind
 
 # A row of that kind, or the answers that were turned down since the last image was finished.

@@ -12,12 +12,12 @@ from xxhash import xxh3_64_hexdigest
 
 from mircaps_build.engines import Engine, Job, Reply, open_engine
 from mircaps_build.engines.job_queue import UNREADABLE, failure, why_unreadable
+from mircaps_build.engines.tasks import Task
 from mircaps_build.extras import require_extra
 from mircaps_build.grounding.asking import Asking, Lexicon
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
 from mircaps_build.grounding.scenes.writer import Scene, SceneWriter, neighbourhoods
-from mircaps_build.grounding.tasks import Task
 from mircaps_build.training.examples import Regions
 from mircaps_build.training.output import RECORD, trained_with
 from mircaps_core import masks

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
+from mircaps_build import perception
 from mircaps_build.captioning.dialogue import Captioner
 from mircaps_build.captioning.recipe import Recipe, load_recipe
 from mircaps_build.engines import Engine
 from mircaps_build.executors import Executor
-from mircaps_build.grounding import perception
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.discovery import Discoverer
 from mircaps_build.grounding.labellers import Labeller, RegionDescriber, SceneMerger
 from mircaps_build.grounding.objects import Describer, ObjectDescriber
-from mircaps_build.grounding.perception import DEFAULT_DETECTOR, Detector, Segmenter
 from mircaps_build.grounding.scenes.writer import Composer, Narrator, SceneWriter
+from mircaps_build.perception import DEFAULT_DETECTOR, Detector, Segmenter
 from mircaps_build.runs.models import ModelOptions, Models, OpenModels, PairedEngine, chosen_settings, origin_of
 from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.categories import CATEGORIES, category_of

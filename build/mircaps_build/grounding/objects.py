@@ -8,9 +8,9 @@ from typing import Protocol
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
+from mircaps_build.engines.tasks import Task
 from mircaps_build.grounding.asking import Asking, sentences_in, speaks_of_marks
 from mircaps_build.grounding.image import OUTLINE_COLOUR, Instance, Views
-from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
 from mircaps_build.verification.verifier import SentenceVerdict, Verifier
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from mircaps_build.captioning.answers import Reason
 from mircaps_build.engines.job_queue import UNREADABLE, why_unreadable
+from mircaps_build.engines.tasks import Task
 from mircaps_build.grounding.discovery import FoundObject, NoAnswer, box_row
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.models import GroundingModels
 from mircaps_build.grounding.objects import ObjectDescription
-from mircaps_build.grounding.perception import Embedding
 from mircaps_build.grounding.scenes.checks import ids_in
 from mircaps_build.grounding.scenes.writer import Scene
-from mircaps_build.grounding.tasks import Task
+from mircaps_build.perception import Embedding
 from mircaps_core import masks
 from mircaps_core.boxes import corners_of
 from mircaps_core.errors import MircapsError

@@ -13,9 +13,9 @@ from mircaps_build.executors import Announce, Executor, Needs
 from mircaps_build.grounding.grounder import GroundStep, Result
 from mircaps_build.grounding.image import GroundingImage
 from mircaps_build.grounding.models import GroundingModels, Settings, categories_of, stages_of
-from mircaps_build.grounding.perception import DEFAULT_DETECTOR
 from mircaps_build.grounding.plan import ChunkPlan, Coverage, coverage_of, plan_chunks
 from mircaps_build.grounding.summary import GroundSummary, notes_on_other_settings, take_stock
+from mircaps_build.perception import DEFAULT_DETECTOR
 from mircaps_build.runs.models import ModelOptions, chosen_settings
 from mircaps_build.runs.restricted import HOW_TO_SEND
 from mircaps_build.runs.runner import Round, RunKeywords, Scope, Stage, run_stage

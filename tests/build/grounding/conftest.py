@@ -2,8 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mircaps_build import ground
-from mircaps_build.grounding import perception
+from mircaps_build import ground, perception
 from tests.build.grounding.stand_ins import BlockDetector, ColourSegmenter, good_model, kind_of
 from tests.standins.chat_server import ChatServer
 

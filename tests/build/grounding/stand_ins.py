@@ -6,7 +6,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from mircaps_build.grounding.perception import Detection, ScoredMask
+from mircaps_build.perception import Detection, ScoredMask
 from mircaps_core import masks
 from mircaps_core.folder.store import read_folder
 from mircaps_core.spans import composition_of

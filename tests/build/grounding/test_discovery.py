@@ -4,7 +4,7 @@ import pytest
 from mircaps_build.engines import Reply
 from mircaps_build.grounding.discovery import inner_points, refined, tags_in
 from mircaps_build.grounding.merging import Candidate
-from mircaps_build.grounding.perception import ScoredMask
+from mircaps_build.perception import ScoredMask
 from mircaps_core import masks
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.errors import MircapsError

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mircaps_build import ground
-from mircaps_build.grounding.perception import open_detector, open_segmenter
+from mircaps_build.perception import open_detector, open_segmenter
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
@@ -23,7 +23,7 @@ NAMES = ["car", "traffic light", "watercraft"]
 
 
 def test_masks_equal_those_of_transformers_own_pipeline():
-    from mircaps_build.grounding.perception.sam import Sam
+    from mircaps_build.perception.sam import Sam
 
     (model, processor), image = tiny_sam(), blocks_image(0)
     corners = np.array([[20.0, 100, 100, 150], [0, 0, *SIZE], [130, 40, 170, 160]])
@@ -143,7 +143,7 @@ def test_real_detr_and_sam_find_the_people_in_an_unlabelled_photograph(tmp_path,
 
 
 def test_running_out_of_memory_on_an_image_gives_a_message():
-    from mircaps_build.grounding.perception.detectors import ClosedDetector
+    from mircaps_build.perception.detectors import ClosedDetector
 
     def processor(**_):
         raise torch.OutOfMemoryError("CUDA out of memory")

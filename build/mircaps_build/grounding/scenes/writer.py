@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from mircaps_build.engines import Dialogue, Job, Request
+from mircaps_build.engines.tasks import Task
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.scenes.checks import CheckedScene, Fault, Finding, check_scene, ids_in
 from mircaps_build.grounding.scenes.prompts import answer_schema, complaints, merge_prompt, read_sentences, scene_prompt
-from mircaps_build.grounding.tasks import Task
 from mircaps_build.verification.things import things_in
 from mircaps_core.spans import concatenated
 from mircaps_core.text.compose import complete

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mircaps_build.checkpoints import Checkpoint, loading, quietly
 from mircaps_build.engines.local.devices import choose_device
-from mircaps_build.grounding.perception import Detection
-from mircaps_build.grounding.perception.loading import origin_of, running
+from mircaps_build.perception import Detection
+from mircaps_build.perception.loading import origin_of, running
 from mircaps_core.categories import category_of
 
 # Scores mean something else in each family.

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device, choose_dtype
 from mircaps_build.engines.local.linear import Linear, attend_one_head, can_pack
-from mircaps_build.grounding.perception import ScoredMask
-from mircaps_build.grounding.perception.loading import origin_of, running
+from mircaps_build.perception import ScoredMask
+from mircaps_build.perception.loading import origin_of, running
 from mircaps_core import masks
 from mircaps_core.boxes import Floats
 from mircaps_core.masks import Rle

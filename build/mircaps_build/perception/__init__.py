@@ -64,14 +64,14 @@ def default_segmenter(device: str | None) -> str:
 
 def open_segmenter(name: str, device: str | None, dtype: str | None) -> Segmenter:
     _require_build_extra()
-    from mircaps_build.grounding.perception.sam import load_sam
+    from mircaps_build.perception.sam import load_sam
 
     return load_sam(name, device, dtype)
 
 
 def open_detector(name: str, device: str | None, threshold: float | None) -> Detector:
     _require_build_extra()
-    from mircaps_build.grounding.perception.detectors import load_detector
+    from mircaps_build.perception.detectors import load_detector
 
     return load_detector(name, device, threshold)
 
