@@ -52,6 +52,7 @@ def train(
     train_vision: bool = False,
     image_size: int = 640,
     model_boxes: bool = False,
+    patience: int = 10,
     composed: bool = False,
     root: Root = None,
     **chosen: Unpack[FilterKeywords],
@@ -84,6 +85,7 @@ def train(
         train_vision: Also train such a model's vision encoder.
         image_size: A detector sees images stretched to a square of this side.
         model_boxes: A detector also learns from the boxes that `ground` discovered.
+        patience: A detector stops after this many epochs without a better validation mAP; 0 never does.
         composed: An `scm` also learns from scenes that rules put together.
         root: The dataset folder; by default `MIRCAPS_ROOT`, or `./mircaps`.
     """

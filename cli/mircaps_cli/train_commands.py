@@ -84,6 +84,9 @@ def detector(
     ] = None,
     image_size: Annotated[int, typer.Option(metavar="N", help="The side of the square that the model sees.")] = 640,
     model_boxes: ModelBoxesOption = False,
+    patience: Annotated[
+        int, typer.Option(metavar="N", help="Stop after N epochs without a better validation mAP; 0 never does.")
+    ] = 10,
     **shared: Any,
 ) -> None:
     """RT-DETR, on boxes. By default as in the paper: 43 epochs of AdamW at 1e-4, in batches of 2."""

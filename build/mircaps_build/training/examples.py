@@ -79,14 +79,15 @@ class CaptionExamples:
 class BoxExamples:
     """One for each labelled image, with or without objects."""
 
-    def __init__(self, chosen: Filters, *, model_boxes: bool) -> None:
+    def __init__(self, chosen: Filters, *, model_boxes: bool, classes: list[str] | None = None) -> None:
+        """`classes` are another split's, which must hold every category of these boxes."""
         rows, boxes, unlabelled = chosen.labelled_images(model_boxes=model_boxes)
         if not len(boxes.owner):
             raise MircapsError("No chosen training image has a box. Choose other sources, or add --model-boxes.")
         boxed = set(pc.unique(boxes.category).to_pylist())
         labels = zip(rows["source"].to_pylist(), python_values(rows["labelled_categories"]), strict=True)
         label_sets = {(source, tuple(names)) for source, names in labels if names}
-        self.classes = class_names(chosen.folder, boxed)
+        self.classes = classes or class_names(chosen.folder, boxed)
         self.notes = unlabelled_warnings(sorted(label_sets), boxed)
         self.notes += [f"{unlabelled:,} images were left out: they have no box labels."] if unlabelled else []
         self._classes = positions(boxes.category, texts(self.classes))

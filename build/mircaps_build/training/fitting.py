@@ -17,8 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from mircaps_build.engines.local.devices import choose_device, choose_dtype, is_out_of_memory
-from mircaps_build.training.output import Record, last_checkpoint, save_record
-from mircaps_build.training.settings import Training
+from mircaps_build.training.output import Record, best_weights, delete_best_weights, last_checkpoint, save_record
+from mircaps_build.training.settings import Training, best_step
 from mircaps_core.errors import MircapsError
 from mircaps_core.parallel import thread_count
 from mircaps_core.progress import progress
@@ -32,6 +32,9 @@ class Learner:
 
     Weights whose names contain one of `frozen` stay as they are. With LoRA so do all but the linear layers, which get
     adapters, and the modules named in `in_full`.
+
+    `validate` scores the model after each epoch, higher being better. The best weights are kept, and training stops
+    after `patience` epochs without better ones, unless that is 0.
     """
 
     model: Any
@@ -41,6 +44,8 @@ class Learner:
     in_full: tuple[str, ...] = ()
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    validate: Callable[[], float] | None = None
+    patience: int = 0
 
 
 def fit(training: Training, out: Path, record: Record, examples: Sized, load: Callable[[torch.dtype], Learner]) -> int:
@@ -63,7 +68,7 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
             arguments,
             learner.collate,
             examples,
-            callbacks=[watch],
+            callbacks=[watch, _Validation(learner, out, record, dtype)],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         # Some of these models accept a token count and ignore it, which would leave accumulated losses unscaled.
@@ -88,10 +93,14 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
                 "--batch-size and a larger --accumulate."
             ) from error
     state = trainer.state
-    record.total_steps, record.finished = state.max_steps, state.global_step >= state.max_steps
+    record.total_steps = state.global_step if record.stopped_early else state.max_steps
+    record.finished = state.global_step >= record.total_steps
     record.losses = {entry["step"]: entry["loss"] for entry in state.log_history if "loss" in entry}
     if arguments.should_save:
         if record.finished:
+            if record.scores:
+                best = best_weights(out, best_step(record.scores))
+                model.load_state_dict(torch.load(best, "cpu", weights_only=True))
             (model.merge_and_unload() if training.lora_rank else model).save_pretrained(out)
             learner.processor.save_pretrained(out)
         save_record(out, record)
@@ -185,6 +194,37 @@ def _arguments(
     # Left alone, one process would spread each batch over every GPU, which breaks inputs that are not one row each.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments
+
+
+class _Validation(transformers.TrainerCallback):
+    """Its state is the record's `scores`, which may be ahead of the checkpoint that a run resumes from."""
+
+    def __init__(self, learner: Learner, out: Path, record: Record, dtype: torch.dtype) -> None:
+        self._learner, self._out, self._record, self._dtype = learner, out, record, dtype
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        learner, scores, step = self._learner, self._record.scores, state.global_step
+        if not learner.validate or not (float(state.epoch).is_integer() or step == state.max_steps):
+            return
+        if step not in scores:
+            learner.model.eval()
+            with torch.no_grad(), torch.autocast(args.device.type, self._dtype, self._dtype != torch.float32):
+                score = learner.validate()
+            learner.model.train()
+            scores[step] = score
+            is_best = best_step(scores) == step
+            if args.should_save:
+                # In this order, the record's best step has whole weights whenever a kill comes.
+                if is_best:
+                    torch.save(learner.model.state_dict(), best_weights(self._out, step))
+                save_record(self._out, self._record)
+                if is_best:
+                    delete_best_weights(self._out, but=step)
+        best = best_step(scores)
+        waited = sum(best < each <= step for each in scores)
+        if 0 < learner.patience <= waited and step < state.max_steps:
+            self._record.stopped_early = control.should_training_stop = control.should_log = True
+            control.should_save = False  # resumed from this step, the run would go on past it
 
 
 class _Watch(transformers.TrainerCallback):

@@ -15,12 +15,14 @@ RECORD = "mircaps-training.json"
 
 
 class Record(msgspec.Struct):
-    """`settings` are all that decides the result."""
+    """`settings` are all that decides the result. `losses` and the validation's `scores` are by step."""
 
     settings: dict[str, Any]
     finished: bool = False
+    stopped_early: bool = False
     total_steps: int = 0
     losses: dict[int, float] = {}
+    scores: dict[int, float] = {}
 
 
 def open_record(out: Path, settings: dict[str, Any]) -> Record:
@@ -64,8 +66,19 @@ def last_checkpoint(out: Path) -> Path | None:
 def delete_checkpoints(out: Path) -> None:
     for path in _checkpoints(out):
         shutil.rmtree(path)
+    delete_best_weights(out)
     for draft in out.glob(".tmp??????"):  # of safetensors, where a kill came while the model was saved
         draft.unlink()
+
+
+def best_weights(out: Path, step: int) -> Path:
+    return out / f"best-{step}.pt"
+
+
+def delete_best_weights(out: Path, *, but: int | None = None) -> None:
+    for path in out.glob("best-[0-9]*.pt"):
+        if but is None or path != best_weights(out, but):
+            path.unlink()
 
 
 def _checkpoints(out: Path) -> list[Path]:

@@ -51,7 +51,9 @@ def train(
             steps = fit(training, out, record, examples, load)
         if record.finished and leads:
             delete_checkpoints(out)
-    return Trained(out, len(examples), steps, record.total_steps, record.losses, notes)
+    if record.stopped_early:
+        notes = [*notes, "Stopped early: the validation mAP had ceased to rise. --patience 0 trains to the end."]
+    return Trained(out, len(examples), steps, record.total_steps, record.losses, notes, scores=record.scores)
 
 
 def _named(model: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from mircaps_core.errors import MircapsError, check_number
@@ -41,9 +41,14 @@ class Training:
             raise MircapsError("Give --steps or --epochs, not both.")
 
     def with_defaults(self, **defaults: str | float) -> "Training":
-        unset = {field.name for field in fields(self) if getattr(self, field.name) is None}
+        unset = {each.name for each in fields(self) if getattr(self, each.name) is None}
         unset -= {"epochs"} if self.steps else set()
         return replace(self, **{name: value for name, value in defaults.items() if name in unset})  # type: ignore[arg-type]
+
+
+def best_step(scores: dict[int, float]) -> int:
+    """The latest of equals: a model that has found nothing yet is still warming up."""
+    return max(scores, key=lambda step: (scores[step], step))
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,17 @@ class Trained(Printable):
     notes: list[str]
     # The command that scores the model, if there is one.
     scored_by: str = ""
+    # The mAP on the validation split, by step. `directory` holds the weights of the best.
+    scores: dict[int, float] = field(default_factory=dict)
 
     def lines(self) -> Iterator[str]:
         losses = list(self.losses.values())
         trend = f"; the loss went from {losses[0]:.3f} to {losses[-1]:.3f}" if losses else ""
         yield f"{self.steps:,} of {self.total_steps:,} steps on {self.examples:,} examples{trend}."
         yield from self.notes
+        if self.scores:
+            best = best_step(self.scores)
+            yield f"The best validation mAP, {self.scores[best]:.3f}, came at step {best:,}. Those weights are kept."
         if self.steps < self.total_steps:
             yield "Stopped at a checkpoint. The same command goes on from there."
             return

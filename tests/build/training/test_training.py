@@ -1,5 +1,6 @@
 import json
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ pytest.importorskip("peft")
 import torch
 from safetensors.torch import load_file
 
-from mircaps_build.training.detector import _collate, _mirror_half
+from mircaps_build.training.detector import _collate, _mean_ap, _mirror_half
 from mircaps_build.training.vision_language import IGNORED, load_captioner
 from tests.build.training.tiny_checkpoints import write_checkpoint
 
@@ -32,6 +33,14 @@ QUICK = {"dtype": "float32", "device": "cpu", "batch_size": 4}
 def street(tmp_path_factory):
     directory = tmp_path_factory.mktemp("street")
     add_street(directory / "in", root=directory / "mircaps", count=16)
+    return Filters(directory / "mircaps")
+
+
+@pytest.fixture(scope="module")
+def avenue(tmp_path_factory):
+    """Long enough to have a validation split."""
+    directory = tmp_path_factory.mktemp("avenue")
+    add_street(directory / "in", root=directory / "mircaps", count=32)
     return Filters(directory / "mircaps")
 
 
@@ -213,14 +222,14 @@ def test_a_copyright_strip_is_hidden_from_scored_models(root, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("stopped_in", ["the first step", "saving the model"])
-def test_a_detector_resumes_to_the_same_weights(street, tmp_path, monkeypatch, stopped_in):
+def test_a_detector_resumes_to_the_same_weights(avenue, tmp_path, monkeypatch, stopped_in):
     base = write_checkpoint("rt_detr", tmp_path / "base")
 
     def run(name, **options):
         training = Training(
             out=tmp_path / name, model=base, steps=3, learning_rate=1e-3, save_every=2, **QUICK | options
         )
-        return train_detector(training, street, image_size=64)
+        return train_detector(training, avenue, image_size=64)
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -229,16 +238,59 @@ def test_a_detector_resumes_to_the_same_weights(street, tmp_path, monkeypatch, s
     if stopped_in == "the first step":
         run("stopped", batch_size=2, max_minutes=1e-9)
         with pytest.raises(MircapsError, match="has not finished"):
-            evaluate_detection(ModelRun(str(tmp_path / "stopped")), Scoring(filters=street, splits=("train",)))
+            evaluate_detection(ModelRun(str(tmp_path / "stopped")), Scoring(filters=avenue, splits=("train",)))
     else:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("transformers.ImageProcessingMixin.save_pretrained", interrupt)
             run("stopped", batch_size=2)
     resumed = run("stopped", batch_size=2)
 
-    assert (resumed.steps, resumed.losses) == (straight.steps, straight.losses)
+    assert (resumed.steps, resumed.losses, resumed.scores) == (straight.steps, straight.losses, straight.scores)
+    assert list(straight.scores) == [3]
     one, other = (load_file(tmp_path / name / "model.safetensors") for name in ("straight", "stopped"))
     assert all(torch.equal(one[name], other[name]) for name in one)
+
+
+def test_a_detector_stops_early_and_keeps_its_best_weights_across_a_kill(avenue, tmp_path, monkeypatch):
+    scores, weights = iter([0.1, 0.3, KeyboardInterrupt, 0.2, 0.25]), []
+
+    def scripted(model, *_):
+        if (score := next(scores)) is KeyboardInterrupt:
+            raise score
+        weights.append(next(weight for weight in model.parameters() if weight.requires_grad).detach().clone())
+        return score
+
+    monkeypatch.setattr("mircaps_build.training.detector._mean_ap", scripted)
+    base, out = write_checkpoint("rt_detr", tmp_path / "base"), tmp_path / "run"
+    training = Training(out=out, model=base, epochs=9, learning_rate=1e-2, save_every=1, **QUICK | {"batch_size": 32})
+    with pytest.raises(KeyboardInterrupt):
+        train_detector(training, avenue, image_size=64, patience=2)
+
+    trained = train_detector(training, avenue, image_size=64, patience=2)
+
+    assert trained.scores == {1: 0.1, 2: 0.3, 3: 0.2, 4: 0.25}
+    assert "Stopped early" in str(trained) and "0.300, came at step 2" in str(trained)
+    saved = load_file(out / "model.safetensors").values()
+    assert [any(torch.equal(each, kept) for kept in saved) for each in weights] == [False, True, False, False]
+    assert not [*out.glob("best-*"), *out.glob("checkpoint-*")]
+    assert train_detector(training, avenue, image_size=64, patience=2) == trained
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, 1), (0.85, 0.5), (0.5, 0)])
+def test_validation_gives_cocos_map(street, scale, expected):
+    from transformers import RTDetrImageProcessor
+
+    examples = BoxExamples(street.open("image", "train"), model_boxes=False)
+    waiting = iter(range(len(examples)))
+
+    def model(pixel_values):
+        _, classes, boxes = examples[next(waiting)]
+        logits = 9.0 * torch.nn.functional.one_hot(torch.tensor(classes), len(examples.classes)) - 5
+        return SimpleNamespace(logits=logits[None], pred_boxes=torch.tensor(boxes * [1, 1, scale, scale])[None])
+
+    model.device = "cpu"
+    processor = RTDetrImageProcessor(size={"height": 32, "width": 32})
+    assert _mean_ap(model, processor, examples, 1) == pytest.approx(expected)
 
 
 def test_rt_detr_starts_from_the_papers_settings_and_learns_to_find_the_car(street, tmp_path):
