@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from logistic import logistic
 from verification_answers import KeptAnswers
 
 from mircaps_build.captioning.dialogue import Captioner
@@ -94,16 +95,6 @@ def fit(half: Half, captions: Captions, model: str) -> None:
         auroc = (odds[true][:, None] > odds[~true]).mean()
         values = f"slope = {curve.slope:.2f}, intercept = {curve.intercept:.2f}, threshold = {curve.threshold:.1f}"
         print(f"{kind} = {{ {values} }}  # {true.sum()} true, {(~true).sum()} false, AUROC {auroc:.2f}")
-
-
-def logistic(odds: np.ndarray, true: np.ndarray) -> tuple[float, float]:
-    """Slope and intercept by Newton's method, with a slight ridge in case the two classes do not overlap."""
-    inputs, weights = np.column_stack([odds, np.ones(len(odds))]), np.zeros(2)
-    for _ in range(50):
-        chance = 1 / (1 + np.exp(-inputs @ weights))
-        curvature = inputs.T * (chance * (1 - chance)) @ inputs + 0.01 * np.eye(2)
-        weights += np.linalg.solve(curvature, inputs.T @ (true - chance) - 0.01 * weights)
-    return float(weights[0]), float(weights[1])
 
 
 def report(half: Half, unverified: Captions, verified: Captions) -> bool:

@@ -26,6 +26,8 @@ UseOption = Annotated[
     typer.Option(help="Show the set in place of other captions, only where there are none, or not at all."),
 ]
 
+_option = in_panel("Masks and discovery")
+
 
 @app.command()
 @with_options(stage_options, model_options, filter_options)
@@ -38,9 +40,16 @@ def caption(
         str | None, typer.Option("--set", metavar="NAME", help="The set to write. Default: named after the model.")
     ] = None,
     use: UseOption = None,
+    discover: Annotated[
+        bool | None,
+        _option("--discover/--no-discover", help="Detect boxes in images without labels. Default: unless on a server."),
+    ] = None,
+    detector: Annotated[str | None, _option(metavar="ID", help="DETR (default), OWLv2 or Grounding DINO.")] = None,
+    boxes_only: Annotated[bool, _option("--boxes-only", help="Make no masks for crowded boxes.")] = False,
+    segmenter: Annotated[str | None, _option(metavar="ID", help="A SAM model. Default: by the device.")] = None,
     **shared: Any,
 ) -> None:
-    """Write seven checked captions for each image and box. Run it again to resume."""
+    """Write up to seven checked captions for each image and box. Run it again to resume."""
     summary = mircaps.caption(**keywords(locals()), **at_the_terminal())
     print(summary)
     summary.check()
@@ -61,9 +70,6 @@ def sets(
 def recipe() -> None:
     """Print the default captioning recipe, to edit for `caption --recipe`."""
     sys.stdout.write(mircaps.recipe())
-
-
-_option = in_panel("Masks and discovery")
 
 
 @app.command()

@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from enum import StrEnum
+from itertools import takewhile
 from typing import Self
 
-from mircaps_build.captioning.recipe import Aspect
+from mircaps_build.captioning.recipe import Aspect, Form
 from mircaps_build.engines import Reply
 from mircaps_build.engines.interface import Finish
-from mircaps_build.engines.stops import after_thoughts
-from mircaps_build.verification.things import content_words, stem, words_of
+from mircaps_build.engines.stops import after_thoughts, sentences_in
+from mircaps_build.runs.views import MARK_COLOUR, View
+from mircaps_build.verification.things import content_words, stem, without_clause_about, words_of
 from mircaps_core.text.cleanse import cleanse
 
 
@@ -26,8 +28,12 @@ class Reason(StrEnum):
 
     NOT_APPLICABLE = "not_applicable", "skipped: the aspect does not apply"
     UNKNOWN_FACT = "unknown_fact", "skipped: its prompt needs a box or a name, and there is none"
+    TOO_UNCLEAR = "too_unclear", "skipped: the box is too small or unclear to show it"
+    CROWDED = "crowded", "skipped: a model this small cannot tell the box from its neighbours"
     UNVERIFIED = "unverified", "dropped: the pixels do not bear it out"
     REPEAT = "repeat", "dropped: repeats another caption"
+    GUESS = "guess", "dropped: the model says the same without the pixels"
+    LABELS = "labels", "dropped: only lists the labels"
     OFF_TOPIC = "off_topic", "dropped: not about its aspect"
     UNNAMED = "unnamed", "dropped: does not name its subject"
     ABOUT_THE_VIEW = "about_the_view", "dropped: speaks of the outline or the crop"
@@ -80,7 +86,35 @@ _NOT_APPLICABLE = re.compile(
 )
 _VAGUE = re.compile(r"\b(?:main|primary|central) (?:object|subject|focus)|\Athe (?:object|subject)\b|bounding box")
 _DENIED = re.compile(r"\b(?:no|not an?) \w+")
-_DANGLING = re.compile(r"\b(?:a|an|the|and|or|with|of|is|are|has|have|to|than|its|their|wearing|looks?)\W*\Z")
+_DANGLING = re.compile(
+    r"\b(?:a|an|the|and|or|with|of|is|are|has|have|to|than|its|their|wearing|looks?|for|from|into|near|that|which|while"
+    r"|(?:is|are) (?:putting|holding|carrying|using|placing|taking|making|having|getting|being|giving|in|at))\W*\Z"
+)
+_IN_THE_IMAGE = re.compile(
+    r"(?: (?:is|are))? (?:shown|seen|visible|present|pictured|depicted)"
+    r"(?: in th(?:e|is) (?:image|picture|photo))?(?=\.\Z)"
+)
+_CAMERA = r"camera angle|time ?stamp|watermark|overlay|(?:cctv|surveillance|camera|security) (?:footage|feed|video)"
+# What the dataset's image does not have, or what is only true of the camera.
+_OF_THE_VIEW: dict[View, re.Pattern[str]] = {
+    "plain": re.compile(rf"\b(?:{_CAMERA})", re.I),
+    "marked": re.compile(
+        rf"\b(?:{_CAMERA}|{MARK_COLOUR}|rectangle|outlin\w+|highlight\w+|(?:pink|purple) (?:box|frame|border))", re.I
+    ),
+    "focused": re.compile(
+        rf"\b(?:{_CAMERA}|(?:back|fore)ground|backdrop|gr[ae]y(?: colou?r\w*)? (?:surface|area|wall|sky|floor|space)"
+        r"|greyed|grayed|cut[- ]?out|cropped|isolated|silhouette|torn|floating|in the air|cartoon|drawing)",
+        re.I,
+    ),
+}
+# Quoted words, words that announce a text, and names or capitals inside a sentence.
+_LETTERING = re.compile(
+    r"""["\u201c]\W*(\w+)|(?<!\w)'(\w+)|\b(says|reads|words?|letters?|named?|called|titled?|brand|author|number)\b"""
+    r"|(?<=[\w,] )(?!(?:TV|SUV|T|I)s?\b)([A-Z]\w*)"
+)
+_LIST_ITEM = re.compile(r"(?:\A|(?<=, )|(?<=\band )|(?<=\bof ))(?:an?|many) (\w+(?: \w+)?)(?=,| and |\.\Z)")
+_TURN = re.compile(r"(?:\A|(?<=\s))(?:q|a|question|answer)\s*:\s*", re.I)
+_FEWEST_LISTED = 3
 _STUTTER = re.compile(r"(\S{1,4}?)\1{5}")
 _FEWEST_WORDS = 3
 _MOST_OVERLAP = 2 / 3
@@ -93,6 +127,49 @@ def sentence_of(reply: Reply) -> str:
     if quoted := re.fullmatch(r'["\u201c]([^"\u201c\u201d]*)["\u201d]\.?', text):
         text = quoted[1]
     return cleanse(_PREAMBLE.sub("", text))
+
+
+def statements_of(reply: Reply, form: Form) -> list[str]:
+    """The sentences of an answer, each of which is judged alone. A question stays with its answer's first."""
+    if form == "sentence":
+        return [sentence_of(reply)]
+    text = _TURN.sub("", _MARKUP.sub("", after_thoughts(_LATER_THOUGHT.sub("", reply.text))))
+    sentences = [sentence_of(Reply(each, "stop")) for each in sentences_in(_LABEL.sub("", text))]
+    sentences = list(filter(None, sentences[:-1] if reply.finish == "length" else sentences))
+    if form == "paragraph":
+        return sentences or [""]
+    # A second question would go on without its answer being a part of this one.
+    answer = list(takewhile(lambda each: not each.endswith("?"), sentences[1:]))
+    return [f"{sentences[0]} {answer[0]}", *answer[1:]] if answer and sentences[0].endswith("?") else [""]
+
+
+def without_the_unseen(sentence: str, view: View, *, given: str | None) -> tuple[str, Reason | None]:
+    """Less a closing clause about the view; or else with the reason why it is no caption.
+
+    With the prompt as `given`, the same goes for any lettering or proper name that the prompt does not have.
+    """
+    sentence = _IN_THE_IMAGE.sub("", sentence) if sentence.startswith(("A ", "An ")) else sentence
+    while True:
+        lettering = (each[each.lastindex or 0] for each in _LETTERING.finditer(sentence) if given is not None)
+        if found := _OF_THE_VIEW[view].search(sentence):
+            words, reason = found[0], Reason.ABOUT_THE_VIEW
+        elif words := next((word for word in lettering if not re.search(rf"\b{word}\b", given or "")), ""):
+            reason = Reason.QUOTATION
+        else:
+            return sentence, None
+        if not (shorter := without_clause_about(sentence, words)) or fault_of(shorter, "stop"):
+            return sentence, reason
+        sentence = shorter
+
+
+def lists_labels(sentence: str, labels: Collection[str]) -> bool:
+    """Whether it gives the prompt's list back: "A book, a pizza, a cup and a chair"."""
+    items = _LIST_ITEM.findall(sentence.lower())
+    return sum(item in labels for item in items) >= _FEWEST_LISTED or (len(items) > len(set(items)) > 1)
+
+
+def says_the_same(sentence: str, other: str, names: Collection[str]) -> bool:
+    return _news_in(sentence, names) == _news_in(other, names)
 
 
 def fault_of(sentence: str, finish: Finish) -> Reason | None:
@@ -134,8 +211,12 @@ def misfit_of(sentence: str, aspect: Aspect, names: Collection[str]) -> Reason |
 
 def repeats(sentence: str, others: Iterable[str], names: Collection[str]) -> bool:
     """Whether the sentence says nothing beyond one of the others, or nearly the same. Naming the subject is no news."""
-    said, *before = (content_words(text) - _EMPTY_WORDS - set(names) for text in (sentence, *others))
+    said, *before = (_news_in(text, names) for text in (sentence, *others))
     return any(said <= other or len(said & other) >= _MOST_OVERLAP * len(said | other) for other in before)
+
+
+def _news_in(sentence: str, names: Collection[str]) -> frozenset[str]:
+    return content_words(sentence) - _EMPTY_WORDS - set(names)
 
 
 def _loops(words: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """What labels and metadata say about a subject, in words for prompts."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -19,14 +20,26 @@ _SHARES = (
     (0.01, "a tiny part"), (0.07, "a small part"), (0.14, "about a tenth"), (0.225, "about a fifth"),
     (0.29, "about a quarter"), (0.41, "about a third"), (0.59, "about half"), (0.9, "most"),
 )  # fmt: skip
+# Safety datasets name a wearer after the gear: `NO-Safety Vest` is a person, and `with_mask` a head.
+_GEAR_CLASS = re.compile(r"(?:no|non|not wearing|with(?:out)?)[ -]+(?:\w+ )?(\w+?)(?:e?s)?", re.IGNORECASE)
+_WEARERS = {
+    **dict.fromkeys(("helmet", "hardhat", "hat", "cap", "mask", "goggl", "glass", "earmuff"), "head"),
+    **dict.fromkeys(("vest", "jacket", "harness", "uniform", "suit", "ppe", "seatbelt", "belt"), "person"),
+    "glov": "hand",
+    "glove": "hand",
+    "boot": "foot",
+    "sho": "foot",
+}
+_QUALIFIED = re.compile(r"(.+?)[ -](?:with|without|wearing|not wearing|no|w/o)[ -].+", re.IGNORECASE)
 
 
 class BoxFacts(NamedTuple):
-    """`share` is the part of the visible image that the box covers."""
+    """`share` is the part of the visible image that the box covers, and `side` that of a square of its area."""
 
     category: str
     source_class: str | None
     share: float
+    side: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Facts:
     share: str = ""
     objects: str = ""
     known: tuple[str, ...] = ()
+    side: float = math.inf
 
     def named(self, name: str) -> "Facts":
         return replace(self, name=name)
@@ -57,10 +71,8 @@ class Facts:
 
 
 def region_facts(recipe: Recipe, box: BoxFacts, metadata: str | None) -> Facts:
-    name, kind = _name(recipe, box), _kind(recipe, box, metadata)
-    largest = f"pair of {name}" if is_plural(name) else name
-    share = next((words for limit, words in _SHARES if box.share < limit), "nearly all")
-    return Facts(name, kind, largest, share, known=(name, box.category, *things_in(f"A {kind}")))
+    name, kind = name_of(recipe, box.category, box.source_class), _kind(recipe, box, metadata)
+    return Facts(name, kind, known=(name, box.category, *things_in(f"A {kind}")), side=box.side)
 
 
 def image_facts(recipe: Recipe, boxes: Sequence[BoxFacts], metadata: str | None) -> Facts:
@@ -68,13 +80,18 @@ def image_facts(recipe: Recipe, boxes: Sequence[BoxFacts], metadata: str | None)
     if not boxes:
         return Facts()
     boxes = sorted(boxes, key=lambda box: -box.share)
-    names = [_name(recipe, box) for box in boxes]
+    names = [name_of(recipe, box.category, box.source_class) for box in boxes]
     counts = Counter(names)
     facts = region_facts(recipe, boxes[0], metadata)
     plurals = {name: noun_for(name.lower()).plural for name in counts}
     objects = _listed([_counted(name, count) for name, count in list(counts.items())[:_MOST_CATEGORIES]])
     facts = replace(
-        facts, objects=objects, known=(*facts.known, *counts, *(plurals[n] for n in counts if counts[n] > 1))
+        facts,
+        largest=f"pair of {facts.name}" if is_plural(facts.name) else facts.name,
+        share=next((words for limit, words in _SHARES if boxes[0].share < limit), "nearly all"),
+        objects=objects,
+        known=(*facts.known, *counts, *(plurals[name] for name in counts if counts[name] > 1)),
+        side=math.inf,
     )
     peers = [box for box, name in zip(boxes, names, strict=True) if name == facts.name]
     if len(peers) > 1:
@@ -85,9 +102,14 @@ def image_facts(recipe: Recipe, boxes: Sequence[BoxFacts], metadata: str | None)
     return facts
 
 
-def _name(recipe: Recipe, box: BoxFacts) -> str:
-    name = recipe.names.get(_plain(box.source_class or "").lower()) or recipe.names.get(box.category)
-    return name or _plain(box.category)
+def name_of(recipe: Recipe, category: str, source_class: str | None = None) -> str:
+    """What prompts call a box."""
+    if name := recipe.names.get(_plain(source_class or "").lower()) or recipe.names.get(category):
+        return name
+    label = _plain(category)
+    if gear := _GEAR_CLASS.fullmatch(label):
+        return _WEARERS.get(gear[1].lower(), label)
+    return qualified[1] if (qualified := _QUALIFIED.fullmatch(label)) else label
 
 
 def _kind(recipe: Recipe, box: BoxFacts, metadata: str | None) -> str:

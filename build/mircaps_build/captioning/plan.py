@@ -1,6 +1,8 @@
 """What a run has to do. Kept as a few numbers for each image and box; subjects are made only as workers take them."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -8,21 +10,26 @@ import pyarrow.compute as pc
 
 from mircaps_build.captioning.answers import Reason
 from mircaps_build.captioning.dialogue import AspectOutcome
-from mircaps_build.captioning.facts import BoxFacts, image_facts, region_facts
+from mircaps_build.captioning.facts import BoxFacts, image_facts, name_of, region_facts
 from mircaps_build.captioning.recipe import Recipe
-from mircaps_build.captioning.step import Subject
+from mircaps_build.captioning.step import Crowded, Subject
 from mircaps_build.runs.runner import Scope
+from mircaps_build.runs.views import ambiguous
 from mircaps_core.boxes import bbox_of, region_ids, visible_sides
-from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of
+from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, offsets_of, positions
 from mircaps_core.folder.generated import caption_results
-from mircaps_core.folder.in_use import chunks_in_use, shown_tables, subjects_of
+from mircaps_core.folder.grounding import GroundedChunk, Grounding
+from mircaps_core.folder.in_use import chunk_of, chunks_in_use, shown_tables, subjects_of
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.files import FILE_COLUMNS, ImageFile, visible_heights
 from mircaps_core.schemas import BBOX, GENERATED_CAPTIONS
 
-_IMAGE_COLUMNS = ("image_id", *FILE_COLUMNS, "metadata")
+_IMAGE_COLUMNS = ("image_id", *FILE_COLUMNS, "metadata", "labelled")
 _BOX_COLUMNS = ("image_id", "box", *BBOX, "category", "source_class")
 _EARLIER_COLUMNS = ("subject", "aspect", "text", "settled", "attempts")
+# A model that is asked about the truck describes the van beside it.
+_MISTAKEN_FOR_CARS = ("truck", "bus", "van", "vehicle")
+_IMAGES_READ_AT_ONCE = 512
 
 
 class SourcePlan:
@@ -45,6 +52,7 @@ class SourcePlan:
         heights = visible_heights(self.images)
         width, height = visible_sides(bbox, heights[owners])
         self._shares = width * height / (widths * heights)[owners]
+        self._sides = np.sqrt(width * height)
         small = recipe.region.too_small(bbox, heights[owners])
         self.too_small: Mask = np.concatenate([np.zeros(len(self.images), bool), small])
         self._box_offsets = offsets_of(owners, len(self.images))
@@ -96,17 +104,71 @@ class SourcePlan:
         regions = region_ids(pa.table({"image_id": image_ids, "box": self.subjects.boxes[at]}))
         return pc.if_else(self.of_box[at], regions, image_ids)
 
+    def without_boxes(self) -> pa.Table:
+        """The images to describe that came without labels, and have no box: not even one that a person dropped."""
+        bare = self.askable[: len(self.images)] & ~numbers(self.images["labelled"]) & (np.diff(self._box_offsets) == 0)
+        if bare.any():
+            bare &= ~is_in(self.images["image_id"], self._folder.table(self.source, "boxes", ["image_id"])[0])
+        return self.images.filter(bare)
+
+    def pending_names(self) -> Counter[str]:
+        """How many of the boxes to describe go by each name."""
+        names: Counter[str] = Counter()
+        boxes = self._boxes.filter(self.pending[self.of_box]).group_by(["category", "source_class"], use_threads=False)
+        for row in boxes.aggregate([([], "count_all")]).to_pylist():
+            names[name_of(self._recipe, row["category"], row["source_class"])] += row["count_all"]
+        return names
+
+    def lacks_masks(self) -> bool:
+        return any(None in masks.values() for _, masks in self._batches())
+
+    def _batches(self) -> Iterator[tuple[list[int], dict[int, str | None]]]:
+        """The images that have something pending, with the mask of each ambiguous box, as in `Crowded`."""
+        owners = np.unique(self.subjects.images[self.pending])
+        bbox, pending, kinds = bbox_of(self._boxes), self.pending[self.of_box], self._kinds()
+        for start in range(0, len(owners), _IMAGES_READ_AT_ONCE):
+            some, crowded = owners[start : start + _IMAGES_READ_AT_ONCE], [np.zeros(0, np.int64)]
+            for first, end in zip(self._box_offsets[some], self._box_offsets[some + 1], strict=True):
+                if end - first > 1:
+                    own = ambiguous(bbox[first:end], kinds[first:end], self._recipe.region.context)
+                    crowded.append(first + np.flatnonzero(own & pending[first:end]))
+            yield some.tolist(), self._masks_of(np.concatenate(crowded))
+
+    def _kinds(self) -> Indices:
+        """Equal for boxes that go by one name."""
+        categories = self._boxes["category"].combine_chunks().dictionary_encode()
+        names = [name_of(self._recipe, category) for category in categories.dictionary.to_pylist()]
+        _, kinds = np.unique(["car" if name in _MISTAKEN_FOR_CARS else name for name in names], return_inverse=True)
+        return kinds[numbers(categories.indices)]
+
+    def _masks_of(self, boxes: Indices) -> dict[int, str | None]:
+        if not len(boxes):
+            return {}
+        own = self._boxes.take(boxes)
+        chunk = chunk_of(self._folder, self.source, pc.unique(own["image_id"]).to_pylist())
+        grounded = GroundedChunk(self._grounding, chunk)
+        at = positions(own["box"], grounded.chunk.boxes["box"])
+        counts, made = (
+            grounded.rows("masks", ["counts"], at)[0].to_pylist(),
+            grounded.runs("masks", final_only=True)[at],
+        )
+        return {
+            box: (mask or "") if run >= 0 else None for box, mask, run in zip(boxes.tolist(), counts, made, strict=True)
+        }
+
+    @cached_property
+    def _grounding(self) -> Grounding:
+        return Grounding(self._folder, with_logs=True)
+
     def pending_subjects(self) -> Iterator[Subject]:
         """An image's follow one another."""
         earlier_keys, directory = numbers(self._earlier["subject"]), self._folder.images_dir(self.source)
-        for owner in np.unique(self.subjects.images[self.pending]).tolist():
+        for owner, masks in ((owner, masks) for owners, masks in self._batches() for owner in owners):
             (image,) = self.images.slice(owner, 1).to_pylist()
             first, end = self._box_offsets[owner : owner + 2].tolist()
             rows = self._boxes.slice(first, end - first).to_pylist()
-            shares = self._shares[first:end].tolist()
-            boxes = [
-                BoxFacts(row["category"], row["source_class"], share) for row, share in zip(rows, shares, strict=True)
-            ]
+            sizes = zip(rows, self._shares[first:end].tolist(), self._sides[first:end].tolist(), strict=True)
+            boxes = [BoxFacts(row["category"], row["source_class"], share, side) for row, share, side in sizes]
             file = ImageFile.of(directory / image["file_name"], image)
             for place, at in enumerate([owner, *range(len(self.images) + first, len(self.images) + end)], -1):
                 if not self.pending[at]:
@@ -121,7 +183,10 @@ class SourcePlan:
                     facts = region_facts(self._recipe, boxes[place], image["metadata"])
                 low, high = earlier_keys.searchsorted(key), earlier_keys.searchsorted(key, "right")
                 earlier = _outcomes(self._earlier[low:high]) if high > low else {}
-                yield Subject(file, identity, facts, earlier)
+                crowded = None
+                if place >= 0 and first + place in masks:
+                    crowded = Crowded((image["height"], image["width"]), masks[first + place])
+                yield Subject(file, identity, facts, earlier, crowded)
 
 
 def leave_out_copies(plans: list[SourcePlan]) -> None:

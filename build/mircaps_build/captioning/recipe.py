@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -27,6 +27,13 @@ from mircaps_core.text.nouns import noun_for
 LEVELS = ("image", "region")
 PLACEHOLDERS = ("name", "a_name", "is", "has", "s", "largest", "share", "objects", "a_kind")
 
+Form = Literal["sentence", "paragraph", "question"]
+
+_ASKS_FOR: dict[Form, re.Pattern[str]] = {
+    "question": re.compile(r"\b(?:a|one) (?:\w+ )?question\b.*\banswer|question.and.answer|\bq ?& ?a\b", re.I | re.S),
+    "paragraph": re.compile(r"paragraph|\bsentences\b", re.I),
+}
+_ROOM: dict[Form, int] = {"sentence": 1, "question": 3, "paragraph": 6}
 _PLACEHOLDER = re.compile(r"\{ *(\w+) *\}")
 _MOST_ASPECTS = 32  # one bit each, in the plan
 _MOST_BYTES = 1_000_000
@@ -44,9 +51,27 @@ class Aspect(Struct, frozen=True, forbid_unknown_fields=True):
     forbids: str = ""
     names: bool = True
     skip: bool = False
+    form: Form | None = None
+    surroundings: bool = False
+    least_side: Annotated[float, Meta(ge=0)] = 0
+    if_unrecognised: bool = False
+    most_tries: Annotated[int, Meta(ge=1)] = 10
+
+    @property
+    def answer_form(self) -> Form:
+        """The `form`, or else what the prompt asks for."""
+        return self.form or next((form for form, words in _ASKS_FOR.items() if words.search(self.prompt)), "sentence")
+
+    @property
+    def room(self) -> int:
+        """In multiples of the recipe's `max_new_tokens`."""
+        return _ROOM[self.answer_form]
 
     def lines(self, *, retry: bool) -> list[str]:
-        return f"{self.before}\n{(retry and self.retry_prompt) or self.prompt}\n{self.after}".splitlines()
+        after = self.after.splitlines()
+        if self.answer_form != "sentence":
+            after = [line for line in after if "in one sentence" not in line]
+        return [*self.before.splitlines(), *((retry and self.retry_prompt) or self.prompt).splitlines(), *after]
 
     def starts(self, *, retry: bool) -> tuple[str, ...]:
         starts = (retry and self.retry_start) or self.start
@@ -62,6 +87,7 @@ class RegionRules(Struct, frozen=True, forbid_unknown_fields=True):
     context: Annotated[float, Meta(ge=0, le=100)] = 0.25
     shortest_side: Annotated[float, Meta(ge=1, le=1e12)] = 10
     least_area: Annotated[float, Meta(ge=0, le=1e24)] = 400
+    recognisable: str = ""
 
     def too_small(self, bbox: Floats, visible_heights: Floats) -> Mask:
         """Which boxes show too little to be described."""
@@ -114,11 +140,11 @@ class Recipe(Struct, forbid_unknown_fields=True, dict=True):
     def is_small(self, model: str) -> bool:
         return any(part.lower() in model.lower() for part in self.small_models)
 
-    def aspects_for(self, level: str, name: str, *, small: bool) -> dict[str, Aspect]:
-        """The aspects as they stand for this level, the group of this name, and this size of model."""
+    def aspects_for(self, level: str, name: str, *, small: bool, focused: bool = False) -> dict[str, Aspect]:
+        """The aspects as they stand for this level, the group of this name, this size of model and this view."""
         words = name.lower().split() or [""]
         group = self._group_of.get(stem("_".join(words))) or self._group_of.get(stem(words[-1]))
-        return self._variants[level, group or "", "small" * small]
+        return self._variants[level, group or "", "small" * small, "focused" * focused]
 
     def sampling(self, subject: object, attempt: int) -> Sampling:
         """The same for the same subject and attempt, on any machine."""
@@ -151,22 +177,27 @@ class Recipe(Struct, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def _variants(self) -> dict[tuple[str, str, str], dict[str, Aspect]]:
-        cases = product(LEVELS, ("", *self.groups), ("", "small"))
+        cases = product(LEVELS, ("", *self.groups), ("", "small"), ("", "focused"))
         return {case: {name: self._variant(name, case) for name in self.aspects} for case in cases}
 
     def _variant(self, name: str, case: tuple[str, ...]) -> Aspect:
-        fields: dict[str, Any] = {}
+        inner = {*LEVELS, *self.groups, "small", "focused"}
+
+        def fields_of(table: object) -> dict[str, Any]:
+            own = msgspec.convert(table, dict[str, Any])
+            fields = {key: value for key, value in own.items() if key not in inner}
+            for key in filter(own.__contains__, case):
+                fields |= fields_of(own[key])
+            return fields
+
         try:
-            for table in (self.every_aspect, self.aspects[name]):
-                fields |= {key: value for key, value in table.items() if key not in (*LEVELS, *self.groups, "small")}
-                for key in case:
-                    fields |= msgspec.convert(table.get(key, {}), dict[str, Any])
-            return msgspec.convert(fields, Aspect)
+            return msgspec.convert(fields_of(self.every_aspect) | fields_of(self.aspects[name]), Aspect)
         except msgspec.ValidationError as error:
             raise ValueError(f"in [aspects.{name}] or [every_aspect]: {error}") from None
 
     def check(self) -> None:
         """Raise ValueError now for anything that would go wrong in the middle of a run."""
+        _check_placeholders("[region]", self.region.recognisable)
         for name, aspect in {item for aspects in self._variants.values() for item in aspects.items()}:
             for retry in (False, True):
                 texts = (aspect.applies, *aspect.lines(retry=retry), *aspect.starts(retry=retry))

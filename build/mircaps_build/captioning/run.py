@@ -3,28 +3,41 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from itertools import chain
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from mircaps_build import perception
 from mircaps_build.captioning.answers import Reason, explained
+from mircaps_build.captioning.detecting import DEFAULT_DETECTOR, Detecting
 from mircaps_build.captioning.plan import SourcePlan, leave_out_copies, share_limit
 from mircaps_build.captioning.recipe import LEVELS, Recipe, load_recipe
 from mircaps_build.captioning.sets import SetSummary, check_use, set_for, summarise_sets
-from mircaps_build.captioning.step import CaptionStep, Result, Subject
+from mircaps_build.captioning.step import CaptionStep, NewMask, Result, Subject
 from mircaps_build.engines import EngineInfo
 from mircaps_build.executors import Announce, Executor, Needs
 from mircaps_build.runs.models import ModelOptions, Models, chosen_settings, origin_of
 from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
-from mircaps_build.runs.runner import Round, RunKeywords, RunSummary, Scope, Stage, format_duration, run_stage
+from mircaps_build.runs.runner import (
+    Round,
+    RunKeywords,
+    RunSummary,
+    Scope,
+    Stage,
+    format_duration,
+    grounding_run,
+    run_stage,
+)
 from mircaps_build.runs.storage import shared_paths
 from mircaps_core.arguments import File, with_keywords
 from mircaps_core.columns import joined, numbers, table_of, texts
 from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.files import replace_file
-from mircaps_core.folder.generated import Generated, caption_results
+from mircaps_core.folder.generated import Generated, caption_results, grounding_results
 from mircaps_core.folder.in_use import choose_use
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root
@@ -33,6 +46,7 @@ from mircaps_core.report import REPORT_COLUMNS
 from mircaps_core.spreadsheet import csv_parts
 
 _ROWS_AT_A_TIME = 65_536
+_MOST_NAMES_GUESSED = 100
 
 
 @dataclass
@@ -87,6 +101,10 @@ def caption(
     recipe: File | None = None,
     set_name: str | None = None,
     use: CaptionUse | None = None,
+    discover: bool | None = None,
+    detector: str | None = None,
+    boxes_only: bool = False,
+    segmenter: str | None = None,
     root: Root = None,
     **keywords: Unpack[RunKeywords],
 ) -> CaptionSummary:
@@ -98,40 +116,81 @@ def caption(
         set_name: The set to write. By default one named after the model, so that equal commands share a set.
         use: What the set does in these sources (see `sets`). With `fill`, only what has no caption is described.
             By default everything is described, and the set shows wherever there is no other caption.
+        discover: Give images without labels a detector's boxes first. By default unless the model is on a server.
+        detector: The model for that: DETR-like, OWLv2 or Grounding DINO. By default `facebook/detr-resnet-50`.
+        boxes_only: Make no masks for crowded boxes. Those that exist are still used.
+        segmenter: The SAM model that makes them. By default that of `ground`, and none if the model is on a server.
     """
     check_choice("--level", level, LEVELS)
     check_use(use)
+    if detector and discover is False:
+        raise MircapsError("--no-discover finds no boxes, so it needs no --detector. Leave out one of them.")
+    if segmenter and boxes_only:
+        raise MircapsError("--boxes-only makes no masks, so it needs no --segmenter. Leave out one of them.")
     prompts, options = None if recipe is None else load_recipe(recipe), ModelOptions.among(keywords)
+    # A server's client may have no GPU, or no torch, and would keep the server waiting.
+    is_local = options.endpoint is None
 
-    def plan(folder: Folder, scope: Scope, executor: Executor) -> Captioning:
+    @cache
+    def choose(folder: Folder, executor: Executor) -> Choices:
         models = Models(options.named(executor))
         name, own = set_for(folder, chosen_settings(models.identity), prompts, set_name)
-        plans = [SourcePlan(folder, source, scope, own, [level] if level else LEVELS) for source in scope.sources]
-        return Captioning(folder, plans, own, models, name, use, scope.limit, default_recipe=prompts is None)
+        begun = folder.manifest.caption_sets.get(name)
+        usual = begun.settings.get("detector") if begun else DEFAULT_DETECTOR if is_local else None
+        finder = None if discover is False else detector or usual or (DEFAULT_DETECTOR if discover else None)
+        masker = segmenter
+        if is_local and not (segmenter or boxes_only or level == "image"):
+            masker = executor.ask(partial(perception.default_segmenter, options.device), gpu=True)
+        return Choices(models, name, own, prompts is None, finder, masker)
 
-    return run_stage(plan, root, keywords).summary
+    def detect(folder: Folder, scope: Scope, executor: Executor) -> Detecting | None:
+        choices = choose(folder, executor)
+        unlabelled = (pc.all(folder.table(each, "images", ["labelled"])[0]).as_py() is False for each in scope.sources)
+        if not (choices.detector and any(unlabelled)):
+            return None
+        plans = [SourcePlan(folder, source, scope, choices.recipe, ["image"]) for source in scope.sources]
+        for each in plans:
+            each.withhold(withheld_hashes(folder, options))
+        if scope.limit is not None:
+            share_limit(plans, scope.limit)
+        return stage if (stage := Detecting(folder, plans, choices.detector, options)).has_work else None
+
+    def plan(folder: Folder, scope: Scope, executor: Executor) -> Captioning:
+        choices, levels = choose(folder, executor), [level] if level else LEVELS
+        plans = [SourcePlan(folder, source, scope, choices.recipe, levels) for source in scope.sources]
+        stage = Captioning(folder, plans, choices, use, scope.limit)
+        if discover is None and not choices.detector and any(len(each.without_boxes()) for each in plans):
+            stage.summary.notes.append("Images without labels have no regions. To detect some first, add --discover.")
+        return stage
+
+    return run_stage(plan, root, keywords, before=detect).summary
 
 
-class Captioning(Stage[Subject, Result]):
+class Choices(NamedTuple):
+    """What the options come to, in this folder and on these workers."""
+
+    models: Models
+    set_name: str
+    recipe: Recipe
+    default_recipe: bool
+    detector: str | None
+    segmenter: str | None
+
+
+class Captioning(Stage[Subject, Result | NewMask]):
     doing = "captioning"
     summary: CaptionSummary
 
     def __init__(
-        self,
-        folder: Folder,
-        plans: list[SourcePlan],
-        recipe: Recipe,
-        models: Models,
-        name: str,
-        use: CaptionUse | None,
-        limit: int | None,
-        *,
-        default_recipe: bool,
+        self, folder: Folder, plans: list[SourcePlan], choices: Choices, use: CaptionUse | None, limit: int | None
     ) -> None:
+        models, name, recipe, default_recipe, self._detector, segmenter = choices
         self.folder, self._plans, self._recipe, self._options, self._use = folder, plans, recipe, models.options, use
         self._name, self._identity, self._default_recipe = name, chosen_settings(models.identity), default_recipe
         self.command = f"caption --set {name}"
         self._plan(limit)
+        self._segmenter = segmenter if segmenter and any(plan.lacks_masks() for plan in plans) else None
+        self._masks_identity = {"masks": {"segmenter": self._segmenter}}
         if default_recipe and not recipe.asks_as(load_recipe()):
             self.summary.notes.append(
                 f"The set {name} keeps the default recipe that it began with. For today's, begin another with --set."
@@ -176,9 +235,11 @@ class Captioning(Stage[Subject, Result]):
         announce(f"Model: {summary.model}. To describe: {images}, {boxes}.")
         # A set stays with the weights that it began with, wherever the Hub's branch has moved since.
         revisions = [settings.get(role, {}).get("revision") for role in ("writer", "verifier")]
-        paths = shared_paths(self.folder, (plan.source for plan in self._plans), *options.loaded)
-        needs = Needs(items=summary.images + summary.boxes, gpu=options.runs_here, paths=paths, batch=options.batch)
-        return CaptionStep(options, self._recipe, revisions), needs
+        paths = shared_paths(self.folder, (plan.source for plan in self._plans), self._segmenter, *options.loaded)
+        runs_a_model = options.runs_here or self._segmenter is not None
+        needs = Needs(items=summary.images + summary.boxes, gpu=runs_a_model, paths=paths, batch=options.batch)
+        names = sum((plan.pending_names() for plan in self._plans), Counter[str]()).most_common(_MOST_NAMES_GUESSED)
+        return CaptionStep(options, self._recipe, revisions, self._segmenter, [name for name, _ in names]), needs
 
     def register(self, models: tuple[EngineInfo, EngineInfo]) -> None:
         writer, verifier = models
@@ -189,7 +250,10 @@ class Captioning(Stage[Subject, Result]):
             "default_recipe": self._default_recipe,
             "writer": asdict(writer),
             "verifier": asdict(verifier) if self._options.verify else {},
+            "detector": self._detector,
         }
+        if self._segmenter:
+            grounding_run(self.folder, self._masks_identity, enter=True)
         stored = self.folder.manifest.caption_sets.setdefault(self._name, CaptionSet(origin_of(writer), settings))
         for role, info in (("writer", writer), ("verifier", verifier)):
             if (revision := stored.settings.get(role, {}).get("revision")) and info.revision not in (None, revision):
@@ -198,17 +262,21 @@ class Captioning(Stage[Subject, Result]):
                     "Run the command again, and every worker will ask for that one."
                 )
 
-    def rows(self, result: Result) -> Iterator[tuple[str, Sequence[Mapping[str, Any]]]]:
+    def rows(self, result: Result | NewMask) -> Iterator[tuple[str, Sequence[Mapping[str, Any]]]]:
+        if isinstance(result, NewMask):
+            yield "masks", [result.row | {"run": grounding_run(self.folder, self._masks_identity)}]
+            return
         summary = self.summary
         summary.rejected.update({reason.text: count for reason, count in result.rejected.items()})
         for row in result.rows:
             summary.new_captions += row["text"] is not None
             if row["reason"] == Reason.ERROR:
                 summary.last_error = row["detail"]
-        yield self._name, result.rows
+        yield "captions", result.rows
 
     def stores(self) -> dict[str, Generated]:
-        return {self._name: caption_results(self.folder, self._name)} if self._set else {}
+        stores = {"captions": caption_results(self.folder, self._name)} if self._set else {}
+        return stores | ({"masks": grounding_results(self.folder, "masks")} if self._segmenter else {})
 
     def conclude(self) -> None:
         """Put the set to the use that is asked for, or else show it wherever there is no other caption."""

@@ -1,6 +1,7 @@
 """Where an answer's first sentence or line ends."""
 
 import re
+from collections.abc import Iterator
 
 from mircaps_build.engines.interface import Reply, Request
 
@@ -13,6 +14,7 @@ _THINKING = re.compile(
     r"(?:.*?[<\[\u25c1]/think(?:ing)?[>\]\u25b7]|\s*[<\[\u25c1]think(?:ing)?[>\]\u25b7].*)?\s*(?:<answer>\s*)?",
     re.DOTALL | re.IGNORECASE,
 )
+_ONE_SENTENCE = Request("", stop="sentence")
 _ENDING_MARKS = frozenset('.!?"\u201d\u3002\uff01\uff1f\n')
 
 
@@ -42,6 +44,13 @@ def stopped_text(text: str, request: Request, *, complete: bool) -> str | None:
             if not (may_be_decimal or shortened or in_quotes or in_forced_start):
                 return text[: begin + mark.end()]
     return text[: begin + len(line)] if newline else None
+
+
+def sentences_in(text: str) -> Iterator[str]:
+    while text := text.strip():
+        sentence = stopped_text(text, _ONE_SENTENCE, complete=True) or text
+        yield sentence
+        text = text[len(sentence) :]
 
 
 def reply_from(text: str, request: Request, *, ended: bool) -> Reply:

@@ -172,8 +172,16 @@ class Stage(ABC, Generic[Item, Result]):
 AnyStage = TypeVar("AnyStage", bound=Stage[Any, Any])
 
 
-def run_stage(plan: Callable[[Folder, Scope, Executor], AnyStage], root: Root, options: RunKeywords) -> AnyStage:
-    """Run the stage that `plan` makes. Results are logged the moment they exist, so a second call resumes."""
+def run_stage(
+    plan: Callable[[Folder, Scope, Executor], AnyStage],
+    root: Root,
+    options: RunKeywords,
+    before: Callable[[Folder, Scope, Executor], Stage[Any, Any] | None] = lambda *_: None,
+) -> AnyStage:
+    """Run the stage that `plan` makes. Results are logged the moment they exist, so a second call resumes.
+
+    A stage that `before` makes runs first, in a commit of its own, and hands on its notes.
+    """
     check_number("--limit", options.get("limit"), least=1)
     filters = Filters(root, **among(options, FilterKeywords))
     with (
@@ -182,18 +190,35 @@ def run_stage(plan: Callable[[Folder, Scope, Executor], AnyStage], root: Root, o
     ):
         if not folder.manifest.sources:
             raise MircapsError(f"{folder.root} has no images. Add some with `mircaps add PATH --name NAME`.")
-        stage = plan(folder, Scope(folder, filters, options.get("limit")), executor)
-        stage.summary.dry_run = options.get("dry_run", False)
-        if first := next(rounds := stage.rounds(), None):
-            _work(stage, chain([first], rounds), executor, options)
-        if not stage.summary.dry_run:
-            stage.compact()
-            stage.conclude()
-            stage.summary.changes = commit(folder, stage.command)
-            stage.report()
-            if size := superseded_bytes_worth_cleaning(folder):
-                stage.summary.notes.append(f"`mircaps clean` would free {format_bytes(size)}, once no job reads it.")
+        scope = Scope(folder, filters, options.get("limit"))
+        if first := before(folder, scope, executor):
+            _run(first, executor, options)
+            scope = Scope(folder, filters, options.get("limit"))
+        stage = plan(folder, scope, executor)
+        stage.summary.notes += first.summary.notes if first else []
+        _run(stage, executor, options)
+        if not stage.summary.dry_run and (size := superseded_bytes_worth_cleaning(folder)):
+            stage.summary.notes.append(f"`mircaps clean` would free {format_bytes(size)}, once no job reads it.")
         return stage
+
+
+def grounding_run(folder: Folder, identity: dict[str, Any], *, enter: bool = False) -> int:
+    """The number under which another command than `ground` stores such results. `enter` it before storing any."""
+    runs = folder.manifest.grounding.runs
+    if enter and identity not in runs:
+        runs.append(identity)
+    return runs.index(identity) if identity in runs else len(runs)
+
+
+def _run(stage: Stage[Item, Result], executor: Executor, options: RunKeywords) -> None:
+    stage.summary.dry_run = options.get("dry_run", False)
+    if first := next(rounds := stage.rounds(), None):
+        _work(stage, chain([first], rounds), executor, options)
+    if not stage.summary.dry_run:
+        stage.compact()
+        stage.conclude()
+        stage.summary.changes = commit(stage.folder, stage.command)
+        stage.report()
 
 
 def _work(stage: Stage[Item, Result], rounds: Iterable[Round[Item]], executor: Executor, options: RunKeywords) -> None:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,6 +14,9 @@ from mircaps_core.columns import Indices, Mask
 from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import Pixels
 from mircaps_core.masks import Rle
+
+# An image or a box as it is, or else by the `SharedImage` method of that name.
+View = Literal["plain", "focused", "marked"]
 
 # Few real things have this colour, so a model is unlikely to take the rectangle for a part of the object.
 MARK_COLOUR = "magenta"
@@ -45,7 +49,7 @@ class SharedImage:
 
     def region(self, bbox: Sequence[float], context: float) -> Image.Image:
         """The box with its surroundings (see `context_window`), enlarged if it is small."""
-        left, top, right, bottom = context_window(bbox, self._frame(), context)
+        left, top, right, bottom = context_window(bbox, self.frame(), context)
         view = Image.fromarray(self._decoded()[top:bottom, left:right])
         scale = math.sqrt(_FEWEST_PIXELS / (view.width * view.height))
         if scale <= 1:
@@ -55,7 +59,7 @@ class SharedImage:
     def focused(self, bbox: Sequence[float], mask: Rle | None) -> Image.Image:
         """The object alone, on grey. Without a mask that shows it, all of its box."""
         view = self.region(bbox, _FOCUSED_CONTEXT)
-        window = context_window(bbox, self._frame(), _FOCUSED_CONTEXT)
+        window = context_window(bbox, self.frame(), _FOCUSED_CONTEXT)
         inside = masks.decode_window(mask, window) if mask else np.zeros(0, bool)
         if inside.sum() > _LEAST_FILL * bbox[2] * bbox[3]:
             shape = Image.fromarray(inside).convert("L").resize(view.size, Image.Resampling.BILINEAR)
@@ -68,13 +72,12 @@ class SharedImage:
         """As `region`, with a rectangle just outside the box. Large models follow it, and small ones do not."""
         view = self.region(bbox, context)
         line = max(3, max(view.size) // 128)
-        corners = np.add(
-            _in_view(bbox, context_window(bbox, self._frame(), context), view), np.repeat([-line, line], 2)
-        )
+        corners = np.add(_in_view(bbox, context_window(bbox, self.frame(), context), view), np.repeat([-line, line], 2))
         ImageDraw.Draw(view).rectangle(corners.clip(0, np.tile(view.size, 2) - 1).tolist(), None, MARK_COLOUR, line)
         return view
 
-    def _frame(self) -> tuple[int, int]:
+    def frame(self) -> tuple[int, int]:
+        """The width and height of `whole`."""
         height, width = self._decoded().shape[:2]
         return width, height
 
@@ -100,6 +103,11 @@ def context_window(bbox: Sequence[float], frame: tuple[int, int], context: float
         edges.append((low, min(max(low + 1, math.ceil(start + size + margin)), limit)))
     (left, right), (top, bottom) = edges
     return left, top, right, bottom
+
+
+def blank() -> Image.Image:
+    """What a model answers about this, it says without having seen anything."""
+    return Image.new("RGB", (math.isqrt(_FEWEST_PIXELS),) * 2, _GREY)
 
 
 def ambiguous(bbox: Floats, kinds: Indices, context: float) -> Mask:

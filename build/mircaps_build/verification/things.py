@@ -57,9 +57,10 @@ _NOT_THINGS = frozenset(
     "center centre front rear edge corner end part portion half third quarter fifth tenth rest size shape height "
     "length width color colour tone shade pattern design style appearance condition state position posture pose "
     "motion expression detail feature focus subject object item thing element kind type variety number lot group "
-    "bunch pair couple piece slice row pile stack collection mix day daytime night time air mid-air way "
+    "bunch pair couple piece slice row line pile stack collection mix day daytime night time air mid-air way "
     "direction use order weather lighting interest scheme combination accent "
-    "word letter name text writing date sun".split()
+    "word letter name text writing date sun "
+    "angle footage video recording feed screenshot timestamp overlay watermark cctv surveillance security".split()
 )
 _PARTS = frozenset(
     "head hair beard mustache face eye nose mouth ear lip tooth teeth tongue smile neck shoulder arm hand finger wrist "
@@ -68,8 +69,13 @@ _PARTS = frozenset(
     "sleeve collar shoe boot sock sneaker glove scarf".split()
 )
 _CLAUSE_START = re.compile(
-    r",? (?:and|with|while|near|next to|in front of|behind|beside|surrounded by|which|that is|as well as) |, "
+    r",? (?:and|with|while|near|next to|in front of|behind|beside|surrounded by|which|against|as well as"
+    r"|that is) |, | that (?=says|reads)"
     r"|(?<!looking)(?<!staring)(?<!pointing)(?<!ed) (?:on|in|at|inside|under|down|along|through|across) "
+)
+_COLOUR = f"(?:{'|'.join(sorted(_COLOURS))})\\b"
+_COLOUR_LIST = re.compile(
+    rf"(The .+? (?:is|are)) (?:primarily |in |a mix of )?({_COLOUR}(?:(?:,? and|,) {_COLOUR})+)(?: in colou?r)?\."
 )
 _PLURALS = frozenset("people men women children cattle skis taxis feet teeth geese mice".split())
 _WORD = re.compile(r"[^\W_]+(?:[-'\u2019][^\W_]+)*|[,;:()]")
@@ -127,6 +133,16 @@ def things_in(sentence: str) -> list[str]:
     return list(dict.fromkeys(things))
 
 
+def by_colour(sentence: str) -> list[str]:
+    """A sentence for each colour of one that only lists several.
+
+    >>> by_colour("The bus is red and white in color.")
+    ['The bus is red.', 'The bus is white.']
+    """
+    listed = _COLOUR_LIST.fullmatch(sentence)
+    return [f"{listed[1]} {colour}." for colour in dict.fromkeys(re.findall(_COLOUR, listed[2]))] if listed else []
+
+
 def is_part(thing: str) -> bool:
     """Whether this is clothing or a part of a body."""
     return stem(thing.rpartition(" ")[2]) in _PART_STEMS
@@ -135,15 +151,22 @@ def is_part(thing: str) -> bool:
 def without_clause_about(sentence: str, thing: str) -> str | None:
     """The sentence up to the clause that first names the thing, or None if nothing whole comes before that.
 
+    `thing` may also be one of `by_colour`, and only that colour goes.
+
     >>> without_clause_about("A cat is eating from a bowl, next to a red parrot.", "parrot")
     'A cat is eating from a bowl.'
     """
+    if thing in (colours := by_colour(sentence)):
+        *firsts, last = [each.split()[-1] for each in colours if each != thing] or [""]
+        listed = ", ".join(first[:-1] for first in firsts) + " and " * bool(firsts) + last
+        return f"{thing.rpartition(' ')[0]} {listed}" if last else None
     named = re.search(rf"\b{re.escape(thing)}\b", sentence, re.IGNORECASE)
-    for cut in reversed(list(_CLAUSE_START.finditer(sentence, 0, named.start() if named else 0))):
+    for cut in reversed([cut for cut in _CLAUSE_START.finditer(sentence) if named and cut.end() <= named.start()]):
         kept = sentence[: cut.start()]
         words = words_of(kept)
         # A cut after "a red" would fall inside a noun phrase, and one after "A cat, a dog" inside a list.
-        if words and not (_is_function_word(words[-1]) or _is_adjective(words[-1]) or kept.count('"') % 2):
+        opening = words[:1] in (["around"], ["behind"]) and "," not in kept
+        if words and not (opening or _is_function_word(words[-1]) or _is_adjective(words[-1]) or kept.count('"') % 2):
             return re.sub(r", (?=(?:an? )?[\w-]+(?: [\w-]+)?$)", " and ", kept) + "."
     return None
 

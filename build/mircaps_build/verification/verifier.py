@@ -8,18 +8,18 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from mircaps_build.engines import Dialogue, Reply, YesNo
-from mircaps_build.verification.things import is_part, is_plural, things_in, with_article
+from mircaps_build.verification.things import by_colour, is_part, is_plural, things_in, with_article
 
 
 class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The chance that a claim is true is the sigmoid of `slope` * log-odds + `intercept`.
 
-    A claim fails if the log-odds of Yes are below `threshold`.
+    A claim fails if it is likelier false than true, or if the log-odds of Yes are below `threshold`.
     """
 
     slope: float
     intercept: float
-    threshold: float
+    threshold: float = -math.inf
 
     def chance(self, log_odds: float) -> float:
         return 0.5 + 0.5 * math.tanh((self.slope * log_odds + self.intercept) / 2)
@@ -28,17 +28,21 @@ class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What one model's answers are worth. It holds for the wording of the questions below and no other.
 
+    `region` takes the place of `statement` for the view of a box.
     `margin` is added to the threshold of a thing that the first caption left out (see `Verifier`).
     """
 
     thing: Curve
     statement: Curve
     margin: float = 0.0
+    region: Curve | None = None
 
 
 # Fitted by benchmarks/verification.py. The margin was chosen on its tuning half.
 CALIBRATIONS = {
-    "HuggingFaceTB/SmolVLM-256M-Instruct": Calibration(Curve(0.29, 0.67, 2.3), Curve(0.42, -0.76, -3.6), margin=1.0),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": Calibration(
+        Curve(0.29, 0.67, 2.3), Curve(0.42, -0.76), margin=1.0, region=Curve(0.6, -0.1)
+    ),
 }
 
 
@@ -58,7 +62,7 @@ class Claim(NamedTuple):
 class SentenceVerdict:
     """`score` is the chance of the least likely claim, or None for a model without probabilities or calibration.
 
-    `doubted` is the first claim that failed: a thing, or the sentence. `seen` are the things that passed.
+    `doubted` is the first claim that failed: a thing, one colour, or the sentence. `seen` are the things that passed.
     `error` says why the sentence could not be judged.
     """
 
@@ -83,14 +87,24 @@ class Verifier:
     """
 
     def __init__(
-        self, calibration: Calibration | None, known: Collection[str] = (), *, summary_first: bool = False
+        self,
+        calibration: Calibration | None,
+        known: Collection[str] = (),
+        *,
+        summary_first: bool = False,
+        region: bool = False,
     ) -> None:
-        """`known` names things that labels vouch for.
+        """`known` names things that labels vouch for. `region` says that the image is the view of a box.
 
         With `summary_first`, the first sentence to pass is taken to sum the image up. Models name what stands out
         first and invent things when asked for more, so things that it left out must clear the calibration's margin.
         """
+        if region and calibration and calibration.region:
+            # What surrounds a box is cut off, so the model is less sure of it than of a whole image's things.
+            thing = msgspec.structs.replace(calibration.thing, threshold=-math.inf)
+            calibration = Calibration(thing, calibration.region)
         self._margin = calibration.margin if calibration and summary_first else 0.0
+        self._region = region
         self._summary: list[Claim] | None = None
         self._calibration, self._known = calibration, {name.lower() for name in known}
         self._replies: dict[Claim, Reply] = {}
@@ -106,7 +120,9 @@ class Verifier:
     def _claims(self, sentence: str) -> list[Claim]:
         # Small models deny that there is "a jacket" or "hair" in plain sight, so those are left to the statement.
         things = [thing for thing in things_in(sentence) if thing not in self._known and not is_part(thing)]
-        return [*(Claim("thing", thing) for thing in things), Claim("statement", sentence)]
+        # They also agree to any list of colours that has the right one in it.
+        statements = [*(by_colour(sentence) if self._region else ()), sentence]
+        return [*(Claim("thing", thing) for thing in things), *(Claim("statement", each) for each in statements)]
 
     def _verdict(self, claims: list[Claim], replies: dict[Claim, Reply]) -> SentenceVerdict:
         chances, doubted = [], []
@@ -116,7 +132,7 @@ class Verifier:
                 curve: Curve = getattr(self._calibration, claim.kind)
                 chances.append(curve.chance(reply.log_odds))
                 added = claim.kind == "thing" and self._summary is not None and claim not in self._summary
-                holds = reply.log_odds >= curve.threshold + self._margin * added
+                holds = chances[-1] >= 0.5 and reply.log_odds >= curve.threshold + self._margin * added
             elif reply.yes is None:
                 return SentenceVerdict(
                     error=reply.error or f"the verifier said neither Yes nor No, but {reply.text[:40]!r}"

@@ -67,9 +67,10 @@ class Merge:
         # Stored images whose file now holds another photo, and that photo's id.
         self._namesakes = pa.table({"image_id": earlier["image_id"], "successor": successors}).drop_null()
         self._relabelled = arrived["image_id"].filter(arrived["labelled"])
-        # Images that come again without labels keep the ones they had.
-        self._same_labels = same.filter(numbers(same["labelled"]) & ~is_in(same["image_id"], self._relabelled))
-        self.images = pa.concat_tables([self._staying, _with_labels_of(arrived, self._same_labels)]).sort_by("image_id")
+        # Images that come again without labels keep the ones they had, and any boxes that a detector gave them.
+        self._same_labels = same.filter(~is_in(same["image_id"], self._relabelled))
+        labelled = self._same_labels.filter(self._same_labels["labelled"])
+        self.images = pa.concat_tables([self._staying, _with_labels_of(arrived, labelled)]).sort_by("image_id")
 
     def store_labels(self, incoming: Incoming, whole: Mask, captions: Sequence[Resolved]) -> None:
         """Store the boxes, the captions, and the captions that found no image or box."""

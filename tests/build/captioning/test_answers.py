@@ -1,9 +1,10 @@
 import pytest
 
-from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
+from mircaps_build.captioning.answers import Reason, fault_of, lists_labels, repeats, sentence_of, without_the_unseen
 from mircaps_build.captioning.facts import BoxFacts, image_facts, region_facts
 from mircaps_build.captioning.recipe import load_recipe
 from mircaps_build.engines import Reply
+from mircaps_build.verification.things import things_in
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,46 @@ def test_an_image_is_about_its_largest_box_or_about_a_crowd():
 )
 def test_a_kind_comes_from_the_class_or_the_metadata(box, metadata, kind):
     assert region_facts(load_recipe(), BoxFacts(*box, 0.5), metadata).placeholders().get("a_kind") == kind
+
+
+@pytest.mark.parametrize(
+    ("category", "name"),
+    [
+        ("no-safety vest", "person"),
+        ("person without vest", "person"),
+        ("no-hardhat", "head"),
+        ("without_mask", "head"),
+        ("no-gloves", "hand"),
+        ("no parking sign", "no parking sign"),
+        ("vest", "safety vest"),
+    ],
+)
+def test_a_class_named_after_missing_gear_is_its_wearer(category, name):
+    assert region_facts(load_recipe(), BoxFacts(category, None, 0.5), None).name == name
+
+
+def test_a_box_is_not_told_its_share_of_the_scene():
+    assert "share" not in region_facts(load_recipe(), BoxFacts("car", None, 0.5), None).placeholders()
+
+
+def test_broken_sentences_label_lists_and_overlays_are_no_captions():
+    labels = ("book", "pizza", "cup", "chair")
+
+    assert fault_of("The woman is putting.", "stop") == Reason.CUT_OFF
+    assert lists_labels("A book, a pizza, a cup, a book and a chair.", labels)
+    assert not lists_labels("A pizza lies between a book and a cup.", labels)
+    assert without_the_unseen("The camera angle has red and white colors.", "plain", given=None)[1]
+    assert things_in("A camera angle of a street.") == ["street"]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "left"),
+    [
+        ('A book lies on a desk, with the title "EDUCATION".', "A book lies on a desk."),
+        ("A red backpack with a MEC logo.", "A red backpack."),
+        ("The aircraft is a Boeing 737 with a red tail.", "The aircraft is a Boeing 737 with a red tail."),
+        ("A man in a T-shirt watches TV.", "A man in a T-shirt watches TV."),
+    ],
+)
+def test_lettering_that_the_prompt_lacks_is_cut_off(sentence, left):
+    assert without_the_unseen(sentence, "plain", given="The aircraft is a Boeing 737.") == (left, None)

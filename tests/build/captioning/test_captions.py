@@ -182,9 +182,9 @@ def test_what_labels_vouch_for_is_not_questioned(add_cars, run, shown):
     add_cars(boxes=[("bird", [8, 8, 40, 24])], metadata=facts)
     detail = but("detail", "The bird is a Black footed Albatross.")
 
-    run(lambda call: "No" if call.prompt.startswith("Is there") else detail(call), level="region")
+    run(lambda call: "No" if call.prompt.startswith("Is there") else detail(call), level="image")
 
-    assert by_aspect(shown(level="region"))["detail"] == "The bird is a Black footed Albatross."
+    assert by_aspect(shown())["detail"] == "The bird is a Black footed Albatross."
 
 
 def test_no_verify_asks_no_question(add_cars, run, server):
@@ -194,13 +194,13 @@ def test_no_verify_asks_no_question(add_cars, run, server):
     assert not any(map(is_question, server.calls))
 
 
-@pytest.mark.parametrize(("calibrated", "kept", "scores"), [(True, 7, {0.27, 0.98}), (False, 6, {None})])
-def test_only_a_calibrated_verifier_moves_the_threshold_and_stores_scores(
-    add_cars, run, shown, calibrated, kept, scores
+@pytest.mark.parametrize(("intercept", "kept", "scores"), [(2, 7, {0.73, 1.0}), (0, 6, {0.98}), (None, 6, {None})])
+def test_only_a_calibrated_verifier_stores_scores_and_none_is_under_a_half(
+    add_cars, run, shown, intercept, kept, scores
 ):
     add_cars()
-    curve = "{ slope = 1, intercept = 0, threshold = -2 }"
-    calibration = f"[calibrations.stand-in]\nthing = {curve}\nstatement = {curve}\n" * calibrated
+    curve = f"{{ slope = 1, intercept = {intercept}, threshold = -2 }}"
+    calibration = f"[calibrations.stand-in]\nthing = {curve}\nstatement = {curve}\n" * (intercept is not None)
     recipe = write(".", {"mine.toml": default_recipe_text() + calibration}) / "mine.toml"
 
     def respond(call):

@@ -30,12 +30,12 @@ def _interrupt(_module: Any, _args: Any, arguments: dict[str, Any]) -> None:
 class ImageEncoder:
     """Tiling, pixel shuffles, projectors and Qwen's positions stay transformers' code, whatever its version."""
 
-    def __init__(self, model: Any, family: Family) -> None:
+    def __init__(self, model: Any, family: Family, *, quantized: bool = False) -> None:
         self._model, self._family = model.model, family
         self._device, self.dtype = model.device, model.dtype
         getattr(self._model, family.decoder).register_forward_pre_hook(_interrupt, with_kwargs=True)
         if can_pack(model.lm_head.weight):
-            speed_up(getattr(self._model, family.vision))
+            speed_up(getattr(self._model, family.vision), quantized=quantized)
 
     def encode(self, prefixes: Sequence[dict[str, Tensor]]) -> list[ImageStates]:
         # One image already keeps a CPU busy, and more would not fit in its cache.

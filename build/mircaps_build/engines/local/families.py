@@ -16,6 +16,7 @@ class Family:
     decoder: str  # and the one that holds the language model
     image_options: ImageOptions  # from the image processor, the image's size and the pixel budget
     default_max_pixels: Callable[[Any], int] = lambda _: DEFAULT_MAX_PIXELS
+    quantizes: bool = False  # whether its encoder was measured to lose nothing in 8 bits
     tile_axis: int = 0  # along which the pixel inputs of several images are joined
 
 
@@ -44,7 +45,7 @@ def _qwen_options(image_processor: Any, size: tuple[int, int], max_pixels: int) 
     return {"size": {"shortest_edge": least, "longest_edge": max_pixels}}
 
 
-_SMOLVLM = Family("vision_model", "text_model", _smolvlm_options, _one_smolvlm_tile, tile_axis=1)
+_SMOLVLM = Family("vision_model", "text_model", _smolvlm_options, _one_smolvlm_tile, quantizes=True, tile_axis=1)
 _QWEN_VL = Family("visual", "language_model", _qwen_options)
 
 FAMILIES = {

@@ -1,5 +1,6 @@
 """Matrix products with fixed weights, and a vision encoder moved onto them. On a CPU it is half of an image's time."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _ATTENTION = "mircaps_onednn"
 _FUSED_ACTIVATIONS = {"gelu": ("gelu", "none"), "gelu_pytorch_tanh": ("gelu", "tanh")}
 # Below, a call for each head costs more than it saves; above, one head's scores no longer fit in the cache.
 _TOKENS_WORTH_IT = range(512, 2049)
+_SHIFT, _EXACT_SUMS = 48.0, (1e-30, 1e-5)
 
 
 class Linear(nn.Module):
@@ -39,8 +41,44 @@ class Linear(nn.Module):
         return _product(x, self._weight, self._bias, self._activation, self._variant)
 
 
+class QuantizedLinear(nn.Module):
+    """`Linear` in 8 bits, at twice the speed. Weights are scaled by output, and each input by its own range."""
+
+    def __init__(self, part: Any, activation: tuple[str, str] | None = None) -> None:
+        super().__init__()
+        weight = part.weight.detach().float()
+        self._scales = weight.abs().amax(1).clamp_min(1e-12) / 127
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        integers = (weight / self._scales[:, None]).round_().to(torch.int8)
+        self._weight = torch.ops.onednn.qlinear_prepack(integers, [_USUAL_ROWS, weight.shape[1]])
+        self._bias = None if part.bias is None else part.bias.detach().float()
+        self._activation, self._variant = activation or ("none", "")
+
+    def forward(self, x: Tensor) -> Tensor:
+        low, high = (float(bound) for bound in x.aminmax())
+        if not math.isfinite(high - low):
+            return x.new_full((*x.shape[:-1], len(self._scales)), math.nan)
+        scale = (max(high, 0) - min(low, 0)) / 253 or 1.0
+        zero = round(-min(low, 0) / scale) + 1
+        # Unsigned: for signed inputs, oneDNN falls back on a kernel that is thousands of times slower.
+        integers = torch.add(torch.tensor([zero + 0.5]), x, alpha=1 / scale).to(torch.uint8)
+        weights = (self._weight, self._scales, self._zeros, self._bias)
+        return torch.ops.onednn.qlinear_pointwise(  # type: ignore[no-any-return]
+            integers, scale, zero, *weights, 1.0, 0, x.dtype, self._activation, [], self._variant
+        )
+
+
 def attend_one_head(query: Tensor, key: Tensor, transposed_value: Tensor) -> Tensor:
-    """Attention on oneDNN, for a query that is scaled already."""
+    """Attention on oneDNN, for a query that is scaled already.
+
+    Far below zero a sigmoid is the exponential, and oneDNN applies it as the product comes out. That saves softmax's
+    passes over the scores. Where a row's scores are too high or too low for it, its sum tells.
+    """
+    weights = _product(query, key, key.new_full((len(key),), -_SHIFT), "sigmoid")
+    sums = weights.sum(-1, keepdim=True)
+    lowest, highest = sums.aminmax()
+    if _EXACT_SUMS[0] < float(lowest) and float(highest) < _EXACT_SUMS[1]:
+        return _product(weights, transposed_value).div_(sums)
     return _product(_product(query, key).softmax(-1), transposed_value)
 
 
@@ -56,14 +94,21 @@ def can_pack(weight: Tensor) -> bool:
     return bool(on_x86 and supported and torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
 
 
-def speed_up(vision: Any) -> None:
+def can_quantize(device: torch.device) -> bool:
+    """Without VNNI, sums of 8-bit products saturate."""
+    return device.type == "cpu" and can_pack(torch.empty(0)) and bool(torch.cpu._is_vnni_supported())  # type: ignore[no-untyped-call]
+
+
+def speed_up(vision: Any, *, quantized: bool) -> None:
     activation = _FUSED_ACTIVATIONS.get(vision.config.hidden_act)
+    product = QuantizedLinear if quantized else Linear
     for module in list(vision.modules()):
         if activation and hasattr(module, "fc1") and hasattr(module, "activation_fn"):
-            module.fc1, module.activation_fn = Linear(module.fc1, activation=activation), nn.Identity()
+            module.fc1, module.activation_fn = product(module.fc1, activation=activation), nn.Identity()
         for name, child in module.named_children():
             if type(child) is nn.Linear:
-                setattr(module, name, Linear(child))
+                # A few of the inputs of `fc2` are a hundred times the rest, which 8 bits would round to nothing.
+                setattr(module, name, Linear(child) if name == "fc2" else product(child))
     transformers.AttentionInterface.register(_ATTENTION, attention)
     transformers.AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     vision.config._attn_implementation = _ATTENTION

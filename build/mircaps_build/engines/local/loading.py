@@ -1,5 +1,6 @@
 """Load a model and give it to the engine that suits it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from mircaps_build.engines.local.chat import ChatFormat
 from mircaps_build.engines.local.decoder import fits_decoder
 from mircaps_build.engines.local.devices import choose_device, choose_dtype
 from mircaps_build.engines.local.general import GeneralEngine
+from mircaps_build.engines.local.linear import can_quantize
 from mircaps_build.engines.local.tuned import TunedEngine
 
 _PARTS = ("image_processor", "tokenizer")
@@ -30,7 +32,9 @@ def load_engine(
     with loading(name, _WANTED):
         model = checkpoint.model(transformers.AutoModelForImageTextToText, dtype=precision)
         processor = checkpoint.load(processor_class(checkpoint.config))
-        return engine_for(model.to(chosen), processor, name, checkpoint.commit, max_pixels, batch)
+        return engine_for(
+            model.to(chosen), processor, name, checkpoint.commit, max_pixels, batch, exact=dtype is not None
+        )
 
 
 def engine_for(
@@ -40,8 +44,13 @@ def engine_for(
     revision: str | None = None,
     max_pixels: int | None = None,
     batch: int | None = None,
+    *,
+    exact: bool = True,
 ) -> Engine:
-    """An engine over a loaded model. The tuned engine takes the model apart, so do not use it afterwards."""
+    """An engine over a loaded model. The tuned engine takes the model apart, so do not use it afterwards.
+
+    Unless it is to be `exact`, a CPU may run the image encoder in 8 bits.
+    """
     chat = ChatFormat(model.eval(), processor, max_pixels)
     info = EngineInfo(
         model=name,
@@ -54,7 +63,9 @@ def engine_for(
     )
     with torch.inference_mode():
         if chat.family and fits_decoder(getattr(model.model, chat.family.decoder)) and chat.has_image_prefix():
-            return TunedEngine(model, chat, info, batch)
+            quantized = not exact and chat.family.quantizes and can_quantize(model.device)
+            info = replace(info, dtype=f"{info.dtype} and int8") if quantized else info
+            return TunedEngine(model, chat, info, batch, quantized=quantized)
     return GeneralEngine(model, chat, info, batch)
 
 

@@ -38,10 +38,12 @@ class BatchLimits:
 
 
 class TunedEngine:
-    def __init__(self, model: Any, chat: ChatFormat, info: EngineInfo, images: int | None) -> None:
+    def __init__(
+        self, model: Any, chat: ChatFormat, info: EngineInfo, images: int | None, *, quantized: bool = False
+    ) -> None:
         assert chat.family is not None
         self.info, self.chat = info, chat
-        self.encoder = ImageEncoder(model, chat.family)
+        self.encoder = ImageEncoder(model, chat.family, quantized=quantized)
         language_model = getattr(model.model, chat.family.decoder)
         self.decoder = Decoder(language_model, model.lm_head, chat.yes_tokens, chat.no_tokens)
         device, per_token = self.decoder.device, self.decoder.working_bytes_per_token
