@@ -75,7 +75,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.fit:
-            return fit(planted(half_of(args.coco, tuning=True), 56), Path(scratch), args.model)
+            half = half_of(args.coco, tuning=True)
+            return fit(planted(half, 56), natural(half, 48), Path(scratch), args.model)
         missed = False
         for line, met in figures(args, (args.work or Path(scratch)).resolve()):
             print(line + ("" if met else " MISSED"), flush=True)

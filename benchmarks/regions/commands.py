@@ -38,10 +38,13 @@ class Run:
     cpu_seconds: float
 
 
+def variables_for(checkout: Path) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(str(checkout / root) for root in _ROOTS), "MIRCAPS_ROOT": "dataset"}
+
+
 def mircaps(checkout: Path, work: Path, *arguments: object) -> str:
-    variables = {"PYTHONPATH": os.pathsep.join(str(checkout / root) for root in _ROOTS), "MIRCAPS_ROOT": "dataset"}
     command = [sys.executable, "-m", "mircaps_cli", *map(str, arguments)]
-    done = subprocess.run(command, cwd=work, env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=work, env=os.environ | variables_for(checkout), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
