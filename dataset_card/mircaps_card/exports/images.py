@@ -19,7 +19,7 @@ from PIL import Image
 from mircaps_card.stripping import JPEG_START, as_png, stripped
 from mircaps_core.errors import MircapsError, full_disk_behind
 from mircaps_core.folder.files import PARTIAL, read_small, replace_small
-from mircaps_core.images.reading import BadImage, decode, encode_crop, peek_header
+from mircaps_core.images.reading import BadImage, Pixels, decode, encode_crop, peek_header
 from mircaps_core.parallel import on_threads
 
 _JPEG_END = b"\xff\xd9"
@@ -32,12 +32,14 @@ _REWRITTEN = "copied: a JPEG without its end mark, which Ultralytics would save 
 _TURNED = "converted: turned upright, since many readers ignore EXIF"
 _UNUSUAL = "converted: not every reader opens this kind of file"
 _ENLARGED = "converted: enlarged to the smallest size that the reader takes"
+_PAINTED = "converted: the copyright strip is painted black, as its owner asks that no model sees it"
 _NO_LINKS = "copied: links cannot be made here"
 
 
 class _Plan(NamedTuple):
     suffix: str
     reason: str = ""  # none for the file as it is
+    strip: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,19 @@ class Images:
     three_letter_suffixes: bool = False
 
     def put(
-        self, originals: Sequence[str], directory: str, stems: Sequence[str], shortest_sides: Iterable[float] = ()
+        self,
+        originals: Sequence[str],
+        directory: str,
+        stems: Sequence[str],
+        shortest_sides: Iterable[float] = (),
+        strips: Iterable[int] = (),
     ) -> list[str]:
-        """Returns the files' names in `directory`."""
+        """Returns the files' names in `directory`. `strips` are the heights of the images' copyright strips."""
 
-        def put_one(image: tuple[str, str, float | None]) -> tuple[str, str]:
-            original, stem, side = image
+        def put_one(image: tuple[str, str, float | None, int | None]) -> tuple[str, str]:
+            original, stem, side, strip = image
             try:
-                plan = self._plan(original, side or math.inf)
+                plan = _Plan("jpg", _PAINTED, strip) if strip else self._plan(original, side or math.inf)
                 target = f"{directory}/{stem}.{plan.suffix}"
                 if self.link and not plan.reason and not _link(original, target):
                     plan = _Plan(plan.suffix, _NO_LINKS)
@@ -68,7 +75,7 @@ class Images:
                 raise damaged(original) from error
             return f"{stem}.{plan.suffix}", plan.reason
 
-        images = zip_longest(originals, stems, shortest_sides)
+        images = zip_longest(originals, stems, shortest_sides, strips)
         done = list(map(put_one, images) if self.link else on_threads(put_one, images, 32))
         self.counts.update(reason for _, reason in done if reason)
         return [name for name, _ in done]
@@ -101,13 +108,20 @@ class Images:
 
     def _write(self, original: str, target: str, plan: _Plan) -> None:
         data = read_small(original)
-        if plan.reason in (_TURNED, _UNUSUAL, _ENLARGED):
-            image = Image.fromarray(decode(data))
+        if plan.reason in (_TURNED, _UNUSUAL, _ENLARGED, _PAINTED):
+            image = Image.fromarray(_painted(data, plan.strip))
             if (times := math.ceil(self.smallest / min(image.size))) > 1:
                 image = image.resize((image.width * times, image.height * times), Image.Resampling.NEAREST)
             replace_small(target, as_png(image) if plan.suffix == "png" else encode_crop(np.asarray(image)))
         elif (public := stripped(data)) is not data or not _clone(original, target, len(data)):
             replace_small(target, public)
+
+
+def _painted(data: bytes, strip: int) -> Pixels:
+    """Cutting the strip off would move the boxes, which are scaled to the whole image."""
+    pixels = np.array(decode(data))
+    pixels[max(1, len(pixels) - strip) :] = 0
+    return pixels
 
 
 def _link(original: str, target: str) -> bool:
@@ -135,10 +149,13 @@ def _clone(original: str, target: str, size: int) -> bool:
     return False
 
 
-def upright_jpeg(original: str, counts: Counter[str]) -> bytes:
+def upright_jpeg(original: str, counts: Counter[str], strip: int) -> bytes:
     """The file's own pixels if it is one already."""
     try:
         data = read_small(original)
+        if strip:
+            counts[_PAINTED] += 1
+            return encode_crop(_painted(data, strip))
         if data.startswith(JPEG_START) and peek_header(data).orientation == 1:
             return stripped(data)
         counts["converted: to an upright JPEG, so that all samples have the same fields"] += 1

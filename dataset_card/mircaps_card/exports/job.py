@@ -85,6 +85,15 @@ class ExportJob:
             own["mask"].null_count < len(own) for own in imported
         )
 
+    @cached_property
+    def strips(self) -> dict[str, int]:
+        """The height of the copyright strip, for each image that has one."""
+        columns, strips = ["image_id", "hidden_bottom"], dict[str, int]()
+        for source in dict(self.chosen.shards):
+            images = self.chosen.folder.table(source, "images", columns).filter(pc.field("hidden_bottom") > 0)
+            strips.update(zip(*(images[name].to_pylist() for name in columns), strict=True))
+        return strips
+
     def labelled(self, part: Part) -> Mask:
         has_labels = self.chosen.labelled(part, model_boxes=self.options.model_boxes)
         self.counts["images left out of the box labels: their source has none for them"] += int((~has_labels).sum())
@@ -115,7 +124,8 @@ class ExportJob:
         self.tally("images", part.shard.split, len(part.rows))
         self.image_ids.append(part.rows["image_id"])
         images, sides = Images(self.counts, self.options.link, **needs), frames_of(part.rows).min(axis=1).tolist()
-        return images.put(paths_of(part.rows), self.out.directory(f"images/{within}"), stems, sides)
+        strips = [self.strips.get(image_id, 0) for image_id in part.rows["image_id"].to_pylist()]
+        return images.put(paths_of(part.rows), self.out.directory(f"images/{within}"), stems, sides, strips)
 
     @contextmanager
     def json_files(self) -> Iterator["JsonFiles"]:

@@ -58,7 +58,8 @@ def _one_shard(job: ExportJob, split: str, samples: Iterator[tuple[int, Row]]) -
 
 
 def _add_sample(job: ExportJob, archive: tarfile.TarFile, key: str, row: Row) -> None:
-    image = upright_jpeg(row.pop("image")["path"], job.counts)
+    strip = 0 if "region_id" in row else job.strips.get(row["image_id"], 0)  # no crop has it
+    image = upright_jpeg(row.pop("image")["path"], job.counts, strip)
     row.pop("context", None)  # a path on this machine
     caption = row["caption"] if "caption" in row else next(iter(row["captions"]), "")
     for suffix, data in (("jpg", image), ("json", msgspec.json.encode(row)), ("txt", caption.encode())):

@@ -1,4 +1,8 @@
+import tarfile
+
+import numpy as np
 import pytest
+from PIL import Image
 
 from mircaps_card.exports import export
 from mircaps_core.chosen import Filters
@@ -6,7 +10,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_fetch import add
 from tests.builders import add_street, mircaps, write, yolo_row
 from tests.dataset_card.private_images import SECRET, private_image
-from tests.grounded_streets import stored_rows
+from tests.grounded_streets import hide_bottom, stored_rows
 
 
 def state(directory):
@@ -131,3 +135,20 @@ def test_labels_corrected_in_an_export_come_back_to_the_same_images(root, tmp_pa
 
     found = {row["file_name"]: row["objects"]["bbox"] for row in stored_rows(root)}
     assert found == {name: [[8, 8, 24, 16]] for name in ("0.jpg", "1.jpg", "2.tif")}
+
+
+def test_a_copyright_strip_is_painted_over_and_crops_are_left_alone(root, tmp_path):
+    add_street(tmp_path / "in", count=1)
+    hide_bottom(root, 20)
+
+    export("yolo", tmp_path / "yolo", link=True)
+    whole = [np.asarray(Image.open(next((tmp_path / "yolo" / "images").rglob("*.jpg"))))]
+    for task in ("image", "region"):
+        export("webdataset", tmp_path / task, tasks=[task])
+        with tarfile.open(next((tmp_path / task).rglob("*.tar"))) as shard:
+            whole.append(np.asarray(Image.open(shard.extractfile(shard.next()))))
+    crop = whole.pop()
+
+    for pixels in whole:
+        assert pixels.shape == (64, 96, 3) and pixels[44:].mean() < 3 and pixels[43].mean() > 30
+    assert crop[-1].mean() > 30
