@@ -43,7 +43,9 @@ class Checkpoint:
 
     def load(self, kind: Any, **options: Any) -> Any:
         """A processor or tokenizer of this class."""
-        return kind.from_pretrained(self.name, revision=self._revision or "main", trust_remote_code=False, **options)
+        with without_bars():
+            revision = self._revision or "main"
+            return kind.from_pretrained(self.name, revision=revision, trust_remote_code=False, **options)
 
     def model(self, kind: Any, **options: Any) -> Any:
         """Refuses one that lacks weights: transformers would make them up, and only warn.
@@ -84,6 +86,16 @@ def loading(
         if isinstance(cause, ImportError):
             advice = "The fault is not the model's: install the package that it needs, and run the command again."
         raise error(f"The {role} {name} could not be loaded: {str(cause).strip()[:400]}\n{advice}") from cause
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """Without transformers' bars for reading and writing weights. Its own switch would also hide a long download's."""
+    hook = transformers.logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
 
 
 @contextmanager

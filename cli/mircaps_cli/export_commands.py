@@ -1,7 +1,5 @@
 """`export` and `publish`."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,6 +57,4 @@ def publish(
     **shared: Any,
 ) -> None:
     """Publish a version to the Hub. Restricted images go out as captions and hashes only."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     print(mircaps.publish(**keywords(locals())))

@@ -1,6 +1,7 @@
 """The `mircaps` command. Each command imports its work when it runs, so that `--help` answers at once."""
 
 import gc
+import os
 import sys
 import warnings
 from importlib.metadata import version
@@ -68,6 +69,8 @@ def _options(
 def main() -> None:
     # Images past our limit are refused. Pillow's warning at half of it would only alarm.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
+    if not sys.stderr.isatty():  # the bars of a download or an upload would fill a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # By default the collector looks for cycles every 700 objects, and a command may make millions that have none.
     gc.set_threshold(50_000)
     try:

@@ -19,6 +19,11 @@ class Printable:
         return "\n".join(self.lines())
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 box`, `2,000 boxes`."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
+
+
 def count_lines(counts: Mapping[str, int]) -> Iterator[str]:
     """Counts by reason."""
     return (f"{count:>11,}  {reason}" for reason, count in counts.items())

@@ -14,7 +14,7 @@ from mircaps_core.boxes import Floats
 from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError, check_number
-from mircaps_core.printable import Printable, count_lines
+from mircaps_core.printable import Printable, count_lines, counted
 
 File: TypeAlias = str | os.PathLike[str]
 Interval: TypeAlias = tuple[float, float]
@@ -78,7 +78,7 @@ class Scores(msgspec.Struct, omit_defaults=True):
     gain_intervals: dict[str, Interval] = {}
 
     def lines(self, title: str) -> Iterator[str]:
-        yield f"{title}: {self.pictures:,} images" + (", with 95% intervals" if self.intervals else "")
+        yield f"{title}: {counted(self.pictures, 'image')}" + (", with 95% intervals" if self.intervals else "")
         for name, value in self.scores.items():
             line = f"  {name:<12}{value:>8.4f}"
             if name in self.intervals:

@@ -11,7 +11,6 @@ from mircaps_assess.report.markup import (
     Content,
     Html,
     collapsed,
-    counted,
     histogram,
     id_link,
     long_table,
@@ -33,6 +32,7 @@ from mircaps_core.assessment import (
     ScoredPair,
 )
 from mircaps_core.parallel import in_parallel
+from mircaps_core.printable import counted
 from mircaps_core.schemas import SPLITS
 
 Finding = TypeVar("Finding")

@@ -99,10 +99,6 @@ def share(part: float, whole: float) -> str:
     return "<0.1%" if part < whole / 1000 else f"{part / whole:.1%}"
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def histogram(title: str, figure: Figure, paper: float | None = None) -> Html:
     """With a solid line at our mean and a dashed one at the paper's."""
     edges, counts = figure.histogram.edges, figure.histogram.counts

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_assess.report import REPORT, RESTRICTED_IMAGES, image_sections, label_sections, paper
-from mircaps_assess.report.markup import Content, beside, counted, document, note, tag
+from mircaps_assess.report.markup import Content, beside, document, note, tag
 from mircaps_assess.report.thumbnails import Thumbnails
 from mircaps_assess.statistics.duplicates import DuplicateFindings
 from mircaps_core.assessment import SIZE_MEASURES, Assessment, assessment_dir
@@ -18,6 +18,7 @@ from mircaps_core.columns import texts
 from mircaps_core.folder.files import PARTIAL, as_json, move_into_place, replace_file
 from mircaps_core.folder.store import Folder
 from mircaps_core.outputs import REPORT_FILES, refuse_foreign, start_of
+from mircaps_core.printable import counted
 from mircaps_core.spreadsheet import csv_parts
 
 CLIP_SCORES = "clip_scores.parquet"

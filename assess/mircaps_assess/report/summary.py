@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mircaps_core.assessment import Assessment, Figure
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 
 _SUMMARISED = {
     "width": "width", "height": "height", "brightness": "brightness", "contrast": "contrast", "sharpness": "sharpness",
@@ -30,17 +30,17 @@ def _summary_lines(assessment: Assessment) -> Iterator[str]:
     overall, paper, duplicates = assessment.overall, assessment.paper, assessment.duplicates
     counts = overall.counts
     yield (
-        f"{counts.pictures:,} images, {counts.boxes:,} boxes, {counts.captions:,} captions, "
-        f"{counts.region_captions:,} region captions"
+        f"{counted(counts.pictures, 'image')}, {counted(counts.boxes, 'box')}, {counted(counts.captions, 'caption')}, "
+        f"{counted(counts.region_captions, 'region caption')}"
     )
-    heading = f"  95% interval, from {assessment.sample.size:,} images" if assessment.sample else ""
+    heading = f"  95% interval, from {counted(assessment.sample.size, 'image')}" if assessment.sample else ""
     yield (f"  {'':<20}{'mean':>10}{'paper':>10}{heading}")
     for name, title in _SUMMARISED.items():
         yield from _figure_line(title, overall.measures.get(name), paper["measures"][name])
     for level in ("image", "region"):
         yield from _figure_line(f"CLIPScore, {level}", overall.clip_score.get(level), paper["clip_score"][level])
     advice = " Run: mircaps verify" if overall.integrity.corrupted else ""
-    yield (f"Corrupted: {overall.integrity.corrupted:,} of {overall.integrity.checked:,} images.{advice}")
+    yield (f"Corrupted: {overall.integrity.corrupted:,} of {counted(overall.integrity.checked, 'image')}.{advice}")
     yield (
         f"Images with a near-duplicate: {duplicates.pictures_with_twin:,}. "
         f"Validation or test images with one in train: {sum(duplicates.leaks.values()):,}."

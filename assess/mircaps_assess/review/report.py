@@ -17,6 +17,7 @@ from mircaps_core.arguments import Names
 from mircaps_core.folder.files import as_json
 from mircaps_core.folder.locks import replace_output
 from mircaps_core.folder.ratings import ratings_report_dir
+from mircaps_core.printable import counted
 from mircaps_core.spreadsheet import csv_bytes
 
 _HEADINGS = {"image": "Images", "region": "Crops"}
@@ -68,7 +69,9 @@ def review_report(study: Study, *, raters: Names = None) -> ReviewReport:
 
 
 def remarks(results: StudyResults) -> list[str]:
-    left_out = [f"Kept, but not counted: {count:,} answers {reason}." for reason, count in results.left_out.items()]
+    left_out = [
+        f"Kept, but not counted: {counted(count, 'answer')} {reason}." for reason, count in results.left_out.items()
+    ]
     rated = results.people or (results.comparison and results.comparison.people)
     return [*results.notes, *left_out, *(() if rated else ["Nobody has rated this sample yet."])]
 
@@ -99,7 +102,8 @@ def text_tables(results: StudyResults) -> Iterator[TextTable]:
             columns.append([_HEADINGS[level], *_percent(judged.scores)])
             if judged.like_people.answers[-1]:
                 columns.append(["Same as people", *_percent(judged.like_people)])
-        remark = f"{sum(judged.scores.answers[-1] for judged in levels.values()):,} answers by a model, not by people."
+        answers = sum(judged.scores.answers[-1] for judged in levels.values())
+        remark = f"{counted(answers, 'answer')} by a model, not by people."
         yield _by_question(f"Model-labelled: yes in percent, {model}", remark, columns)
 
 

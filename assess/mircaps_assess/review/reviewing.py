@@ -22,7 +22,7 @@ from mircaps_core.arguments import (
 )
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Root
-from mircaps_core.printable import Printable, count_lines, table_lines
+from mircaps_core.printable import Printable, count_lines, counted, table_lines
 
 
 @dataclass
@@ -41,10 +41,11 @@ class Reviewed(Printable):
         if self.merged:
             yield from _merge_summary(self.merged)
         if judged := self.judged:
-            yield f"{judged.rater} gave {judged.answered:,} answers; {judged.already_answered:,} were there already."
+            answers = counted(judged.answered, "answer")
+            yield f"{judged.rater} gave {answers}; {judged.already_answered:,} were there already."
             yield from count_lines({f"unanswered: {reason}": count for reason, count in judged.unanswered.items()})
         if self.exported:
-            yield f"Saved the sample and {self.exported[1]:,} answers in {self.exported[0]}"
+            yield f"Saved the sample and {counted(self.exported[1], 'answer')} in {self.exported[0]}"
         if self.report:
             yield from _tables(self.report) if tables else ()
             yield f"Report: {self.report.path}"
@@ -114,7 +115,7 @@ def review(
 
 
 def _merge_summary(merged: Merged) -> list[str]:
-    lines = [f"Merged {merged.new:,} new answers; {merged.known:,} were there already."]
+    lines = [f"Merged {counted(merged.new, 'new answer')}; {merged.known:,} were there already."]
     if merged.raters:
         lines.append(f"Raters in the files: {', '.join(merged.raters)}.")
     if merged.corrected:

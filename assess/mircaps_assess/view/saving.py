@@ -35,7 +35,7 @@ from mircaps_core.folder.store import Folder, Root
 from mircaps_core.images.drawing import PALETTE
 from mircaps_core.outputs import refuse_foreign
 from mircaps_core.parallel import in_parallel
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 from mircaps_core.text.nouns import IRREGULAR_PLURALS
 
 MOST_IMAGES = 1000
@@ -56,7 +56,7 @@ class SavedSample(Printable):
     unreadable: list[str]
 
     def lines(self) -> Iterator[str]:
-        yield f"Saved {self.images:,} of {self.matching:,} images in {self.path}"
+        yield f"Saved {self.images:,} of {counted(self.matching, 'image')} in {self.path}"
         if self.withheld:
             yield f"Left out of the draw, having no open licence: {self.withheld:,}. {_REMEDY}"
         if self.unreadable:
@@ -115,7 +115,7 @@ def save_html(
         "sets": [each for each in caption_sets(folder) if each[0] in sides.values()],
         "compared": {name: captions_by_id(own, rows_of_images(folder, image_ids, name)) for name in sides.values()},
     }
-    notice = f"a sample from {np.count_nonzero(matching):,} images"
+    notice = f"a sample from {counted(np.count_nonzero(matching), 'image')}"
     replace_output(target, [viewer_page(folder, "saved.js", notice, data).encode()])
     unreadable = [entry["card"]["id"] for entry in saved if not entry["url"]]
     return SavedSample(target, len(saved), int(matching.sum()), int((matching & ~allowed).sum()), unreadable)

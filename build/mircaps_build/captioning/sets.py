@@ -20,7 +20,7 @@ from mircaps_core.folder.generated import caption_results
 from mircaps_core.folder.in_use import choose_use, subjects_of
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root, digest
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 
 _DEFAULT_RECIPE_OF_FORMAT_1 = "854b826b"
 _USES = {"replace": "replaces other captions", "fill": "fills gaps", "off": "off", None: "not in use"}
@@ -48,10 +48,11 @@ class SetSummary(Printable):
     def lines(self) -> Iterator[str]:
         verifier = self.settings.get("verifier", {}).get("model")
         checked = f"checked by {verifier}" if verifier else "not checked"
-        yield f"Set {self.name}: {self.captions:,} captions"
+        yield f"Set {self.name}: {counted(self.captions, 'caption')}"
         yield f"  {self.origin}, recipe {self.settings['recipe']}, {checked}"
         for source, own in self.sources.items():
-            yield f"  {source}: {own.captions:,} captions, {own.region_captions:,} region captions; {_USES[own.use]}"
+            captions = f"{counted(own.captions, 'caption')}, {counted(own.region_captions, 'region caption')}"
+            yield f"  {source}: {captions}; {_USES[own.use]}"
         if any(own.use != "replace" for own in self.sources.values()):
             yield f"  To show it in place of other captions: mircaps sets {self.name} --use replace [--source NAME]"
 

@@ -25,6 +25,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.generated import Generated, grounding_results
 from mircaps_core.folder.grounding import KINDS, Kind
 from mircaps_core.folder.store import Folder, Root, digest
+from mircaps_core.printable import counted
 
 # The objects that discovery is taken to find in an image, when work is dealt out.
 _USUAL_DISCOVERIES = 10
@@ -129,7 +130,7 @@ class GroundingRun(Stage[GroundingImage, Result]):
 
     def step(self, announce: Announce) -> tuple[GroundStep, Needs]:
         summary, settings = self.summary, self._models.settings
-        announce(f"{summary.images:,} images to ground.")
+        announce(f"{counted(summary.images, 'image')} to ground.")
         step, chat = GroundStep(settings, self._number, summary.wanted), settings.models
         names = (settings.segmenter, settings.detector, settings.drc, settings.scm, *chat.loaded)
         return step, Needs(
@@ -178,7 +179,7 @@ class GroundingRun(Stage[GroundingImage, Result]):
             if not searched:
                 raise MircapsError(f"--look-for would be looked for nowhere: every image has labels. {advice}")
             self.summary.notes.append(
-                f"The categories were not looked for in {labelled:,} images with labels. {advice}"
+                f"The categories were not looked for in {counted(labelled, 'image')} with labels. {advice}"
             )
 
     def _plan(self) -> list[ChunkPlan]:

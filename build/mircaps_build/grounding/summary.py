@@ -18,7 +18,7 @@ from mircaps_core.columns import Mask, numbers
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.grounding import Kind
 from mircaps_core.folder.store import Folder
-from mircaps_core.printable import count_lines
+from mircaps_core.printable import count_lines, counted
 from mircaps_core.report import Report
 
 _STAGE_OF: dict[Kind, str] = {"discoveries": "masks", "masks": "masks", "descriptions": "objects", "scenes": "scene"}
@@ -52,21 +52,21 @@ class GroundSummary(RunSummary):
     methods: dict[str, MethodCount] = field(default_factory=dict)
 
     def planned_lines(self) -> Iterator[str]:
-        yield f"Would work on {self.images:,} images" + (", and make:" if self.images else ".")
+        yield f"Would work on {counted(self.images, 'image')}" + (", and make:" if self.images else ".")
         yield from count_lines(+self.wanted)
         if self.wanted["discoveries"]:
             yield "Discovered objects come on top of these."
 
     def done_lines(self) -> Iterator[str]:
         if self.images:
-            yield f"Worked on {self.images:,} images in {format_duration(self.seconds)}."
+            yield f"Worked on {counted(self.images, 'image')} in {format_duration(self.seconds)}."
         else:
             yield "There is nothing left to ground."
         if self.rejected:
             yield "Repaired or turned down on the way:"
             yield from count_lines(dict(sorted(self.rejected.items())))
         yield (
-            f"There are now {self.objects:,} objects ({self.discovered:,} discovered), "
+            f"There are now {counted(self.objects, 'object')} ({self.discovered:,} discovered), "
             f"{self.masks:,} with a mask and {self.descriptions:,} with a description."
         )
         for method, count in sorted(self.methods.items()):

@@ -16,6 +16,7 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from mircaps_build.checkpoints import without_bars
 from mircaps_build.engines.local.devices import choose_device, choose_dtype, is_out_of_memory
 from mircaps_build.training.output import Record, best_weights, delete_best_weights, last_checkpoint, save_record
 from mircaps_build.training.settings import Training, best_step
@@ -59,7 +60,7 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
     learner = load(dtype if training.lora_rank else torch.float32)
     model = _trainable(learner, training.lora_rank or 0)
     arguments = _arguments(training, out, learner, len(examples), device, dtype)
-    with ExitStack() as stack:
+    with without_bars(), ExitStack() as stack:
         if not training.lora_rank:
             stack.enter_context(_saving_own_names(model))
         watch = _Watch(training.max_minutes, stack)
@@ -101,7 +102,8 @@ def fit(training: Training, out: Path, record: Record, examples: Sized, load: Ca
             if record.scores:
                 best = best_weights(out, best_step(record.scores))
                 model.load_state_dict(torch.load(best, "cpu", weights_only=True))
-            (model.merge_and_unload() if training.lora_rank else model).save_pretrained(out)
+            with without_bars():
+                (model.merge_and_unload() if training.lora_rank else model).save_pretrained(out)
             learner.processor.save_pretrained(out)
         save_record(out, record)
     return int(state.global_step)

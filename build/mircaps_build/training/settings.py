@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from mircaps_core.errors import MircapsError, check_number
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class Trained(Printable):
     def lines(self) -> Iterator[str]:
         losses = list(self.losses.values())
         trend = f"; the loss went from {losses[0]:.3f} to {losses[-1]:.3f}" if losses else ""
-        yield f"{self.steps:,} of {self.total_steps:,} steps on {self.examples:,} examples{trend}."
+        yield f"{self.steps:,} of {counted(self.total_steps, 'step')} on {counted(self.examples, 'example')}{trend}."
         yield from self.notes
         if self.scores:
             best = best_step(self.scores)

@@ -23,7 +23,7 @@ from mircaps_core.folder.ratings import purge_ratings
 from mircaps_core.folder.readme import cache_label, readme_is_current
 from mircaps_core.folder.regions import remember_source
 from mircaps_core.folder.store import HISTORY, STORED_NAME, Folder, Root, locked_folder
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 from mircaps_core.progress import format_bytes
 from mircaps_core.schemas import CONFIGS, TAKEN_DOWN
 
@@ -43,7 +43,7 @@ class Removal(Printable):
     def lines(self) -> list[str]:
         lines = [f"{self.source} was already out." if self.images is None else f"Removed {self.source}."]
         if self.purged is not None:
-            ratings = f", {self.purged_ratings:,} ratings" if self.purged_ratings else ""
+            ratings = f", {counted(self.purged_ratings, 'rating')}" if self.purged_ratings else ""
             lines.append(f"Purged its edits{ratings} and {self.purged:,} generated rows.")
         lines.append("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
         return [*lines, str(self.changes)]

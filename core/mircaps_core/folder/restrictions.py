@@ -25,6 +25,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.duplicates import duplicate_pairs, duplicates_of_absent, spread
 from mircaps_core.folder.store import Folder, read_folder
 from mircaps_core.licences import UNKNOWN, is_open
+from mircaps_core.printable import counted
 from mircaps_core.published import Exclusion
 
 # Restricted images that are not in the folder. Without them, removing a source would clear its near-duplicates.
@@ -62,7 +63,7 @@ def unconfirmed_hashes(folder: Folder, source: str) -> Column:
 
 def how_to_confirm(source: str, count: int) -> str:
     return (
-        f"The licences of {count:,} images of {source} were read by mircaps 0.1.0, which took text such as "
+        f"The licences of {counted(count, 'image')} of {source} were read by mircaps 0.1.0, which took text such as "
         "'CC BY 4.0 (non-commercial use only)' for an open licence. They count as restricted until you "
         f"repeat `mircaps add PATH --name {source}` with its --license or --metadata."
     )

@@ -15,7 +15,7 @@ from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.readme import README, readme_is_current
 from mircaps_core.folder.store import Folder, Root
 from mircaps_core.parallel import in_parallel
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 
 _DERIVED_TABLES = ("crops", "layout", "leaking")
 _SHOWN = 10
@@ -47,7 +47,7 @@ class FolderCheck(Printable):
     repaired: list[Problem]
 
     def lines(self) -> list[str]:
-        lines = [f"Repaired {len(self.repaired):,} files. No row changed."] * bool(self.repaired)
+        lines = [f"Repaired {counted(len(self.repaired), 'file')}. No row changed."] * bool(self.repaired)
         for kind, remedy in REMEDIES.items():
             if own := [problem for problem in self.problems if problem.kind == kind]:
                 lines += [f"{kind} {'missing' if each.missing else 'changed'}: {each.path}" for each in own[:_SHOWN]]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.columns import Column
+from mircaps_core.printable import counted
 from mircaps_core.published import DUPLICATE, Release, local_config
 from mircaps_core.schemas import CONFIGS
 
@@ -115,10 +116,6 @@ def privacy_of(release: Release) -> str:
         + "Any people in the images may be identifiable, and may not know of this dataset. "
         "Do not use it to identify, track or profile anyone."
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
 
 
 def listed(items: list[str]) -> str:

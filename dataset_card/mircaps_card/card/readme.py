@@ -16,6 +16,7 @@ from mircaps_card.card.markup import counts_table, paragraph, plain, table, unli
 from mircaps_core.assessment import Assessment, Figure
 from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_core.folder.store import digest
+from mircaps_core.printable import counted
 from mircaps_core.published import COUNTS, RESTRICTIONS, Release, count_name
 from mircaps_core.schemas import SPLITS
 
@@ -159,7 +160,7 @@ def _lineage(release: Release) -> str:
     if not (papers := len(facts.paper_sources(release))):
         return ""
     paper, own = f"the [MIRCaps paper]({facts.MIRCAPS_PAPER})", len(release.sources) - papers
-    more = f", and on {facts.counted(own, 'other source')}" if own else ""
+    more = f", and on {counted(own, 'other source')}" if own else ""
     share = f"all {papers}" if papers == len(IN_PAPER) else f"{papers} of the {len(IN_PAPER)}"
     return f"It draws on {share} sources of {paper}{more}. It is not the release of that paper's authors."
 
@@ -182,7 +183,7 @@ def _way_back(release: Release) -> str:
 
 def _leaks(count: int) -> str:
     text = (
-        f"A training split has a near-duplicate of {facts.counted(count, 'validation or test image')}. "
+        f"A training split has a near-duplicate of {counted(count, 'validation or test image')}. "
         "To evaluate without these, keep the rows whose `leaks` is false."
     )
     return text if count else ""

@@ -22,7 +22,7 @@ from mircaps_core.folder.files import as_json, replace_file
 from mircaps_core.folder.locks import locked, locked_output, replace_output
 from mircaps_core.folder.restrictions import remember_duplicates, under_both_hashes
 from mircaps_core.folder.store import Folder, Root
-from mircaps_core.printable import Printable, count_lines, split_lines
+from mircaps_core.printable import Printable, count_lines, counted, split_lines
 from mircaps_core.progress import format_bytes
 from mircaps_core.published import Exclusion, Gate, Release, parse_release, version_numbers
 from mircaps_core.report import Report
@@ -57,9 +57,8 @@ class Publication(Printable):
         if self.counts and self.report:
             yield f"Each is listed in {self.report}"
         yield from self.notes
-        size = (
-            f"{len(self.release.files):,} shards, {format_bytes(self.total_bytes)} ({format_bytes(self.new_bytes)} new)"
-        )
+        shards = counted(len(self.release.files), "shard")
+        size = f"{shards}, {format_bytes(self.total_bytes)} ({format_bytes(self.new_bytes)} new)"
         if self.url is None:
             yield f"Staged and checked {size} in {self.directory}. Nothing was sent."
         else:

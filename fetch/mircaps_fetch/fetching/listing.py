@@ -10,7 +10,7 @@ from mircaps_core.arguments import Names, one_or_many
 from mircaps_core.catalogue import IN_PAPER, SourceFacts
 from mircaps_core.folder.files import names_in
 from mircaps_core.folder.store import MANIFEST, Folder, Root, find_root, read_folder
-from mircaps_core.printable import Printable, table_lines
+from mircaps_core.printable import Printable, counted, table_lines
 from mircaps_core.progress import format_bytes
 from mircaps_fetch.fetching.outcome import Holdings, holdings_of
 from mircaps_fetch.fetching.request import fetched, source_names
@@ -85,7 +85,7 @@ class SourceListing(Printable):
                     format_bytes(status.size) if status.size else "unknown",
                     "release" if facts.released else "own host",
                     status.access,
-                    status.state + f", {images:,} images" * bool(images),
+                    status.state + f", {counted(images, 'image')}" * bool(images),
                 ]
             )
         yield from table_lines(rows, right=(2, 3))

@@ -22,7 +22,7 @@ from mircaps_core.folder.in_use import sets_in_use
 from mircaps_core.folder.layout import UNMATCHED_TABLE
 from mircaps_core.folder.manifest import SourceEntry
 from mircaps_core.folder.store import Folder
-from mircaps_core.printable import Printable, count_lines, split_lines
+from mircaps_core.printable import Printable, count_lines, counted, split_lines
 from mircaps_core.progress import format_bytes
 from mircaps_core.report import Report
 from mircaps_core.schemas import CONFIGS
@@ -66,8 +66,9 @@ class Summary(Printable):
 
     def lines(self) -> Iterator[str]:
         yield (
-            f"{self.source} ({self.format}): {self.images:,} images ({self.new_images:,} new), "
-            f"{self.boxes:,} boxes, {self.captions:,} captions, {self.region_captions:,} region captions"
+            f"{self.source} ({self.format}): {counted(self.images, 'image')} ({self.new_images:,} new), "
+            f"{counted(self.boxes, 'box')}, {counted(self.captions, 'caption')}, "
+            f"{counted(self.region_captions, 'region caption')}"
         )
         yield from split_lines(self.rows)
         if self.leaks:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 from mircaps_core.progress import format_bytes
 from mircaps_core.report import Report
 from mircaps_fetch.download_cache import DownloadCache, Downloads
@@ -80,4 +81,4 @@ def _describe(result: ReleaseFiles | MircapsError, scratch: str) -> str:
     if isinstance(result, MircapsError):
         return " ".join(str(result).replace(scratch, "").split())
     tables = [member.name for member in (result.captions, result.region_captions, *result.metadata) if member]
-    return f"{', '.join(tables)}; {len(result.images):,} images, {len(result.labels):,} label files"
+    return f"{', '.join(tables)}; {counted(len(result.images), 'image')}, {counted(len(result.labels), 'label file')}"

@@ -25,7 +25,7 @@ def test_the_seed_chooses_the_sample_and_no_path_is_in_it(town, tmp_path):
 def test_the_command_saves_what_passes_its_filters(town, tmp_path):
     done = mircaps("view", "--html", tmp_path / "a.html", "--category", "car", "--search", "p3", "--root", town)
 
-    assert "Saved 1 of 1 images" in done.stdout
+    assert "Saved 1 of 1 image " in done.stdout
     assert saved_ids(tmp_path / "a.html") == ["street/p3"]
 
 

@@ -89,7 +89,7 @@ def test_categories_are_never_silently_left_unsought(tmp_path, root, models):
     mixed = models.ground(look_for="person", stages="masks")
 
     assert mixed.discovered == 1
-    assert "not looked for in 1 images with labels" in mixed.notes[0]
+    assert "not looked for in 1 image with labels" in mixed.notes[0]
 
 
 def test_a_redo_replaces_the_discovered_objects_and_keeps_the_words_about_those_that_stay(tmp_path, root, models):
