@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from tests.docs.shell import interpret
 from tests.standins.chat_server import ChatServer
 
 _MODEL_SERVER = re.compile(r"http://[\w.-]+:\d+/v1")
+_DURATION = re.compile(r"\d+ seconds?")
 
 
 class Reader(ExitStack):
@@ -25,6 +26,7 @@ class Reader(ExitStack):
         self._respond, self._before, self.servers = respond, {}, {}
         # What the Python blocks defined, and each `mircaps` command line with what it printed.
         self.names, self.printed = {"__name__": "__main__"}, {}
+        self._last_printed = ""
 
     def before(self, text, action):
         """Do what the page leaves to the reader, before the first command or Python block that has this text."""
@@ -32,7 +34,7 @@ class Reader(ExitStack):
 
     def follow(self, page, **handlers):
         """`handlers` take, by language, the blocks that are to be saved and not run."""
-        handlers = {"sh": self.run_shell, "python": self.run_python} | handlers
+        handlers = {"sh": self.run_shell, "python": self.run_python, "output": self.compare} | handlers
         for block in page.blocks:
             if (page.path.name, block.first_line) in not_run.BLOCKS:
                 if block.language == "sh":
@@ -50,13 +52,23 @@ class Reader(ExitStack):
         """What the last command that starts so printed."""
         return [text for line, text in self.printed.items() if line.startswith(start)][-1]
 
+    def compare(self, block):
+        """An `output` block is what the last command or Python block printed. `...` stands for any text."""
+        printed = self._last_printed.replace(str(Path.cwd()), "/data").strip()
+        shown, actual = (_DURATION.sub("a while", text) for text in (block.text.strip(), printed))
+        pattern = ".*".join(map(re.escape, shown.split("...")))
+        assert re.fullmatch(pattern, actual, re.DOTALL), f"{block}: the output is now:\n{printed}"
+
     def run_shell(self, block):
         interpret(self._with_stand_ins(block.text), self._execute)
 
     def run_python(self, block):
         self._prepare(block.text)
         # The blank lines make a traceback point into the page.
-        exec(compile("\n" * block.line + self._with_stand_ins(block.text), block.path, "exec"), self.names)
+        code = compile("\n" * block.line + self._with_stand_ins(block.text), block.path, "exec")
+        with redirect_stdout(io.StringIO()) as stdout:
+            exec(code, self.names)
+        self._last_printed = stdout.getvalue()
 
     def _execute(self, words):
         line = " ".join(words)
@@ -66,7 +78,7 @@ class Reader(ExitStack):
                 assert Path(words[1].removeprefix("cfg=")).is_file()
             return check_unrun(words)
         assert words[0] == "mircaps", f"`{line}` is neither run nor listed in not_run.py"
-        self.printed[line] = _mircaps(words)
+        self.printed[line] = self._last_printed = _mircaps(words)
         return self.printed[line]
 
     def _prepare(self, example):

@@ -25,8 +25,8 @@ from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add, fetch
 from mircaps_fetch.hosts import Http
 from tests.assess.review.rating import rate
-from tests.build.grounding.stand_ins import BLOCKS, SIZE, add_blocks, blocks_image, packed
-from tests.builders import add_street, coco_json, encoded, jpeg, rows, street, write
+from tests.build.grounding.stand_ins import BLOCKS, add_blocks, packed
+from tests.builders import add_street, coco_json, jpeg, rows, street, write
 from tests.dataset_card.folders import copy_of, published_rows
 from tests.docs.pages import CHECKOUT, PAGES, SOURCE_ROOTS, Page
 from tests.docs.shell import interpret
@@ -60,21 +60,58 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
-@pytest.mark.usefixtures("tiny_models", "able_models")
-def test_readme(reader, world, hub, root):
+def test_readme(reader, world, root):
+    demo()
     offer(world, *IN_PAPER)
-    labels = coco_json({"a.png": [BLOCKS["red"]]}, SIZE)
-    Path("photos.zip").write_bytes(zipped({"a.png": encoded(blocks_image(0), "PNG"), "labels.json": labels}))
+    Path("photos.zip").write_bytes(zipped({"a.jpg": jpeg(0)}))
 
     reader.follow(PAGES["readme"])
 
-    assert reader.names["regions"]["train"][0]["source"] == "sample"
     assert set(read_folder(root).manifest.sources) == {*IN_PAPER, "mine"}
-    (mine,) = [row for row in packed(root) if row["source"] == "mine"]
-    assert mine["objects"]["mask"][0] and mine["objects"]["description"][0].startswith("A red car")
-    assert re.search(r"BERTScore +0\.\d", reader.output("mircaps eval"))
-    assert hub.repos[REPO].private and list(hub.repos[REPO].tags) == ["v1.0.0"]
-    assert "mine" not in json.loads(hub.files(REPO)["release.json"])["sources"]
+
+
+@pytest.mark.usefixtures("tiny_models", "able_models")
+def test_get_and_train(reader, world, capfd):
+    offer(world, *IN_PAPER)
+    reader.before("mircaps train", capfd.readouterr)
+
+    reader.follow(PAGES["get-and-train"])
+
+    assert Path("runs/smolvlm/model.safetensors").is_file()
+    assert "%|" not in capfd.readouterr().err, "a library's progress bar"
+
+
+@pytest.mark.usefixtures("tiny_models", "able_models")
+def test_your_own_data(reader, hub):
+    film("recordings/gate.mp4", drive())
+
+    reader.follow(PAGES["your-own-data"], csv=lambda block: Path("edits.csv").write_text(block.text))
+
+    assert hub.repos["my-lab/yard"].private and list(hub.repos["my-lab/yard"].tags) == ["v1.0.0"]
+    assert "A red car enters the yard." in published_rows(Path("staged"), "image")[0]["captions"]
+    assert all(row["captions"] for row in published_rows(Path("staged"), "region"))
+    assert all(published_rows(Path("staged"), "grounded")[0]["objects"]["mask"])
+
+
+@pytest.mark.usefixtures("able_models")
+def test_regenerate_captions(reader, world, root):
+    offer(world, "ppe")
+
+    reader.follow(PAGES["regenerate-captions"])
+
+    assert {info["origin"] for row in packed(root, "region") for info in row["caption_info"]} == {"model:stand-in"}
+
+
+def test_formats(root):
+    """`test_adding` reads the page's two files of captions."""
+    page = PAGES["formats"]
+    hint, boxes, captions, _ = (block.text for block in page.blocks)
+    write("harbour", {"pier.jpg": jpeg(0, (128, 96)), "boxes.csv": boxes, "notes/captions.csv": captions})
+
+    summary = add("harbour", "harbour")
+
+    assert hint.strip() in str(summary)
+    assert [row["objects"]["bbox"] for row in rows(root, "image")] == [[[50, 38, 64, 48]]]
 
 
 def test_loading(reader):
