@@ -1,6 +1,6 @@
 """Masks, discovery and scenes of real models on COCO val2017 photographs. A second run resumes.
 
-python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 20] [--overlays]
+python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 20] [--model ID] [--overlays]
 """
 
 import argparse
@@ -27,8 +27,10 @@ from mircaps_fetch import add
 
 SEGMENTER, MODEL = "facebook/sam-vit-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
 RUNS: dict[str, dict[str, Any]] = {
-    "labelled": {"segmenter": SEGMENTER, "model": MODEL},
-    "bare": {"segmenter": SEGMENTER, "model": MODEL, "detector": "facebook/detr-resnet-50", "stages": "masks"},
+    "labelled": {
+        "segmenter": SEGMENTER,
+    },
+    "bare": {"segmenter": SEGMENTER, "detector": "facebook/detr-resnet-50", "stages": "masks"},
 }
 Row = dict[str, Any]
 
@@ -107,7 +109,12 @@ def report_scenes(rows: list[Row], briefs: int) -> None:
         mentioned, objects = np.sum(counts, axis=0)
         print(f"{method}: {len(counts) / len(rows):.0%} of images, {mentioned / objects:.1%} of objects mentioned")
     descriptions = [text for row in rows for text in row["objects"]["description"] if text]
-    for level, texts in (("scene", [row["caption"] for row in rows]), ("object", descriptions)):
+    objects = [each for row in rows for each in zip(row["objects"]["bbox"], row["objects"]["description"], strict=True)]
+    large = [text for (_, _, width, height), text in objects if width * height >= 64 * 64]
+    long = sum(len((text or "").split()) >= 40 for text in large)
+    print(f"objects of 64 by 64 pixels or more: {len(large)}, {sum(map(bool, large))} described, {long} in 40 words")
+    levels = {"scene": [row["caption"] for row in rows], "object": descriptions, "such objects": [*filter(None, large)]}
+    for level, texts in levels.items():
         words, sentences = mean(len(t.split()) for t in texts), mean(len(list(sentences_in(t))) for t in texts)
         print(f"{level}: {mean(map(len, texts)):.0f} characters, {words:.1f} words, {sentences:.1f} sentences")
 
@@ -139,19 +146,23 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--images", type=int, default=20)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", choices=RUNS, help="one of the two runs")
     parser.add_argument("--overlays", action="store_true", help="draw each row into WORK_DIR")
     arguments = parser.parse_args()
     photos, work = Photos(arguments.coco), arguments.work
     prepare(photos, work, arguments.images)
-    summaries = {name: ground(root=work / name, yes=True, **options) for name, options in RUNS.items()}
-    rows = grounded_rows(work / "labelled")
-    report_masks(photos, rows)
-    report_scenes(rows, summaries["labelled"].descriptions)
-    for reason, count in sorted(summaries["labelled"].missing.items()):
-        print(f"{count:>6}  {reason}")
-    report_discovery(photos, work / "bare")
-    for name in RUNS if arguments.overlays else ():
-        for row in grounded_rows(work / name):
+    for name in [arguments.only] if arguments.only else RUNS:
+        summary = ground(root=work / name, yes=True, model=arguments.model, **RUNS[name])
+        rows = grounded_rows(work / name)
+        if name == "bare":
+            report_discovery(photos, work / name)
+        else:
+            report_masks(photos, rows)
+            report_scenes(rows, summary.descriptions)
+            for reason, count in sorted((summary.missing + summary.rejected).items()):
+                print(f"{count:>6}  {reason}")
+        for row in rows if arguments.overlays else ():
             show(row).save(work / f"{name}-{coco_id(row)}.png")
 
 

@@ -109,7 +109,7 @@ class Discoverer:
 
     def _named(self, image: GroundingImage, views: Views, found: list[FoundObject]) -> Task[list[FoundObject]]:
         unnamed = [each.item for each in found if not each.item.category]
-        names = yield [Job(partial(views.cut_out, item), _ask(Request(_NAME, 10, stop="sentence"))) for item in unnamed]
+        names = yield [Job(partial(views.focused, item), _ask(Request(_NAME, 10, stop="sentence"))) for item in unnamed]
         # A hole in a cut-out sky has the shape of an aircraft. What the detector knows, it alone may name.
         reserved = {*CATEGORIES, *(self._detector.vocabulary or ())}
         for item, name in zip(unnamed, names, strict=True):

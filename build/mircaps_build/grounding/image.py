@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
-from mircaps_build.runs.views import SharedImage, context_window
+from mircaps_build.runs.views import SharedImage, ambiguous, context_window
 from mircaps_core import masks
 from mircaps_core.boxes import box_keys, corners_of, crop_windows
 from mircaps_core.columns import texts
@@ -90,7 +91,7 @@ class Views:
     """The file is decoded once, when the first view is asked for. Any thread may ask."""
 
     def __init__(self, image: GroundingImage) -> None:
-        self._frame = image.frame
+        self._image, self._frame = image, image.frame
         self._shared = SharedImage(image.file)
 
     def whole(self) -> Image.Image:
@@ -99,6 +100,21 @@ class Views:
     def close_up(self, item: Instance, context: float = _CLOSE_UP_CONTEXT) -> Image.Image:
         """The object with what is next to it, unmarked."""
         return self._shared.region(item.bbox, context)
+
+    def focused(self, item: Instance) -> Image.Image:
+        """The object alone, on grey."""
+        return self._shared.focused(item.bbox, item.mask)
+
+    def shows_a_look_alike(self, item: Instance) -> bool:
+        """Whether its `close_up` shows another of its kind, for which a model may take it. Ask after discovery."""
+        return item in self._with_look_alikes
+
+    @cached_property
+    def _with_look_alikes(self) -> set[Instance]:
+        items = self._image.items
+        _, kinds = np.unique([item.category for item in items], return_inverse=True)
+        found = ambiguous(np.array([item.bbox for item in items], np.float64), kinds, _CLOSE_UP_CONTEXT)
+        return set(compress(items, found))
 
     def cut_out(self, item: Instance) -> Image.Image:
         """The object alone on a blank ground. Without a mask, its box."""

@@ -15,6 +15,7 @@ from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.discovery import Discoverer
 from mircaps_build.grounding.labellers import Labeller, RegionDescriber, SceneMerger
 from mircaps_build.grounding.objects import Describer, ObjectDescriber
+from mircaps_build.grounding.plain import PlainDescriber, PlainWriter
 from mircaps_build.grounding.scenes.writer import Composer, Narrator, SceneWriter
 from mircaps_build.perception import DEFAULT_DETECTOR, Detector, Segmenter
 from mircaps_build.runs.models import ModelOptions, Models, OpenModels, PairedEngine, chosen_settings, origin_of
@@ -163,7 +164,7 @@ class GroundingModels:
     @cached_property
     def discoverer(self) -> Discoverer:
         names_masks = not (self.settings.categories or self.settings.boxes_only)
-        if names_masks and self._writer_is_small:
+        if names_masks and self._writer_is_tiny:
             self._announce("This model is too small to name a mask, so only the detector's objects are discovered.")
             names_masks = False
         return Discoverer(self.detector, self.settings.categories, lambda: self.asking, names_masks=names_masks)
@@ -172,16 +173,17 @@ class GroundingModels:
     def describer(self) -> Describer:
         if self.drc:
             return RegionDescriber(self._drc_model, self._asking_of(self.drc))
-        return ObjectDescriber(self.asking)
+        return PlainDescriber(self.asking) if self._writer_is_small else ObjectDescriber(self.asking)
 
     @cached_property
     def narrator(self) -> Narrator:
         if self.scm:
             return SceneMerger(self._asking_of(self.scm))
-        if self._writer_is_small:
+        if self._writer_is_tiny:
             self._announce("This model is too small to write a scene, so scenes are composed from its descriptions.")
             return Composer()
-        return SceneWriter(self.asking)
+        plain = PlainWriter(self.asking)
+        return plain if self._writer_is_small else SceneWriter(self.asking, fallback=plain)
 
     @cached_property
     def _drc_model(self) -> "RegionCaptioner":
@@ -204,7 +206,14 @@ class GroundingModels:
 
     @property
     def _writer_is_small(self) -> bool:
-        return self.recipe.is_small(self._models.identity["model"])
+        return (
+            self.recipe.is_small(self._models.identity["model"]) or "smolvlm" in self._models.identity["model"].lower()
+        )
+
+    @property
+    def _writer_is_tiny(self) -> bool:
+        """It calls a road "sky" and a sky "bus", and then confirms both."""
+        return self._writer_is_small and "256m" in self._models.identity["model"].lower()
 
     @cached_property
     def _segmenter_name(self) -> str:

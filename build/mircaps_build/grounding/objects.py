@@ -1,7 +1,7 @@
 """Stage 2: a brief caption from the object alone, a detailed one from the whole image, and a check of both."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -24,18 +24,16 @@ _DETAIL = (
     "and where it is in relation to what is next to it. Describe no other object for its own sake, say only what is "
     "clearly visible, and never mention the outline or the picture."
 )
-# A small model repeats long instructions in place of following them.
-_SMALL_BRIEF = "Write a short caption for this picture of {a_name}."
-_SMALL_DETAIL = "{brief} Describe this {name} and what is next to it."
-_BRIEF_TOKENS, _DETAIL_TOKENS, _SMALL_DETAIL_TOKENS = 48, 220, 48
+_BRIEF_TOKENS, _DETAIL_TOKENS = 48, 220
 _BRIEF_ROUNDS = 2
 _MOST_SENTENCES = 8
-_FILLER = re.compile(r" (?:is |are )?(?:shown |seen |visible )?in th(?:e|is) (?:image|picture|photo)\b")
+_FILLER = re.compile(r" (?:is |are )?(?:shown |seen |visible |depicted )?in th(?:e|is) (?:image|picture|photo)\b")
 # A place in the view is no place in the image, and a close-up could not check it.
 _PLACE_IN_VIEW = re.compile(r"\bof th(?:e|is) (?:image|picture|photo|frame|screen)\b")
 _QUOTE = re.compile('["\u201c]')
 _GROUND = re.compile(
-    r"\b(?:background|foreground|backdrop|isolated|cropped|silhouette|cartoon|close-up|(?:picture|image) of)\b",
+    r"\b(?:background|foreground|backdrop|isolated|cropped|silhouette|cartoon|3D|rendering|close-up"
+    r"|(?:picture|image) of)\b",
     re.IGNORECASE,
 )
 
@@ -71,6 +69,7 @@ class ObjectDescriber:
 
     def __init__(self, asking: Asking) -> None:
         self._asking, self._lexicon, self._small = asking, asking.lexicon, asking.captioner.small
+        self._brief_prompt, self._free_start = _BRIEF, ""
 
     def describe(
         self, views: Views, items: Sequence[Instance], keep: Callable[[Instance, ObjectDescription], None]
@@ -94,17 +93,11 @@ class ObjectDescriber:
         if not briefs:
             briefs, sentences = sentences[:1], sentences[1:]
         verifier = self._verifier(item, [*briefs, *sentences])
-        brief = ObjectDescription(reason=reason, detail=_quoted(reply))
-        for candidate in briefs:
-            brief = yield from self._verified_brief(item, candidate, verifier)
-            if brief.brief or not brief.final:
-                break
+        unwritten = ObjectDescription(reason=reason, detail=_quoted(reply))
+        brief = yield from self._first_verified(item, briefs, verifier, unwritten)
         if not brief.brief:
             return brief
-        new: list[str] = []
-        for sentence in sentences:
-            if not repeats(sentence, [brief.brief, *new], self._lexicon.stems(item.category)):
-                new.append(sentence)
+        new = self._new(item, sentences, [brief.brief])
         verdicts = (yield from verifier.check(new)) if verifier else [SentenceVerdict()] * len(new)
         if error := next((verdict.error for verdict in verdicts if verdict.error), None):
             return replace(brief, reason=Reason.ERROR, detail=error)
@@ -116,12 +109,30 @@ class ObjectDescriber:
         scores = [score for score in (brief.score, *passed.values()) if score is not None]
         return ObjectDescription(brief.brief, " ".join([brief.brief, *passed]), min(scores, default=None))
 
+    def _first_verified(
+        self, item: Instance, briefs: Sequence[str], verifier: Verifier | None, brief: ObjectDescription
+    ) -> Dialogue[ObjectDescription]:
+        """`brief` is the result if there are no `briefs`."""
+        for candidate in briefs:
+            brief = yield from self._verified_brief(item, candidate, verifier)
+            if brief.brief or not brief.final:
+                break
+        return brief
+
+    def _new(self, item: Instance, sentences: Iterable[str], said: Sequence[str]) -> list[str]:
+        """Those that repeat neither what was `said` nor one another."""
+        new: list[str] = []
+        for sentence in sentences:
+            if not repeats(sentence, [*said, *new], self._lexicon.stems(item.category)):
+                new.append(sentence)
+        return new
+
     def _briefs(self, item: Instance) -> Dialogue[list[str] | ObjectDescription]:
         """Up to two, since the cut-out is gone by the time one fails its check; or else the reason for none."""
         a_name = with_article(self._lexicon.name(item.category))
-        prompt = (_SMALL_BRIEF if self._small else _BRIEF).format(a_name=a_name)
+        prompt = self._brief_prompt.format(a_name=a_name)
         # The first leaves the noun free, so that "a person" can become "a young woman".
-        starts = ("A" if self._small else "", a_name[0].upper() + a_name[1:])
+        starts = (self._free_start, a_name[0].upper() + a_name[1:])
         for attempt in range(_BRIEF_ROUNDS):
             sampling = self._asking.sampling(item.subject, 2 * attempt)
             replies = yield [Request(prompt, _BRIEF_TOKENS, sampling, "sentence", start) for start in starts]
@@ -164,9 +175,8 @@ class ObjectDescriber:
 
     def _detail(self, item: Instance, brief: str) -> Dialogue[Reply]:
         name = self._lexicon.name(item.category)
-        prompt, tokens = (_SMALL_DETAIL, _SMALL_DETAIL_TOKENS) if self._small else (_DETAIL, _DETAIL_TOKENS)
-        prompt = prompt.format(name=name, brief=brief, colour=OUTLINE_COLOUR)
-        (reply,) = yield [Request(prompt, tokens, answer_start=f"The {name}")]
+        prompt = _DETAIL.format(name=name, brief=brief, colour=OUTLINE_COLOUR)
+        (reply,) = yield [Request(prompt, _DETAIL_TOKENS, answer_start=f"The {name}")]
         return reply
 
     def _usable_sentences(self, item: Instance, reply: Reply) -> tuple[list[str], Reason | None]:

@@ -242,7 +242,7 @@ class _Scene:
 
 def _first_links(links: Sequence[Link]) -> list[Link]:
     """Without those that refer back."""
-    return list({each.objects[0].region_id: each for each in reversed(links)}.values())[::-1]
+    return [each for at, each in enumerate(links) if all(each.objects != other.objects for other in links[:at])]
 
 
 def _clauses(mentions: Sequence[Mention]) -> list[tuple[str, list[Mention]]]:

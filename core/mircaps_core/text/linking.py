@@ -166,9 +166,9 @@ def _paired(text: str, found: list[Phrase]) -> list[Phrase]:
     """Make one phrase of "a man and a woman": it is certain of two people, though neither half is."""
     for at in range(len(found) - 1):
         one, other = found[at : at + 2]
-        is_alike = one.categories == other.categories and one.count == other.count == 1
+        is_alike = one.categories == other.categories and one.number == other.number == 1
         if is_alike and text[one.end : other.start] == " and ":
-            both = one._replace(end=other.end, modifiers="", name="two", count=2, plural=True)
+            both = one._replace(end=other.end, modifiers="", name="two", number=2, plural=True)
             return [*found[:at], both, *_paired(text, found[at + 2 :])]
     return found
 
@@ -185,7 +185,7 @@ def _antecedent(phrase: Phrase, earlier: Sequence[Phrase]) -> Phrase | None:
 
 def _singled_out(text: str, phrase: Phrase, fitting: list[SceneObject], width: int) -> list[SceneObject]:
     """The one of several that is on the side named, or that alone is described as the phrase has it."""
-    if phrase.count != 1 or len(fitting) > _MOST_IN_A_GROUP:
+    if phrase.number != 1 or len(fitting) > _MOST_IN_A_GROUP:
         return []
     if side := _SIDE.match(text, phrase.end):
         sign = 1 if side[1] == "right" else -1
@@ -204,7 +204,7 @@ def _singled_out(text: str, phrase: Phrase, fitting: list[SceneObject], width: i
 
 def _by_number(text: str, phrase: Phrase, fitting: list[SceneObject], width: int) -> list[SceneObject]:
     """All that fit if the phrase has their number, else as many as it has, if they dwarf the others."""
-    count, largest = phrase.count, fitting[0]
+    count, largest = phrase.number, fitting[0]
     if not count:
         few = len(fitting) <= _MOST_IN_A_GROUP and _GROUP_SPREAD * area_of(fitting[-1]) > area_of(largest)
         is_uncounted = not phrase.plural or phrase.name.lower() in ("flames", *phrase.categories)

@@ -167,20 +167,20 @@ class Paragraph:
         for (contact, _), (things, hosts) in host.carried.items():
             key = frozenset(hosts if contact in ("wearing", "holding") else ())
             together.setdefault((contact, key), []).append(things)
-        for at, ((contact, hosts), listed) in enumerate(together.items()):
-            if not hosts:
+        for at, ((contact, bearers), listed) in enumerate(together.items()):
+            if not bearers:
                 self.text += " and " if at else " has " if as_sentence else ", with "
                 self._list(listed)
                 self.text += f" {contact} {'it' if len(host.objects) == 1 else 'them'}"
                 continue
             self.text += " and " if at else " is " if as_sentence else ", "
             if len(host.objects) > 1:
-                if len(hosts) == len(host.objects):
-                    self.text += "both " if len(hosts) == 2 else "all "
+                if len(bearers) == len(host.objects):
+                    self.text += "both " if len(bearers) == 2 else "all "
                 else:
-                    self.text += f"{'one' if len(hosts) == 1 else NUMBERS[len(hosts) - 2]} of them "
+                    self.text += f"{'one' if len(bearers) == 1 else NUMBERS[len(bearers) - 2]} of them "
             self.text += f"{contact} "
-            self._list(listed, counted=len(hosts) == 1, plain=True)
+            self._list(listed, counted=len(bearers) == 1, plain=True)
 
     def _list(self, mentions: Sequence[Mention], *, counted: bool = True, plain: bool = False) -> None:
         """Write "a cup, a fork and two plates". `plain` leaves out "another" and "more"."""

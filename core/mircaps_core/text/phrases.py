@@ -124,7 +124,7 @@ _AIRCRAFT_MODEL = re.compile(r"(An?|The) ((?:[a-z-]+ ){0,4}?)([A-Z][\w/-]*(?: [A
 class Phrase(NamedTuple):
     """`text[start:end]` is `determiner` (lower case, maybe "a group of"), `modifiers` (ending in a space) and `name`.
 
-    `count` is 0 for an open number, as in "some cars" and "smoke". `general` says that the name fits every member of
+    `number` is 0 for an open one, as in "some cars" and "smoke". `general` says that the name fits every member of
     the `categories`, as "people" does and "women" does not.
     """
 
@@ -134,7 +134,7 @@ class Phrase(NamedTuple):
     modifiers: str
     name: str
     categories: tuple[str, ...]
-    count: int
+    number: int
     plural: bool
     general: bool
 

@@ -83,7 +83,7 @@ def describe(caption: str, category: str) -> Description | None:
     if preamble := _PREAMBLE.match(text):
         text = text[preamble.end() :]
     for phrase in phrases_in(text, frozenset((category,))):
-        if phrase.count > 1 or (phrase.plural and phrase.name.lower() not in (category, "flames")):
+        if phrase.number > 1 or (phrase.plural and phrase.name.lower() not in (category, "flames")):
             continue  # a crop shows the neighbours too
         modifiers, name = phrase.modifiers, phrase.name
         if not phrase.start and not phrase.determiner:

@@ -151,6 +151,8 @@ def good_scene(call, leave_out=()):
 def kind_of(call):
     kinds = {"Yes or No": "check", "Merge them": "merge", "numbered": "scene", "is outlined": "detail"}
     kinds |= {"List the kinds": "tags", "What is it?": "name", "cut out": "brief"}
+    kinds |= {"in one paragraph": "plain scene", "short caption": "plain brief", "can be seen": "looks"}
+    kinds |= {"in detail": "looks", "wearing?": "looks", "doing, and": "surroundings", "next to it": "surroundings"}
     return next(kind for sign, kind in kinds.items() if sign in call.prompt)
 
 
@@ -161,6 +163,8 @@ def good_model(call):
         return "No" if "unicorn" in prompt else "Yes"
     if kind in ("scene", "merge"):
         return good_scene(call)
+    if kind in ("plain scene", "plain brief", "looks", "surroundings"):
+        return ""
     if kind == "tags":
         return "Cars, person, grey wall"
     if kind == "detail":

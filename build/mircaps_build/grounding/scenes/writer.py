@@ -62,7 +62,11 @@ class Composer:
 class SceneWriter:
     """The paper's stage 3. A model that was trained to write a whole scene at once gets a higher `most_in_one_pass`."""
 
-    def __init__(self, asking: Asking, most_in_one_pass: int = MOST_IN_ONE_PASS) -> None:
+    def __init__(
+        self, asking: Asking, most_in_one_pass: int = MOST_IN_ONE_PASS, fallback: Narrator | None = None
+    ) -> None:
+        """`fallback` writes the scene if this model's markers are of no use."""
+        self._fallback = fallback
         self._asking, self._lexicon, self._most = asking, asking.lexicon, most_in_one_pass
 
     def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
@@ -78,6 +82,8 @@ class SceneWriter:
         parts = yield [self._merged(image, views, run, len(shown)) for run in _mergeable(parts)]
         error = error or _first_error(parts)
         sentences = [sentence for part in parts for sentence in part.sentences]
+        if self._fallback and not sentences and not error:
+            return (yield from self._fallback.write(image, views))
         mentioned = ids_in(sentences)
         omitted = [item for item in image.items if item.id not in mentioned]
         if not omitted:

@@ -1,0 +1,232 @@
+"""Stages 2 and 3 for a small model, which can neither follow an outline nor write markers."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from mircaps_build.captioning.answers import Reason, fault_of, sentence_of
+from mircaps_build.engines import Dialogue, Job, Reply, Request
+from mircaps_build.engines.tasks import Task
+from mircaps_build.grounding.asking import Asking, sentences_in
+from mircaps_build.grounding.image import GroundingImage, Instance, Views
+from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
+from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene
+from mircaps_build.grounding.scenes.writer import Scene, scene_objects
+from mircaps_build.verification.things import content_words
+from mircaps_build.verification.verifier import SentenceVerdict
+from mircaps_core.text.compose import compose
+from mircaps_core.text.linking import Composition, SceneObject, Span, differ, link, traits_of
+from mircaps_core.text.phrases import is_person, phrases_in
+
+# A small model repeats long instructions in place of following them. Each question has the start of its answer.
+_BRIEF = "Write a short caption for this picture of {a_name}."
+_LOOKS = (
+    ("What parts of the {name} can be seen?", "The {name} has"),
+    ("Describe this {name} in detail: its colours, parts and materials.", "The {name}"),
+)
+_LOOKS_OF_PEOPLE = (
+    ("What is the {name} wearing?", "The {name} is wearing"),
+    ("Describe this {name} in detail: hair, clothes and pose.", "The {name}"),
+)
+_SURROUNDINGS = (
+    ("What is the {name} doing, and where?", "The {name} is"),
+    ("Describe this {name} and what is next to it.", "The {name}"),
+)
+_SCENE = "Describe this image in one paragraph. It shows: {names}."
+_DETAIL_TOKENS, _SCENE_TOKENS, _MOST_NAMES = 64, 128, 6
+# In pixels. Of a smaller object, it describes what such things usually look like.
+_LEAST_AREA_FOR_DETAILS = 64 * 64
+# The longer it goes on, the more it makes up.
+_MOST_DETAILS_A_VIEW = 3
+
+# From here on, it guesses or pads.
+_GUESS = re.compile(
+    r",? (?:(?:and|as|which|who|that)(?: it| he| she| they)? )?(?:(?:is|are) )?(?:likely|possibly|probably|perhaps"
+    r"|suggest\w*|indicat\w+|adding|adds|providing|creating|giving|emphasi\w+|highlighting|enjoying|engag\w+|designed"
+    r"|used (?:for|to)|typical\w*|common(?:ly)?|(?:appear|seem)(?:s|ing)? to|m(?:ay|ight) be|could be)\b|, which "
+)
+_PADDING = re.compile(r"\b(?:atmosphere|overall|captures|condition|well-maintained|design|main (?:focus|subject))\b")
+# It cannot read, tell left from right or judge an age, and it gives every face the same eyes.
+_BEYOND_IT = re.compile(
+    r'[\d"\u201c]|\b(?:left|right|cent(?:er|re)|text|words?|logo|letters?|twenties|thirties|eyes|made of|not|no)\b'
+)
+# About an object on grey, where it is and whether it moves are made up.
+_MADE_UP_PLACE = re.compile(
+    r",?(?: and)?(?: it)?(?: (?:is|are))?(?: (?:parked|placed|shown|seen|displayed|positioned|sitting|standing|walking"
+    r"|driving|lying|floating|flying|resting))\b.*|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
+    r" (?:an?|the) (?:[\w-]+ ){0,3}(?:background|backdrop|surface|floor|ground|room|street|road|lot|table|wall)\b.*"
+)
+_REFERS_BACK = re.compile(r"(?:Its?|He|His|She|Her|They|Their|This|These|Another|Additionally|Also)\b")
+_OPENER = re.compile(r"\AIn th(?:e|is) (?:image|picture|photo), (\w)")
+
+
+class PlainDescriber(ObjectDescriber):
+    """An object's looks are asked and verified on the object alone.
+
+    What it does and where is asked and verified on a close-up, unless that shows another of its kind.
+    """
+
+    def __init__(self, asking: Asking) -> None:
+        super().__init__(asking)
+        self._small, self._brief_prompt, self._free_start = True, _BRIEF, "A"
+
+    def describe(
+        self, views: Views, items: Sequence[Instance], keep: Callable[[Instance, ObjectDescription], None]
+    ) -> Task[None]:
+        def one(item: Instance) -> Task[None]:
+            is_large = item.bbox[2] * item.bbox[3] >= _LEAST_AREA_FOR_DETAILS
+            (found,) = yield [Job(partial(views.focused, item), self._alone(item, is_large=is_large))]
+            if is_large and found.text and found.final and not views.shows_a_look_alike(item):
+                dialogue = self._extended(item, found, _SURROUNDINGS, on_grey=False)
+                (found,) = yield [Job(partial(views.close_up, item), dialogue)]
+            return keep(item, found)
+
+        yield [one(item) for item in items]
+
+    def _alone(self, item: Instance, *, is_large: bool) -> Dialogue[ObjectDescription]:
+        briefs = yield from self._briefs(item)
+        if isinstance(briefs, ObjectDescription):
+            return briefs
+        brief = yield from self._first_verified(item, briefs, self._verifier(item, briefs), ObjectDescription())
+        if not (brief.text and is_large):
+            return brief
+        questions = _LOOKS_OF_PEOPLE if is_person(item.category) else _LOOKS
+        return (yield from self._extended(item, brief, questions, on_grey=True))
+
+    def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, Reason | None]:
+        brief, reason = super()._read_brief(item, replace(reply, text=_unplaced(reply.text)))
+        # "A dog." is all that may be left of a brief caption, and the details can still follow it.
+        is_bare = reason == Reason.EMPTY and reply.finish == "stop" and self._lexicon.agrees(brief, item.category)
+        return brief, None if is_bare else reason
+
+    def _extended(
+        self, item: Instance, so_far: ObjectDescription, questions: Sequence[tuple[str, str]], *, on_grey: bool
+    ) -> Dialogue[ObjectDescription]:
+        name, said = self._lexicon.name(item.category), list(sentences_in(so_far.text or ""))
+        replies = yield [
+            Request(question.format(name=name), _DETAIL_TOKENS, answer_start=start.format(name=name))
+            for question, start in questions
+        ]
+        written = [each for reply in replies for each in self._usable_sentences(item, reply)[0]]
+        trimmed = (_unplaced(each) if on_grey else each for each in map(_without_guesses, written))
+        fit = [each for each in trimmed if each and self._is_of_the_object(item, each)]
+        new = self._new(item, fit, said)
+        self._asking.rejected["detail dropped: a guess, a repeat, or about something else"] += len(written) - len(new)
+        verifier = self._verifier(item, new)
+        verdicts = (yield from verifier.check(new)) if verifier and new else [SentenceVerdict()] * len(new)
+        if error := next(filter(None, [each.error for each in replies] + [each.error for each in verdicts]), None):
+            return replace(so_far, reason=Reason.ERROR, detail=error)
+        passed = [(sentence, verdict.score) for sentence, verdict in zip(new, verdicts, strict=True) if verdict.passed]
+        self._asking.rejected[f"detail {Reason.UNVERIFIED.text}"] += len(new) - len(passed)
+        kept = dict(passed[:_MOST_DETAILS_A_VIEW])
+        scores = [score for score in (so_far.score, *kept.values()) if score is not None]
+        return replace(so_far, text=" ".join([*said, *kept]), score=min(scores, default=None))
+
+    def _is_of_the_object(self, item: Instance, sentence: str) -> bool:
+        """Left to go on, it describes a thing that it has just made up, and then that thing's parts."""
+        is_own = re.match(rf"(?:Its?|He|His|She|Her|The {re.escape(self._lexicon.name(item.category))}'s) ", sentence)
+        is_sentence = not fault_of(sentence, "stop") and re.search(
+            r"\b(?:is|are|has|have|\w+s (?:an?|the))\b", sentence
+        )
+        return bool(is_sentence and (is_own or self._lexicon.is_about(sentence, item.category)))
+
+    def _new(self, item: Instance, sentences: Iterable[str], said: Sequence[str]) -> list[str]:
+        """Those that are half new, and give the object no other colour or sex than it has been given."""
+        kind, new = frozenset([item.category]), list[str]()
+        for sentence in sentences:
+            earlier = " ".join([*said, *new])
+            words = content_words(sentence) - self._lexicon.stems(item.category)
+            traits = [traits_of(phrase) for phrase in phrases_in(earlier, kind)]
+            conflicts = any(differ(traits_of(phrase), each) for phrase in phrases_in(sentence, kind) for each in traits)
+            if 2 * len(words - content_words(earlier)) >= max(len(words), 1) and not conflicts:
+                new.append(sentence)
+        return new
+
+
+class PlainWriter:
+    """The model writes plain sentences, which are verified, linked by rules and checked as marked ones are.
+
+    They open the scene. Places come from the boxes, in the composed sentences that follow.
+    """
+
+    def __init__(self, asking: Asking) -> None:
+        self._asking, self._lexicon = asking, asking.lexicon
+
+    def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
+        ((sentences, error),) = yield [Job(views.whole, self._verified(image))]
+        objects = scene_objects(image.items)
+        opening = " ".join(self._checked(image, objects, sentences))
+        scene = compose(image.width, image.height, [opening] if opening else [], objects, every=True)
+        # A paragraph without any link is no better than the image's own caption, which a composed scene opens with.
+        is_written = scene.caption.startswith(opening) and scene.spans[0].end <= len(opening)
+        return Scene(scene, "model+composed" if is_written else "composed", error)
+
+    def _verified(self, image: GroundingImage) -> Dialogue[tuple[list[str], str | None]]:
+        """The sentences, with an empty one for each that was dropped, and the error if the model gave no answer."""
+        largest_first = sorted(image.items, key=lambda item: -item.bbox[2] * item.bbox[3])
+        names = list(dict.fromkeys(self._lexicon.name(item.category)[:80] for item in largest_first))
+        (reply,) = yield [Request(_SCENE.format(names=", ".join(names[:_MOST_NAMES])), _SCENE_TOKENS)]
+        text = _OPENER.sub(lambda match: match[1].upper(), sentence_of(reply))
+        written = list(sentences_in(text))[: -1 if reply.finish == "length" else None]
+        counts = Counter(item.category for item in image.items)
+        sentences = [each if _may_stand(each, counts) else "" for each in map(_without_guesses, written)]
+        self._asking.rejected["scene sentence dropped: a guess, a side, a quotation or a count"] += sentences.count("")
+        verifier, asked = self._asking.verifier(names), list(filter(None, sentences))
+        if reply.error or not verifier or not asked:
+            return sentences, reply.error
+        verdicts = dict(zip(asked, (yield from verifier.check(asked)), strict=True))
+        if error := next((verdict.error for verdict in verdicts.values() if verdict.error), None):
+            return [], error
+        self._asking.rejected[Finding(Fault.UNVERIFIED, "").reason] += sum(not v.passed for v in verdicts.values())
+        return [each if each and verdicts[each].passed else "" for each in sentences], None
+
+    def _checked(self, image: GroundingImage, objects: Sequence[SceneObject], sentences: list[str]) -> list[str]:
+        """Without a sentence the others may link otherwise, so the first that fails goes, and the rest start over."""
+        while True:
+            for at, sentence in enumerate(sentences):
+                if _REFERS_BACK.match(sentence) and not (at and sentences[at - 1]):
+                    sentences[at] = ""
+            places = [at for at, sentence in enumerate(sentences) if sentence]
+            linked = _linked([sentences[at] for at in places], objects, image.width)
+            for count, at in enumerate(places, 1):
+                if findings := check_scene(linked[:count], image.items, image.width, self._lexicon).findings:
+                    self._asking.rejected[replace(findings[0], repaired=False).reason] += 1
+                    sentences[at] = ""
+                    break
+            else:
+                return [sentence.caption for sentence in linked]
+
+
+def _linked(sentences: Sequence[str], objects: Sequence[SceneObject], width: int) -> list[Composition]:
+    """Linked as one paragraph, and then apart, with the objects numbered from 1."""
+    numbered = [item._replace(region_id=str(number)) for number, item in enumerate(objects, 1)]
+    spans, parts, offset = link(" ".join(sentences), numbered, width).spans, [], 0
+    for sentence in sentences:
+        own = [
+            Span(start - offset, end - offset, ids) for start, end, ids in spans if 0 <= start - offset < len(sentence)
+        ]
+        parts.append(Composition(sentence, own))
+        offset += len(sentence) + 1
+    return parts
+
+
+def _may_stand(sentence: str, counts: Counter[str]) -> bool:
+    """No later check sees a phrase that is not linked, so none may count more boxes than there are."""
+    phrases = phrases_in(sentence, frozenset(counts))
+    too_many = any(phrase.number > sum(counts[category] for category in phrase.categories) for phrase in phrases)
+    return bool(sentence) and not too_many and not fault_of(sentence, "stop")
+
+
+def _without_guesses(sentence: str) -> str:
+    """Up to where it begins to guess; empty if that leaves no statement, or one that it cannot know."""
+    if guess := _GUESS.search(sentence):
+        head = sentence[: guess.start()]
+        is_whole = guess[0].startswith((",", " and")) and re.search(r"\b(?:is|are|has|have)\b", head)
+        sentence = f"{head}." if is_whole else ""
+    return "" if _PADDING.search(sentence) or _BEYOND_IT.search(sentence) else sentence
+
+
+def _unplaced(sentence: str) -> str:
+    return _MADE_UP_PLACE.sub(".", sentence)

@@ -1,0 +1,76 @@
+"""Stages 2 and 3 with a small model. The faulty answers are of the kinds that SmolVLM2-500M gave."""
+
+import numpy as np
+import pytest
+
+from mircaps_fetch import add
+from tests.build.grounding.stand_ins import BLOCKS, add_blocks, links, packed, pixels_of
+from tests.builders import coco_json, jpeg, write
+
+SMALL = "SmolVLM2-500M-Video-Instruct"
+RED, BLUE, GREEN, _ = (box for _, box in BLOCKS.values())
+
+
+@pytest.fixture
+def describe(tmp_path, root, models):
+    def run(boxes=((100, 100, 90, 80),), **answers):
+        labels = coco_json({"a.jpg": [("car", box) for box in boxes]}, (400, 300))
+        add(write(tmp_path / "in", {"a.jpg": jpeg(0, (400, 300), boxes[0]), "labels.json": labels}), "road", root=root)
+        answers = {"plain brief": "A red car is parked on a gray surface."} | answers
+        models.answers |= {kind: lambda _, text=text: text for kind, text in answers.items()}
+        models.ground(stages="objects", model=SMALL)
+        return packed(root)[0]["objects"]["description"][0]
+
+    return run
+
+
+def test_looks_come_from_the_object_alone_and_its_place_from_a_close_up(describe, models):
+    said = describe(looks="The car has a bent roof.", surroundings="The car is parked by a wall.")
+
+    assert said == "A red car. The car has a bent roof. The car is parked by a wall."
+    alone, close_up = (models.calls(kind)[0].image for kind in ("looks", "surroundings"))
+    assert pixels_of(alone, "red").any()
+    assert np.ptp(np.asarray(alone)[:8]) < 8 < np.ptp(np.asarray(close_up)[:8])
+
+
+@pytest.mark.parametrize(
+    ("looks", "kept"),
+    [
+        ("The car has a bent roof, suggesting a crash.", " The car has a bent roof."),
+        ("The car is likely used for racing.", ""),
+        ("The car is in good condition.", ""),
+        ("The car has the number 180 on it.", ""),
+        ("The car is a blue car with wide tyres.", ""),
+        ("The car is a red car.", ""),
+        ("The car has a roof rack. The rack is shiny.", " The car has a roof rack."),
+        ("The car is parked on a street.", ""),
+        ("The car has a unicorn.", ""),
+    ],
+)
+def test_guesses_repeats_and_contradictions_are_dropped(describe, looks, kept):
+    assert describe(looks=looks) == "A red car." + kept
+
+
+@pytest.mark.parametrize("boxes", [[(100, 100, 90, 80), (150, 120, 90, 80)], [(100, 100, 40, 40)]])
+def test_no_place_is_asked_beside_a_look_alike_or_of_a_small_object(describe, models, boxes):
+    assert (describe(boxes, surroundings="The car is by a wall."), models.calls("surroundings")) == ("A red car.", [])
+
+
+@pytest.mark.parametrize("model", [SMALL, "large"])
+def test_plain_sentences_are_checked_linked_and_completed(tmp_path, root, models, model):
+    add_blocks(tmp_path / "in", root, seeds=[0])
+    models.answers["scene"] = lambda _: "No markers here."
+    models.answers["plain scene"] = lambda _: (
+        "A person waits between two cars. A unicorn grazes. It is white. Three cars are parked. "
+        "The person is on the left. The person is standing, possibly bored."
+    )
+
+    models.ground(stages="scene", model=model)
+
+    (row,) = packed(root)
+    assert row["method"] == "model+composed"
+    assert row["caption"].startswith("A person waits between two cars. The person is standing. The person is in the ")
+    first, second, third = links(row)[:3]
+    assert (first, third) == (("A person", [GREEN]), ("The person", [GREEN]))
+    assert (second[0], set(second[1])) == ("two cars", {RED, BLUE})
+    assert bool(models.calls("scene")) == (model == "large")
