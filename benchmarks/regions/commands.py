@@ -79,5 +79,5 @@ def caption_regions(checkout: Path, work: Path, photos: list[Photo], options: li
                 photo, bbox = by_hash[row["sha256"]], [row[name] for name in BBOX]
                 box = min(photo.boxes, key=lambda box: np.abs(np.subtract(box.bbox, bbox)).sum())
                 captions.append(Caption(photo, box, row["aspect"], row["text"], row["score"]))
-    thrown_away = int(re.search(r"turned down ([\d,]+) answers", run["printed"])[1].replace(",", ""))
+    thrown_away = int(re.search(r"turned down ([\d,]+) answer", run["printed"])[1].replace(",", ""))
     return Run(captions, thrown_away, run["seconds"], run["cpu_seconds"])

@@ -1,4 +1,4 @@
-"""The verifier's curve for region claims. Half of the claims that it is fitted on are true."""
+"""The verifier's curves for region claims. Half of the claims that they are fitted on are true."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,10 +36,11 @@ def fit(tinted: list[Photo], natural: list[Photo], work: Path, model: str | None
             other = max(others, key=lambda each: (each.name == box.name, each.name != "person"))
             claims[box] = [(text, True) for text in said[box]]
             claims[box] += [(text.replace(called(other), called(box)), False) for text in said[other]]
-    rows = engine.run(Job(views[box], _judged(own)) for box, own in claims.items())
-    true, odds = map(np.array, zip(*(row for own in rows for row in own), strict=True))
-    (slope, intercept), auroc = logistic(odds, true), (odds[true][:, None] > odds[~true]).mean()
-    print(f"region = {{ slope = {slope:.2f}, intercept = {intercept:.2f} }}  # {len(true)} claims, AUROC {auroc:.2f}")
+    judged = dict(engine.run(Job(views[box], _judged(box, own)) for box, own in claims.items()))
+    for kind, boxes in (("region", list(judged)), ("colour", [box for box in judged if box.colour])):
+        true, odds = map(np.array, zip(*(row for box in boxes for row in judged[box]), strict=True))
+        (slope, intercept), auroc = logistic(odds, true), (odds[true][:, None] > odds[~true]).mean()
+        print(f"{kind} = {{ slope = {slope:.2f}, intercept = {intercept:.2f} }}  # {len(true)} claims, AUROC {auroc:.2f}")
 
 
 def _views(tinted: list[Photo], natural: list[Photo], work: Path) -> Iterator[tuple[Box, Callable[[], Image.Image]]]:
@@ -58,6 +59,6 @@ def _sentences(box: Box) -> Dialogue[tuple[Box, list[str]]]:
     return box, [reply.text for reply in replies]
 
 
-def _judged(claims: list[tuple[str, bool]]) -> Dialogue[list[tuple[bool, float | None]]]:
+def _judged(box: Box, claims: list[tuple[str, bool]]) -> Dialogue[tuple[Box, list[tuple[bool, float | None]]]]:
     replies = yield [Claim("statement", text).question for text, _ in claims]
-    return [(true, reply.log_odds) for (_, true), reply in zip(claims, replies, strict=True)]
+    return box, [(true, reply.log_odds) for (_, true), reply in zip(claims, replies, strict=True)]

@@ -1,5 +1,6 @@
 """The `mircaps` command. Each command imports its work when it runs, so that `--help` answers at once."""
 
+import atexit
 import gc
 import os
 import sys
@@ -73,6 +74,8 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # By default the collector looks for cycles every 700 objects, and a command may make millions that have none.
     gc.set_threshold(50_000)
+    # At exit it would go through all of torch's and transformers' objects, for a second, to free a dying process.
+    atexit.register(gc.freeze)
     try:
         app()
     except Exception as error:

@@ -41,7 +41,7 @@ from mircaps_core.folder.generated import Generated, caption_results, grounding_
 from mircaps_core.folder.in_use import choose_use
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root
-from mircaps_core.printable import count_lines
+from mircaps_core.printable import count_lines, counted
 from mircaps_core.report import REPORT_COLUMNS
 from mircaps_core.spreadsheet import csv_parts
 
@@ -67,7 +67,7 @@ class CaptionSummary(RunSummary):
 
     def planned_lines(self) -> Iterator[str]:
         yield (
-            f"Would write up to {self.most_captions:,} captions to the set {self.set_name}; "
+            f"Would write up to {counted(self.most_captions, 'caption')} to the set {self.set_name}; "
             f"{self.already_done:,} images and boxes are done already."
         )
         yield from count_lines(self.left_out)
@@ -75,8 +75,8 @@ class CaptionSummary(RunSummary):
     def done_lines(self) -> Iterator[str]:
         if self.images or self.boxes:
             yield (
-                f"Wrote {self.new_captions:,} captions in {format_duration(self.seconds)}, "
-                f"and turned down {self.rejected.total():,} answers on the way."
+                f"Wrote {counted(self.new_captions, 'caption')} in {format_duration(self.seconds)}, "
+                f"and turned down {counted(self.rejected.total(), 'answer')} on the way."
             )
         else:
             yield f"There is nothing left to describe; {self.already_done:,} images and boxes are done."
@@ -230,8 +230,7 @@ class Captioning(Stage[Subject, Result | NewMask]):
 
     def step(self, announce: Announce) -> tuple[CaptionStep, Needs]:
         summary, options, settings = self.summary, self._options, self._set.settings if self._set else {}
-        images = f"{summary.images:,} image" + "s" * (summary.images != 1)
-        boxes = f"{summary.boxes:,} box" + "es" * (summary.boxes != 1)
+        images, boxes = counted(summary.images, "image"), counted(summary.boxes, "box")
         announce(f"Model: {summary.model}. To describe: {images}, {boxes}.")
         # A set stays with the weights that it began with, wherever the Hub's branch has moved since.
         revisions = [settings.get(role, {}).get("revision") for role in ("writer", "verifier")]

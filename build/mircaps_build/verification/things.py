@@ -77,6 +77,7 @@ _COLOUR = f"(?:{'|'.join(sorted(_COLOURS))})\\b"
 _COLOUR_LIST = re.compile(
     rf"(The .+? (?:is|are)) (?:primarily |in |a mix of )?({_COLOUR}(?:(?:,? and|,) {_COLOUR})+)(?: in colou?r)?\."
 )
+_ONE_COLOUR = re.compile(rf"The .+? (?:is|are) (?:wearing (?:an? )?{_COLOUR}(?: [\w-]+)?|{_COLOUR}(?: in colou?r)?)\.")
 _PLURALS = frozenset("people men women children cattle skis taxis feet teeth geese mice".split())
 _WORD = re.compile(r"[^\W_]+(?:[-'\u2019][^\W_]+)*|[,;:()]")
 _QUOTATION = re.compile(r'"[^"]*"|\u201c[^\u201d]*\u201d')
@@ -131,6 +132,10 @@ def things_in(sentence: str) -> list[str]:
             last_adjective = max((at for at, word in enumerate(words[:-1]) if _is_adjective(word)), default=-1)
             things.append(" ".join(words[last_adjective + 1 :]))
     return list(dict.fromkeys(things))
+
+
+def is_only_a_colour(sentence: str) -> bool:
+    return _ONE_COLOUR.fullmatch(sentence) is not None
 
 
 def by_colour(sentence: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from mircaps_build.engines import Dialogue, Reply, YesNo
-from mircaps_build.verification.things import by_colour, is_part, is_plural, things_in, with_article
+from mircaps_build.verification.things import by_colour, is_only_a_colour, is_part, is_plural, things_in, with_article
 
 
 class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,7 +28,7 @@ class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What one model's answers are worth. It holds for the wording of the questions below and no other.
 
-    `region` takes the place of `statement` for the view of a box.
+    `region` takes the place of `statement` for the view of a box, and `colour` if it only gives one colour.
     `margin` is added to the threshold of a thing that the first caption left out (see `Verifier`).
     """
 
@@ -36,12 +36,13 @@ class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     statement: Curve
     margin: float = 0.0
     region: Curve | None = None
+    colour: Curve | None = None
 
 
-# Fitted by benchmarks/verification.py. The margin was chosen on its tuning half.
+# Fitted by benchmarks/verification.py and benchmarks/regions. The margin was chosen on its tuning half.
 CALIBRATIONS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": Calibration(
-        Curve(0.29, 0.67, 2.3), Curve(0.42, -0.76), margin=1.0, region=Curve(0.6, -0.1)
+        Curve(0.29, 0.67, 2.3), Curve(0.42, -0.76), margin=1.0, region=Curve(0.6, -0.66), colour=Curve(1.51, -0.18)
     ),
 }
 
@@ -102,7 +103,7 @@ class Verifier:
         if region and calibration and calibration.region:
             # What surrounds a box is cut off, so the model is less sure of it than of a whole image's things.
             thing = msgspec.structs.replace(calibration.thing, threshold=-math.inf)
-            calibration = Calibration(thing, calibration.region)
+            calibration = Calibration(thing, calibration.region, colour=calibration.colour)
         self._margin = calibration.margin if calibration and summary_first else 0.0
         self._region = region
         self._summary: list[Claim] | None = None
@@ -130,6 +131,8 @@ class Verifier:
             reply = replies[claim]
             if self._calibration and reply.log_odds is not None:
                 curve: Curve = getattr(self._calibration, claim.kind)
+                if self._region and is_only_a_colour(claim.text):
+                    curve = self._calibration.colour or curve
                 chances.append(curve.chance(reply.log_odds))
                 added = claim.kind == "thing" and self._summary is not None and claim not in self._summary
                 holds = chances[-1] >= 0.5 and reply.log_odds >= curve.threshold + self._margin * added

@@ -26,7 +26,9 @@ class ChatFormat:
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._processor = processor
         # Worker threads use the processor, which reconfigures its tokenizer on every call.
-        self._tokenizer = copy.deepcopy(processor.tokenizer)
+        # Its lists and tables never change, and copying them would take a third of a second.
+        shared = {id(each): each for each in vars(processor.tokenizer).values() if isinstance(each, list | dict)}
+        self._tokenizer = copy.deepcopy(processor.tokenizer, shared)
         self.forces_answer_start = bool(processor.chat_template) and not model.config.is_encoder_decoder
         self._head, self._gap, self._before_answer, self._before_start = self._template_parts()
         self.end_tokens = self._end_tokens(model)
