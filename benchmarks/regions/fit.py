@@ -40,7 +40,9 @@ def fit(tinted: list[Photo], natural: list[Photo], work: Path, model: str | None
     for kind, boxes in (("region", list(judged)), ("colour", [box for box in judged if box.colour])):
         true, odds = map(np.array, zip(*(row for box in boxes for row in judged[box]), strict=True))
         (slope, intercept), auroc = logistic(odds, true), (odds[true][:, None] > odds[~true]).mean()
-        print(f"{kind} = {{ slope = {slope:.2f}, intercept = {intercept:.2f} }}  # {len(true)} claims, AUROC {auroc:.2f}")
+        print(
+            f"{kind} = {{ slope = {slope:.2f}, intercept = {intercept:.2f} }}  # {len(true)} claims, AUROC {auroc:.2f}"
+        )
 
 
 def _views(tinted: list[Photo], natural: list[Photo], work: Path) -> Iterator[tuple[Box, Callable[[], Image.Image]]]:
