@@ -16,7 +16,8 @@ from pycocotools import mask as coco_masks
 
 from mircaps_build import ground
 from mircaps_build.captioning.recipe import load_recipe
-from mircaps_build.grounding.asking import Lexicon, sentences_in
+from mircaps_build.engines.stops import sentences_in
+from mircaps_build.grounding.asking import Lexicon
 from mircaps_core.categories import category_of
 from mircaps_core.folder.grounding import Grounding
 from mircaps_core.folder.store import read_folder

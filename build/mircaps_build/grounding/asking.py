@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from mircaps_build.captioning.dialogue import Captioner
 from mircaps_build.captioning.recipe import Recipe
-from mircaps_build.engines import Request, Sampling
-from mircaps_build.engines.stops import stopped_text
+from mircaps_build.engines import Sampling
 from mircaps_build.verification.things import stem, things_in, words_of
 from mircaps_build.verification.verifier import Verifier
 from mircaps_core.categories import category_of
@@ -52,7 +51,6 @@ _MARKS = re.compile(
     r"\b(?:outlin\w+|highlighted|magenta|bounding box|cut[- ]?out|(?:object|id|obj) ?#?\d|sub-?image)|[\[\]{}<>\\]",
     re.I,
 )
-_ONE_SENTENCE = Request("", stop="sentence")
 
 
 class Lexicon:
@@ -93,13 +91,6 @@ class Lexicon:
         return any(self.agrees(" ".join(words[:end]), category) for end in ends) or self.agrees(sentence, category)
 
 
-def sentences_in(text: str) -> Iterator[str]:
-    while text := text.strip():
-        sentence = stopped_text(text, _ONE_SENTENCE, complete=True) or text
-        yield sentence
-        text = text[len(sentence) :]
-
-
 def speaks_of_marks(sentence: str) -> bool:
     """Whether it mentions the outlines or numbers, which the image in the dataset does not have."""
     return _MARKS.search(sentence) is not None
@@ -117,9 +108,9 @@ class Asking:
     def lexicon(self) -> Lexicon:
         return Lexicon(self.captioner.recipe)
 
-    def verifier(self, known: Collection[str]) -> Verifier | None:
-        """For one view. `known` names things that need no check."""
-        return Verifier(self.captioner.calibration, known) if self.captioner.verify else None
+    def verifier(self, known: Collection[str], *, region: bool = False) -> Verifier | None:
+        """For one view. `known` names things that need no check, and `region` says that it is the view of a box."""
+        return Verifier(self.captioner.calibration, known, region=region) if self.captioner.verify else None
 
     def sampling(self, subject: int, attempt: int) -> Sampling:
         return self.captioner.recipe.sampling(subject, attempt)

@@ -206,9 +206,8 @@ class GroundingModels:
 
     @property
     def _writer_is_small(self) -> bool:
-        return (
-            self.recipe.is_small(self._models.identity["model"]) or "smolvlm" in self._models.identity["model"].lower()
-        )
+        model = self._models.identity["model"]
+        return self.recipe.is_small(model) or "smolvlm" in model.lower()
 
     @property
     def _writer_is_tiny(self) -> bool:

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from mircaps_build.captioning.answers import Reason, fault_of, repeats, sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
+from mircaps_build.engines.stops import sentences_in
 from mircaps_build.engines.tasks import Task
-from mircaps_build.grounding.asking import Asking, sentences_in, speaks_of_marks
+from mircaps_build.grounding.asking import Asking, speaks_of_marks
 from mircaps_build.grounding.image import OUTLINE_COLOUR, Instance, Views
 from mircaps_build.verification.things import things_in, with_article, without_clause_about
 from mircaps_build.verification.verifier import SentenceVerdict, Verifier
@@ -202,7 +203,8 @@ class ObjectDescriber:
         """That the object is there is taken from a source's label, but not from a detector."""
         name = self._lexicon.name(item.category).lower()
         things = (thing for sentence in sentences for thing in things_in(sentence))
-        return self._asking.verifier([] if item.discovered else [thing for thing in things if thing.endswith(name)])
+        known = [] if item.discovered else [thing for thing in things if thing.endswith(name)]
+        return self._asking.verifier(known, region=True)
 
 
 def _quoted(reply: Reply) -> str:

@@ -8,8 +8,9 @@ from functools import partial
 
 from mircaps_build.captioning.answers import Reason, fault_of, sentence_of
 from mircaps_build.engines import Dialogue, Job, Reply, Request
+from mircaps_build.engines.stops import sentences_in
 from mircaps_build.engines.tasks import Task
-from mircaps_build.grounding.asking import Asking, sentences_in
+from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
 from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene

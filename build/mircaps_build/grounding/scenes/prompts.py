@@ -9,7 +9,8 @@ import msgspec
 
 from mircaps_build.captioning.answers import sentence_of
 from mircaps_build.engines import Reply
-from mircaps_build.grounding.asking import Lexicon, sentences_in
+from mircaps_build.engines.stops import sentences_in
+from mircaps_build.grounding.asking import Lexicon
 from mircaps_build.grounding.image import GroundingImage, Instance
 from mircaps_build.grounding.scenes.checks import CheckedScene
 from mircaps_core.spans import cleansed, concatenated, marked_text, read_marked_text
