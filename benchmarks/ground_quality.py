@@ -147,11 +147,13 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--images", type=int, default=20)
+    parser.add_argument("--most-objects", type=int, default=1000, help="leave out images with more")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", choices=RUNS, help="one of the two runs")
     parser.add_argument("--overlays", action="store_true", help="draw each row into WORK_DIR")
     arguments = parser.parse_args()
     photos, work = Photos(arguments.coco), arguments.work
+    photos.images = [each for each in photos.images if len(photos.objects[each["id"]]) <= arguments.most_objects]
     prepare(photos, work, arguments.images)
     for name in [arguments.only] if arguments.only else RUNS:
         summary = ground(root=work / name, yes=True, model=arguments.model, **RUNS[name])
