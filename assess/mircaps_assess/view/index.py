@@ -16,7 +16,7 @@ from mircaps_assess.view.rows import MemoryRows
 from mircaps_assess.view.server import Refused
 from mircaps_core.boxes import Keys, hashes_of
 from mircaps_core.chosen import Filters
-from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, texts
+from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, texts, whole
 from mircaps_core.folder.duplicates import duplicate_pairs
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import ROWS, TABLES
@@ -86,7 +86,7 @@ class ImageContents:
         """`captions` has one for each image id, and then one for each crop's path."""
         if self.scores is None:
             return np.full(len(captions), np.nan, np.float32)
-        subjects = pa.chunked_array([*self._hashes(image_ids).chunks, *pa.chunked_array([crops]).chunks], pa.string())
+        subjects = pa.chunked_array([*self._hashes(image_ids).chunks, whole(crops)], pa.string())
         return self.scores.of(subjects.fill_null(""), captions)
 
     def _hashes(self, image_ids: Column) -> pa.ChunkedArray:

@@ -20,7 +20,7 @@ from mircaps_core.folder.clean import clean, remove
 from mircaps_core.folder.store import Folder, read_folder
 from mircaps_fetch import add
 from tests.assess.view.folders import ODD_ID, ask, found, get, store_clip_scores
-from tests.builders import add_street, encoded, is_red, make_image, write
+from tests.builders import add_street, encoded, is_red, jpeg, make_image, write
 
 
 @pytest.mark.parametrize(
@@ -183,6 +183,14 @@ def test_clip_scores_stay_when_other_rows_change(tmp_path, root):
         assert found(viewer, order="lowest", score="clip", high=29) == ["street/p1"]
         mircaps.edit([{"id": "street/p1", "field": "caption", "old": "A street called p1.", "new": "A lane."}])
         assert found(viewer, order="lowest", score="clip", high=29) == []
+
+
+def test_clip_scores_show_where_no_box_has_a_caption(tmp_path, root):
+    mircaps.add(write(tmp_path / "a", {"p0.jpg": jpeg(0), "p0.caption": "A street."}), "street")
+    store_clip_scores(root, {("street/p0", "A street."): 30})
+
+    with view(browser=False) as viewer:
+        assert found(viewer, order="lowest", score="clip", high=31) == ["street/p0"]
 
 
 def test_a_change_makes_it_read_only_the_new_shards(tmp_path, root, monkeypatch):
