@@ -5,7 +5,7 @@ import re
 from tests.standins.chat_server import Answer
 
 ANSWERS = {
-    "caption for this|Describe this (?:picture|image)|Describe the \\w+\\.$": "A {name} waits by a kerb.",
+    "caption for this|Describe this (?:picture|image)|Describe the (?:safety )?\\w+\\.$": "A {name} waits by a kerb.",
     "size of": "The {name} is small and low.",
     "color": "The {name} is red.",
     "doing": "The {name} is turning left.",
