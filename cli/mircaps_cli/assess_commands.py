@@ -1,6 +1,8 @@
 """`view`, `assess` and `review`."""
 
+import ctypes
 import os
+import platform
 import shlex
 import signal
 import sys
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_M_ARENA_MAX = -8
 _saving = in_panel("Saving a sample")
 
 
@@ -51,12 +54,19 @@ def view(
     **shared: Any,
 ) -> None:
     """Browse and correct the images' boxes and captions."""
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to much that it has freed
+    _reuse_freed_memory()
     viewed = mircaps.view(**keywords(locals()))
     if hasattr(viewed, "url"):
         serve(cast("LocalServer", viewed), "The viewer")
     else:
         print(viewed)
+
+
+def _reuse_freed_memory() -> None:
+    """Arrow's allocator, and glibc's for each thread, would each keep what they freed: a fifth of the viewer's peak."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def serve(server: "LocalServer", what: str) -> None:

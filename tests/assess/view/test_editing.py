@@ -196,9 +196,13 @@ def test_a_full_disk_is_said_and_the_text_is_kept(opened, monkeypatch):
 
     opened.click("#after")
     expect(opened.locator("#heading b")).to_have_text("street/p1")
+    keys(opened, "j", "Delete")
+    saved(opened, "box dropped")
+    expect(opened.locator("#unsaved")).to_contain_text("The disk is full.")
     opened.click("#before")
     opened.locator("textarea").press("Enter")
     saved(opened, "caption changed")
+    expect(opened.locator("#unsaved")).to_be_hidden()
     assert stored()["captions"] == ["Hard to type."]
 
 
@@ -209,12 +213,12 @@ def test_a_hung_save_is_said_and_the_text_is_kept_until_it_lands(opened, monkeyp
     keys(opened, "c")
     opened.keyboard.type("Slow.\n")
     try:
-        expect(opened.locator("#unsaved")).to_contain_text("does not answer, after 5 seconds")
+        expect(opened.locator("#unsaved")).to_contain_text("Not saved yet: caption added.")
         expect(opened.locator("textarea")).to_have_value("Slow.")
     finally:
         release.set()
 
-    expect(opened.locator("#saved")).to_have_text("Saved after all")
+    saved(opened, "caption added")
     expect(opened.locator("textarea, #unsaved:visible")).to_have_count(0)
     assert stored()["captions"] == [CAPTION, "Slow."]
 

@@ -122,7 +122,7 @@ def test_a_phrase_lights_its_object_and_an_object_its_phrase(page, viewer):
     # The caption starts with an emoji, which JavaScript counts as two characters.
     page.goto(f"{viewer.url}#id=harbour/boat")
 
-    page.locator(".phrase", has_text="watercraft").first.hover()
+    page.locator(".phrase", has_text="boat").first.hover()
     expect(page.locator(".label.lit")).to_have_text(["watercraft"])
     expect(page.locator(".object.lit .area")).to_have_count(1)
 

@@ -70,6 +70,13 @@ def test_every_caption_can_be_read_back(captions):
     assert [index[number] for number in range(len(captions))] == captions
 
 
+def test_a_word_is_found_however_far_apart_its_captions_are():
+    having = [0, 254, 509, 765, 1275, 1276, 4000]
+    captions = ["A zebra, a zebra, yes." if number in having else "A car." for number in range(5000)]
+
+    assert matching(captions, "zebra") == matching(captions, '"zebra yes"') == having
+
+
 def test_captions_beyond_the_first_block_are_found():
     index = WordIndex(pa.array([f"Box {number}." for number in range(70_000)]))
 

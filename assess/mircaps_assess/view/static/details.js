@@ -122,7 +122,6 @@ class Details {
     const focused = document.activeElement, hadFocus = this.text.contains(focused), place = this.items.indexOf(focused);
     if (image !== this.image) this.stage.setObjects(image.objects);
     Object.assign(this, { image, compared, restoring: true });
-    drafts.forgetSaved(image);
     this.text.replaceChildren(...this.sections().filter(Boolean));
     const same = ({ about }) => about.id === focused.about?.id && about.caption === focused.about?.caption;
     const next = hadFocus && (focused.isConnected ? focused : (this.items.find(same) ?? this.items[Math.min(place, this.items.length - 1)]));

@@ -10,18 +10,23 @@ let saves = Promise.resolve(), savesWaiting = 0, boxDraft = null, lastTag = "", 
 function write(route, body, label, seconds = 5) {
   savesWaiting += 1;
   showSaveState("");
+  const about = JSON.stringify([route, body.edits?.map(({ id, field }) => [id, field])]);
+  // The page goes on waiting after it has said so, because a save that is only slow still counts.
+  const warn = () => showUnsaved(`Not saved yet: ${label}. The mircaps command has not answered for ${seconds} seconds. Look at its terminal.`, about);
+  const warning = !result.upgrading && setTimeout(warn, seconds * 1000);
   const send = async () => {
     const query = gridQuery(), id = details?.image.image_id;
     try {
-      const answer = await request(route, { ...body, query: String(query), id }, result.upgrading ? 3600 : seconds);
+      const answer = await request(route, { ...body, query: String(query), id }, result.upgrading ? 3600 : seconds + 55).finally(() => clearTimeout(warning));
       if (route === "undo") changes.pop();
       else if (answer.commit != null) changes.push({ commit: answer.commit, label, seconds });
       sessionStorage.setItem(location.pathname, JSON.stringify(changes.slice(-200)));
-      showUnsaved("");
+      // That another save failed stays said.
+      if ([about, undefined].includes(byId("unsaved").about)) showUnsaved("");
       await render({ answer, query, id });
       return answer;
     } catch (error) {
-      showUnsaved(`${error.unanswered ? "Perhaps not saved" : "Not saved"}: ${label}. ${error.message}`);
+      showUnsaved(`${error.unanswered ? "Perhaps not saved" : "Not saved"}: ${label}. ${error.message}`, about);
       if (error.status === 409) await render({ refresh: true });
       return null;
     }
@@ -40,7 +45,8 @@ function showSaveState(text) {
   Object.assign(byId("undo"), { disabled: !changes.length, title: changes.length ? `Undo: ${changes.at(-1).label} (U)` : "" });
 }
 
-function showUnsaved(message) {
+function showUnsaved(message, about) {
+  byId("unsaved").about = about;
   byId("unsaved").firstChild.textContent = message;
   byId("unsaved").hidden = !message;
 }
@@ -69,7 +75,7 @@ function ask(title, { value, options = [], button = "Save", note, other }, act) 
     const saved = await action(input && input.value.trim());
     form.ariaBusy = "false";
     if (!saved) problem.textContent = byId("unsaved").firstChild.textContent;
-    else if (form.isConnected) byId("dialog").close();
+    else if (form.isConnected) document.activeElement.blur(), byId("dialog").close();
   };
   const offer = (typed) => {
     const fitting = options.filter((name) => name.toLowerCase().includes(typed)).sort((one, other) => other.startsWith(typed) - one.startsWith(typed));
@@ -116,12 +122,12 @@ const drafts = {
       const text = oneLine(field.value), before = draft.isStale ? "" : old;
       if (field.readOnly) return;
       if (text === before) return close(old);
-      [field.readOnly, draft.sent] = [true, null];
+      field.readOnly = true;
       // While it is being saved it is a line like any other, so that the next key is not lost.
       draft.node.classList.add("item");
       draft.node.focus({ preventScroll: true });
       const saved = await save(before ? (text ? "caption changed" : "caption dropped") : "caption added", { id, field: "caption", old: before, new: text });
-      [field.readOnly, draft.sent] = [false, text];
+      field.readOnly = false;
       if (saved) return close(text);
       if (document.activeElement === draft.node) field.focus();
       draft.node.classList.remove("item");
@@ -161,14 +167,6 @@ const drafts = {
   orphans({ image_id, objects }) {
     const own = this.all.filter(({ id }) => id.startsWith(`${image_id}#`) && !objects.some((object) => object.region_id === id));
     return own.length > 0 && section("Typed for a box that is gone", "", el("ul.captions", {}, own.map((draft) => draft.node)));
-  },
-
-  /** A save that got no answer may still have gone through. */
-  forgetSaved(image) {
-    const captionsOf = (id) => (id === image.image_id ? image : image.objects.find((object) => object.region_id === id))?.captions ?? [];
-    const isSaved = ({ id, sent, field }) => sent === oneLine(field.value) && captionsOf(id).some((caption) => caption.text === sent);
-    if (this.all.some(isSaved)) showUnsaved(""), showSaveState("Saved after all");
-    this.all = this.all.filter((draft) => !isSaved(draft));
   },
 
   get typed() {

@@ -88,7 +88,7 @@ async function render({ answer, query: answered, id: answeredId, refresh = Boole
       const next = answer && result.cards[grid.at];
       if (next) grid.moveTo(grid.at, { focus: false });
       await go({ id: next?.opens }, true);
-      return showUnsaved(answer ? "" : problem);
+      return answer || showUnsaved(problem);
     }
     showImage(image, id, compared, refresh);
     grid.paint();
