@@ -37,7 +37,7 @@ class Changes:
     excluded: list[str] = field(default_factory=list)
     # Where the label and CSV files are now that someone had changed inside the folder.
     rescued: list[Path] = field(default_factory=list)
-    # After edits that were only stored: the ids of their images, and `rows_of_images` of those.
+    # After a few edits that were only stored: the ids of their images, and `rows_of_images` of those.
     unpacked: tuple[list[str], dict[str, pa.Table]] | None = field(default=None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
@@ -66,13 +66,14 @@ class RowComparison:
         self._seen: set[Shard] = set()
 
     def add(self, config: str, rows: pa.Table, *, now: bool) -> None:
-        images = hashes_of(rows["image_id"])
-        for kind, owners, subjects, values in _items(config, rows):
-            subject = images[owners] if subjects is None else hashes_of(subjects)
-            value = np.zeros(len(owners), np.uint64)
-            for column in values:
-                value = value * _MIX + (column if isinstance(column, np.ndarray) else hashes_of(column))
-            self._items[kind, now].append(np.column_stack([images[owners], subject, subject * _MIX + value]))
+        for kind, items in _hashed_items(config, rows):
+            self._items[kind, now].append(items)
+
+    def add_both(self, config: str, old: pa.Table, new: pa.Table) -> None:
+        """The same images' rows before and after. Only what differs is kept, so a large edit takes little memory."""
+        for (kind, before), (_, after) in zip(_hashed_items(config, old), _hashed_items(config, new), strict=True):
+            for now, items in zip((False, True), _differing(before, after), strict=True):
+                self._items[kind, now].append(items)
 
     def account_for(self, *shards: Shard) -> None:
         """What differs between these shards has been given to `add`."""
@@ -103,7 +104,7 @@ class RowComparison:
         changes, gone = Changes(), {}
         for kind in _PLURALS.values():
             old, new = (np.concatenate([np.zeros((0, 3), np.uint64), *self._items[kind, now]]) for now in (False, True))
-            old, new = old[~is_in(old[:, 2], new[:, 2])], new[~is_in(new[:, 2], old[:, 2])]
+            old, new = _differing(old, new)
             subjects, codes = np.unique(np.concatenate([old[:, 1], new[:, 1]]), return_inverse=True)
             left, came = (np.bincount(own, minlength=len(subjects)) for own in np.split(codes, [len(old)]))
             changed = int(np.minimum(left, came).sum())
@@ -119,6 +120,20 @@ class RowComparison:
             (is_in(lost[:, 1], gone["boxes"][:, 1]) & ~is_in(lost[:, 0], gone["images"][:, 0])).sum()
         )
         return changes
+
+
+def _differing(old: NDArray[np.uint64], new: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+    return old[~is_in(old[:, 2], new[:, 2])], new[~is_in(new[:, 2], old[:, 2])]
+
+
+def _hashed_items(config: str, rows: pa.Table) -> Iterator[tuple[str, NDArray[np.uint64]]]:
+    images = hashes_of(rows["image_id"])
+    for kind, owners, subjects, values in _items(config, rows):
+        subject = images[owners] if subjects is None else hashes_of(subjects)
+        value = np.zeros(len(owners), np.uint64)
+        for column in values:
+            value = value * _MIX + (column if isinstance(column, np.ndarray) else hashes_of(column))
+        yield kind, np.column_stack([images[owners], subject, subject * _MIX + value])
 
 
 def _items(config: str, rows: pa.Table) -> Iterator[tuple[str, Indices, Column | None, list[Column | Keys]]]:

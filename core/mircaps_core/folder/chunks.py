@@ -13,7 +13,7 @@ from mircaps_core.boxes import Keys, hashes_of
 from mircaps_core.columns import Column, Indices, is_in, numbers, offsets_of, positions, runs, whole
 from mircaps_core.folder.generated import Subjects, all_generated
 from mircaps_core.folder.manifest import ChunkPlace
-from mircaps_core.folder.store import Folder, digest
+from mircaps_core.folder.store import ROWS_PER_TABLE_GROUP, Folder, digest
 from mircaps_core.schemas import TABLES
 
 IMPORTED_TABLES = ("images", "boxes", "captions")
@@ -110,8 +110,17 @@ def chunk_places(folder: Folder, source: str) -> list[ChunkPlace]:
 
 def read_chunk(folder: Folder, source: str, place: ChunkPlace, image_ids: Column | None = None) -> Chunk:
     """As it was imported: all of it, or only these images."""
-    tables = (folder.table_slice(source, name, *place.rows[name]) for name in IMPORTED_TABLES)
-    return Chunk(*((rows if image_ids is None else rows_about(rows, image_ids)).combine_chunks() for rows in tables))
+
+    def read(name: str) -> pa.Table:
+        start, end = place.rows[name]
+        if image_ids is None:
+            return folder.table_slice(source, name, start, end)
+        if len(image_ids) == 1 and end - start > ROWS_PER_TABLE_GROUP:  # then most row groups can stay unread
+            ids, wanted = folder.table_slice(source, name, start, end, ["image_id"])[0], image_ids[0].as_py()
+            start, end = (start + find(ids, wanted, key=pa.StringScalar.as_py) for find in (bisect_left, bisect_right))
+        return rows_about(folder.table_slice(source, name, start, end), image_ids)
+
+    return Chunk(*(read(name).combine_chunks() for name in IMPORTED_TABLES))
 
 
 def by_chunk(places: Sequence[ChunkPlace], image_ids: Iterable[str]) -> dict[int, list[str]]:

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from mircaps_core.columns import is_in, texts
+from mircaps_core.errors import MircapsError
 from mircaps_core.folder.changes import Changes, RowComparison
+from mircaps_core.folder.chunks import by_chunk
 from mircaps_core.folder.commit import SECONDS_TO_WAIT, commit, record, repaired, trying
 from mircaps_core.folder.edit_files import EditRecord, Records, read_records
 from mircaps_core.folder.editor import Editor, parsed_id, stale
 from mircaps_core.folder.editor import StaleEdit as StaleEdit
+from mircaps_core.folder.in_use import Layers
 from mircaps_core.folder.manifest import FORMAT_VERSION, StoredFile
-from mircaps_core.folder.packing import edited_images, rows_of_images
+from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE, edited_images, in_chunks, rows_of_images
 from mircaps_core.folder.store import Folder, Root, locked_for_edits
 from mircaps_core.printable import Printable
 
@@ -61,9 +67,11 @@ def edit(records: Records, *, dry_run: bool = False, pack: bool = True, root: Ro
         folder.keep_reads(not pack and len(given) <= _FEW_IMAGES)
         with trying(folder) if dry_run else nullcontext():
             edited, before = edit_records(folder, given), folder.manifest.last
+            count = len(given)
+            del given  # packing needs its memory
             changes = store_edits(folder, edited.tables, f"edit{name}", pack=pack and not dry_run)
     number = None if dry_run or folder.manifest.last == before else folder.manifest.last.number
-    return EditSummary(edited.made, len(given) - edited.made, edited.new_regions, changes, number, dry_run)
+    return EditSummary(edited.made, count - edited.made, edited.new_regions, changes, number, dry_run)
 
 
 class Edited(NamedTuple):
@@ -75,17 +83,40 @@ class Edited(NamedTuple):
 
 def edit_records(folder: Folder, records: Sequence[EditRecord]) -> Edited:
     """Check the records in order, and store the tables that they give. The manifest is not changed."""
-    by_source: dict[str, list[EditRecord]] = {}
-    for each in records:
-        by_source.setdefault(parsed_id(each)[0].partition("/")[0], []).append(each)
-    editors = {name: Editor(folder, name, own) for name, own in by_source.items() if name in folder.manifest.sources}
-    made = 0
-    for each in records:
-        if (editor := editors.get(each.id.partition("/")[0])) is None:
-            raise stale(each, f"No image has the id {each.id!r}")
-        made += editor.apply(each)
-    tables = {name: editor.store() for name, editor in editors.items()} if made else {}
-    return Edited(tables, made, [region_id for editor in editors.values() for region_id in editor.new_regions])
+    by_source: dict[str, dict[str, list[int]]] = {}
+    for number, each in enumerate(records):
+        image_id = parsed_id(each)[0]
+        by_source.setdefault(image_id.partition("/")[0], {}).setdefault(image_id, []).append(number)
+    tables, made, new_regions, refusals = {}, 0, dict[int, str](), dict[int, MircapsError]()
+    for source, by_image in by_source.items():
+        if source not in folder.manifest.sources or not (layers := Layers(folder, source)).places:
+            number = min(map(min, by_image.values()))
+            refusals[number] = stale(records[number], f"No image has the id {records[number].id!r}")
+            continue
+        pieces = [layers.edits.filter(~is_in(layers.edits["image_id"], texts(list(by_image))))]
+        # No record depends on another image's, so memory holds one chunk's images at a time.
+        for image_ids in by_chunk(layers.places, by_image).values():
+            own = sorted(number for image_id in image_ids for number in by_image[image_id])
+            editor = Editor(folder, source, layers, [records[number] for number in own])
+            for number in own:
+                try:
+                    made += editor.apply(records[number])
+                except MircapsError as error:
+                    refusals[number] = error.with_traceback(None)
+                    break
+                if editor.new_regions:
+                    new_regions[number] = editor.new_regions.pop()
+            pieces.append(editor.table())
+        tables[source] = pa.concat_tables(pieces)
+    if refusals:
+        raise refusals[min(refusals)]
+    stored = {source: _stored(folder, source, table) for source, table in tables.items() if made}
+    return Edited(stored, made, [region_id for _, region_id in sorted(new_regions.items())])
+
+
+def _stored(folder: Folder, source: str, edits: pa.Table) -> StoredFile | None:
+    edits = edits.sort_by([(name, "ascending") for name in ("image_id", "sha256", "box")])
+    return folder.store(f"tables/{source}/edits", edits.schema, [edits]) if len(edits) else None
 
 
 def store_edits(
@@ -94,21 +125,22 @@ def store_edits(
     """Commit these tables of edits, by source."""
     manifest, comparison = folder.manifest, RowComparison()
     tables = {source: table for source, table in tables.items() if table != manifest.edits(source)}
-    images = (
-        []
-        if pack
-        else [each for name, new in tables.items() for each in edited_images(folder, manifest.edits(name), new)]
-    )
-    folder.keep_reads(0 < len(images) <= _FEW_IMAGES)
-    for config, rows in rows_of_images(folder, images).items():
-        comparison.add(config, rows, now=False)
-    manifest.set_edits(tables)
     if pack:
+        manifest.set_edits(tables)
         return commit(folder, command, undoing=undoing)
-    for config, rows in (edited := rows_of_images(folder, images)).items():
-        comparison.add(config, rows, now=True)
+    former, unpacked = {source: manifest.edits(source) for source in tables}, None
+    images = [each for source, new in tables.items() for each in edited_images(folder, former[source], new)]
+    folder.keep_reads(0 < len(images) <= _FEW_IMAGES)
+    for some in [images] if len(images) <= MOST_IMAGES_AT_ONCE else in_chunks(folder, images):
+        manifest.set_edits(former)
+        before = rows_of_images(folder, some)
+        manifest.set_edits(tables)
+        for config, rows in (after := rows_of_images(folder, some)).items():
+            comparison.add_both(config, before[config], rows)
+        unpacked = (images, after) if some is images else None
+    manifest.set_edits(tables)
     changes = comparison.changes()
-    changes.unpacked = images, edited
+    changes.unpacked = unpacked
     if tables:
         record(folder, command, changes, undoing=undoing)
         folder.save_manifest()

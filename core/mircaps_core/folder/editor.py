@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,6 @@ from mircaps_core.folder.edit_files import EditRecord
 from mircaps_core.folder.edits import Bbox, CaptionEdit, Edit, edits_table
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.folder.in_use import Layers
-from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
 
 LONGEST_CAPTION, LONGEST_NAME = 20_000, 200
@@ -54,11 +54,11 @@ class _Editable:
 
 
 class Editor:
-    """Applies records to one source. Each method says whether it changed anything."""
+    """Applies records to some images of one source. Each method says whether it changed anything."""
 
-    def __init__(self, folder: Folder, source: str, records: Sequence[EditRecord]) -> None:
-        self._folder, self._source, layers = folder, source, Layers(folder, source)
-        self._stored, self.new_regions = layers.edits, list[str]()
+    def __init__(self, folder: Folder, source: str, layers: Layers, records: Sequence[EditRecord]) -> None:
+        self._folder, self._source, layers = folder, source, copy(layers)
+        self.new_regions: list[str] = []
         self._subjects: dict[tuple[str, int], _Editable] = {}
         named = {parsed_id(each) for each in records}
         image_ids = sorted({image_id for image_id, _ in named})
@@ -104,14 +104,9 @@ class Editor:
             subject.edit.drawn |= subject.proposed
         return changed
 
-    def store(self) -> StoredFile | None:
-        stored = self._stored
-        others = stored.filter(~is_in(stored["image_id"], texts([key[0] for key in self._edits])))
-        edits = edits_table(each for each in self._edits.values() if each.changes_something)
-        table = pa.concat_tables([others, edits]).sort_by(
-            [(name, "ascending") for name in ("image_id", "sha256", "box")]
-        )
-        return self._folder.store(f"tables/{self._source}/edits", table.schema, [table]) if len(table) else None
+    def table(self) -> pa.Table:
+        """All edits of the records' images, the earlier ones too."""
+        return edits_table(each for each in self._edits.values() if each.changes_something)
 
     def _load(self, chunk: Chunk, boxes: Keys, proposed: Mask) -> None:
         for image in chunk.images.select(["image_id", "sha256", "width", "height", "tags"]).to_pylist():

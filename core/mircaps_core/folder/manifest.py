@@ -12,7 +12,7 @@ FORMAT_VERSION = 2
 CaptionUse = Literal["replace", "fill", "off"]
 
 
-class StoredFile(msgspec.Struct, frozen=True):
+class StoredFile(msgspec.Struct, frozen=True, gc=False):
     """A Parquet file, named after its content and never changed."""
 
     path: str
@@ -20,7 +20,7 @@ class StoredFile(msgspec.Struct, frozen=True):
     rows: int
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, gc=False):
     config: str
     split: str
     file: StoredFile

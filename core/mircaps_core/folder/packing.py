@@ -1,7 +1,7 @@
 """The Parquet shards in `shards/` that `load_dataset` reads, and the same rows made straight from the store."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Mask, is_in, numbers, release_memory, texts, whole
 from mircaps_core.folder.changes import RowComparison
-from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, read_chunk, rows_about
+from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, read_chunk, rows_about
 from mircaps_core.folder.crops import NO_CROPS, cut_unlisted_crops, ensure_crops
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.folder.in_use import ROWS_VERSION, Layers, content_digest
@@ -24,6 +24,8 @@ from mircaps_core.progress import progress
 from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, TABLES
 
 ROWS_PER_GROUP = 1000
+# The rows of more images than this are made `in_chunks`.
+MOST_IMAGES_AT_ONCE = 200
 # Statistics let a reader skip row groups. Those of long texts would cost much and skip none.
 _FILTERED_BY = ["image_id", "source", "domain", "license", "leaks", "category", "category_id", "method"]
 
@@ -81,18 +83,30 @@ def pending_images(folder: Folder) -> list[str]:
     return [image_id for source in folder.manifest.sources for image_id in _edited_since_packing(folder, source)]
 
 
-def rows_of_images(folder: Folder, image_ids: Iterable[str], caption_set: str | None = None) -> dict[str, pa.Table]:
+def rows_of_images(
+    folder: Folder, image_ids: Iterable[str], caption_set: str | None = None, configs: Collection[str] = CONFIGS
+) -> dict[str, pa.Table]:
     """By config: these images' rows with their `split`, made from the store. Their crops may not have been cut."""
-    by_source: dict[str, list[str]] = {}
-    for image_id in image_ids:
-        by_source.setdefault(image_id.partition("/")[0], []).append(image_id)
-    found = {config: [rows.empty_table().append_column("split", texts([]))] for config, rows in ROWS.items()}
-    for source in sorted(by_source.keys() & folder.manifest.sources.keys()):
+    found = {config: [ROWS[config].empty_table().append_column("split", texts([]))] for config in configs}
+    for source, own in _by_source(folder, image_ids).items():
         leaking = folder.table(source, "leaking")[0]
-        for place, chunk in Layers(folder, source, caption_set).of_images(by_source[source]):
-            for config, rows in _builder(folder, source, place, chunk).configs(leaking):
+        for place, chunk in Layers(folder, source, caption_set).of_images(own):
+            for config, rows in _builder(folder, source, place, chunk).configs(leaking, configs):
                 found[config].append(rows)
     return {config: pa.concat_tables(tables) for config, tables in found.items()}
+
+
+def in_chunks(folder: Folder, image_ids: Iterable[str]) -> Iterator[list[str]]:
+    """The ids, a chunk's at a time, so that the rows of very many images need not be in memory at once."""
+    for source, own in _by_source(folder, image_ids).items():
+        yield from by_chunk(chunk_places(folder, source), own).values()
+
+
+def _by_source(folder: Folder, image_ids: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for image_id in image_ids:
+        found.setdefault(image_id.partition("/")[0], []).append(image_id)
+    return {source: found[source] for source in sorted(found.keys() & folder.manifest.sources.keys())}
 
 
 def rows_with_set(
@@ -170,8 +184,7 @@ class _Packer:
             edited = is_in(rows["image_id"], image_ids)
             if (old := rows.filter(edited)).equals(new):
                 return before, False
-            self._comparison.add(config, old, now=False)
-            self._comparison.add(config, new, now=True)
+            self._comparison.add_both(config, old, new)
             after = self._store(config, split, _spliced(rows, edited, new))
             self._comparison.account_for(*before, *after)
             return after, not old["image"].equals(new["image"])

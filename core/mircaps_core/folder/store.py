@@ -55,7 +55,7 @@ class Folder:
         self._saved = saved
         self._commit_lock = FileLock(root / HISTORY / _LOCK, thread_local=False)
         self._remembered: dict[tuple[object, str], Any] = {}
-        self._reads: dict[tuple[str, ...], pa.Table] | None = None
+        self._reads: dict[tuple[str | int, ...], pa.Table] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stream takes its folder into DataLoader workers, where neither the lock nor what was read belongs."""
@@ -108,14 +108,18 @@ class Folder:
                 for group in range(file.num_row_groups):
                     yield conformed(file.read_row_group(group, columns), TABLES[name], columns)
 
-    def table_slice(self, source: str, name: str, start: int, end: int) -> pa.Table:
+    def table_slice(self, source: str, name: str, start: int, end: int, columns: list[str] | None = None) -> pa.Table:
         if not (stored := self.stored(source, name)) or start == end:
-            return TABLES[name].empty_table()
+            return conformed(pa.table({}), TABLES[name], columns)
         metadata, bounds = self.remembered(Folder._row_groups, stored)
         groups = [at for at, (first, stop) in enumerate(pairwise(bounds)) if first < end and start < stop]
-        with self.parquet(stored, metadata) as file:
-            rows = file.read_row_groups(groups)
-        return conformed(rows.slice(start - bounds[groups[0]], end - start), TABLES[name])
+
+        def read() -> pa.Table:
+            with self.parquet(stored, metadata) as file:
+                return file.read_row_groups(groups, columns)
+
+        rows = self._kept((stored.path, *groups, *(columns or ())), read)
+        return conformed(rows.slice(start - bounds[groups[0]], end - start), TABLES[name], columns)
 
     def _row_groups(self, stored: StoredFile) -> tuple[pq.FileMetaData, list[int]]:
         with self.parquet(stored) as file:
@@ -133,14 +137,17 @@ class Folder:
         return conformed(self.read(shard.file, columns), ROWS[shard.config], columns)
 
     def keep_reads(self, keep: bool) -> None:
-        """Whether `read` keeps its tables from now on, for a short task that reads a few files several times."""
+        """Whether what is read is kept from now on, for a short task that reads a few files several times."""
         self._reads = (self._reads or {}) if keep else None
 
     def read(self, stored: StoredFile, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._kept((stored.path, *(columns or ())), lambda: self._read(stored, columns))
+
+    def _kept(self, key: tuple[str | int, ...], read: Callable[[], pa.Table]) -> pa.Table:
         if (reads := self._reads) is None:
-            return self._read(stored, columns)
-        if (key := (stored.path, *(columns or ()))) not in reads:
-            reads[key] = self._read(stored, columns)
+            return read()
+        if key not in reads:
+            reads[key] = read()
         return reads[key]
 
     def _read(self, stored: StoredFile, columns: Sequence[str] | None) -> pa.Table:
@@ -254,6 +261,10 @@ def find_root(root: Root) -> Path:
     return Path(root or os.environ.get("MIRCAPS_ROOT") or "mircaps").expanduser().resolve()
 
 
+class _Versioned(msgspec.Struct):
+    mircaps_format_version: Any = None
+
+
 def read_folder(root: Root) -> Folder:
     """The folder as it stands, without locking or changing it."""
     path = find_root(root)
@@ -269,12 +280,14 @@ def read_folder(root: Root) -> Folder:
             "Choose another with --root or MIRCAPS_ROOT."
         )
     try:
-        content = msgspec.json.decode(text, type=dict[str, Any])
-        if (version := content.get("mircaps_format_version")) not in range(1, FORMAT_VERSION + 1):
+        version = msgspec.json.decode(text, type=_Versioned).mircaps_format_version
+        if version == FORMAT_VERSION:  # in one pass, which counts in an edit
+            return Folder(path, msgspec.json.decode(text, type=Manifest), text)
+        if version not in range(1, FORMAT_VERSION):
             raise MircapsError(
                 f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return Folder(path, manifest_from(content), text)
+        return Folder(path, manifest_from(msgspec.json.decode(text)), text)
     except msgspec.DecodeError as error:
         raise MircapsError(f"{path / MANIFEST} is damaged ({error}). Restore it from a backup.") from None
 
@@ -298,8 +311,9 @@ def locked_for_edits(root: Root, wait: float) -> Iterator[Folder]:
     """The folder, with only other commits shut out. Whoever holds this may change nothing but people's edits."""
     folder = read_folder(root)
     with holding(folder._commit_lock, f"writing to {folder.root}", wait):
-        saved = read_folder(folder.root)
-        folder.manifest, folder._saved = saved.manifest, saved._saved
+        if (folder.root / MANIFEST).read_bytes() != folder._saved:
+            saved = read_folder(folder.root)
+            folder.manifest, folder._saved = saved.manifest, saved._saved
         yield folder
 
 
