@@ -2,6 +2,8 @@
 
 import io
 import threading
+from collections import defaultdict
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Literal
 
@@ -26,11 +28,13 @@ from mircaps_assess.view.server import (
     parameter,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.ratings import Answer, append_ratings, read_ratings
+from mircaps_core.folder.ratings import Answer, Rated, Rating, append_ratings, read_ratings
 from mircaps_core.folder.store import MANIFEST, digest
 from mircaps_core.images.reading import BadImage
 
 _LONGEST_SIDE = 2560
+# What the page has in place of an answer from another sitting. Sent back, it restores that answer.
+_EARLIER = "earlier"
 # Each button's words, its key and its answer. In a pairwise study, True on the page is the left side.
 _YES_OR_NO = (("Yes", "y", True), ("No", "n", False))
 _LEFT_OR_RIGHT = (("Left", "l", True), ("Equal", "e", "tie"), ("Right", "r", False))
@@ -50,12 +54,22 @@ def review(study: Study, *, rater: str | None = None, port: int = 0, browser: bo
     return LocalServer(Site(reads | {"results": page.results}, {"answer": page.save}), port, browser=browser)
 
 
+@dataclass
+class _Visit:
+    """One sitting under one name. Anyone can type any name, so a sitting is shown only the answers given in it."""
+
+    # By item and question: the answer given in it, and the one that it found there.
+    given: dict[tuple[Rated, int], Rating] = field(default_factory=dict)
+    found: dict[tuple[Rated, int], Answer] = field(default_factory=dict)
+
+
 class _Given(msgspec.Struct):
     rater: str
     item: str
     # From 1, as on the page.
     question: int
-    answer: bool | Literal["tie"] | None
+    answer: bool | Literal["tie", "earlier"] | None
+    visit: str = ""
     # A page's name for itself, and how many answers it has sent.
     sent: tuple[str, int] | None = None
 
@@ -70,6 +84,7 @@ class _RatingPage:
         self._version = ""
         self._answers = Answers(read_ratings(study.folder))
         self._last_sent: dict[str, int] = {}
+        self._visits: dict[tuple[str, str], _Visit] = defaultdict(_Visit)
         self._follow()
 
     def page(self, _: Query) -> Response:
@@ -101,7 +116,14 @@ class _RatingPage:
             items, version, questions = self._follow(), self._version, self._study.sample.questions
             # A merge, or a page on another port, may have added some.
             self._answers = answers = Answers(read_ratings(self._study.folder))
+            own = set(self._visit(name, parameter(query, "visit")).given.values())
         shown, latest = [], (0, "")
+
+        def seen(rating: Rating | None, turned: bool) -> Answer | str:
+            if rating is None or rating.answer is None:
+                return None
+            return _as_seen(rating.answer, turned) if rating in own or self._is_host(name) else _EARLIER
+
         for key, item in items.items():
             given = [answers.get((False, name.casefold()), item.rated, number) for number in questions]
             latest = max([latest, *((each.time, key) for each in given if each)])
@@ -112,7 +134,7 @@ class _RatingPage:
                     "image": digest(item.rated.sha256, item.bbox),
                     "level": item.level,
                     "sides": item.sides[:: -1 if item.first_side != turned else 1],
-                    "answers": [each and _as_seen(each.answer, turned) for each in given],
+                    "answers": [seen(each, turned) for each in given],
                 }
             )
         return json_response({"rater": name, "version": version, "items": shown, "latest": latest[1]})
@@ -132,10 +154,16 @@ class _RatingPage:
         name = parameter(query, "rater", self._rater or "")
         with self._lock:
             items, study = self._follow().values(), self._study
+            has_rated = None in self._visit(name, parameter(query, "visit")).found.values()
         answers, rater = Answers(read_ratings(study.folder)), (False, name and _checked(name).casefold())
         given = (answers.get(rater, item.rated, number) for item in items for number in study.sample.questions)
         if not (items and all(each and each.answer is not None for each in given)):
             raise Refused(HTTPStatus.FORBIDDEN, "The results show once you have rated every item.")
+        if not (has_rated or self._is_host(name)):
+            raise Refused(
+                HTTPStatus.FORBIDDEN,
+                "This name was finished in another sitting. For the results, run: mircaps review --report",
+            )
         return html_response(report_html(results_of(study)))
 
     def save(self, body: bytes) -> Response:
@@ -144,7 +172,8 @@ class _RatingPage:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Refused(HTTPStatus.BAD_REQUEST, f"That is not an answer: {error}") from None
         questions, name = self._study.sample.questions, _checked(given.rater)
-        if not 0 < given.question <= len(questions) or given.answer not in (None, *(each[2] for each in self._choices)):
+        allowed = (None, _EARLIER, *(each[2] for each in self._choices))
+        if not 0 < given.question <= len(questions) or given.answer not in allowed:
             raise Refused(HTTPStatus.BAD_REQUEST, "That is not an answer to a question of this study.")
         with self._lock:
             item = self._item(given.item)
@@ -154,11 +183,24 @@ class _RatingPage:
                 if count < self._last_sent.get(page, 0):
                     raise Refused(HTTPStatus.CONFLICT, "A later answer came first.")
                 self._last_sent[page] = count
-            answer = _as_seen(given.answer, _is_turned(item, name))
-            rating = self._answers.new(item.rated, name, False, questions[given.question - 1], answer)
+            visit, asked = self._visit(name, given.visit), (item.rated, questions[given.question - 1])
+            stored = self._answers.get((False, name.casefold()), *asked)
+            if stored is None or stored != visit.given.get(asked):
+                visit.found[asked] = stored.answer if stored else None
+            answer = visit.found[asked] if given.answer == "earlier" else _as_seen(given.answer, _is_turned(item, name))
+            rating = self._answers.new(item.rated, name, False, asked[1], answer)
             append_ratings(self._study.folder, [rating])
             self._answers.add(rating)
+            if given.answer != _EARLIER:
+                visit.given[asked] = rating
         return json_response({})
+
+    def _visit(self, name: str, visit: str) -> _Visit:
+        return self._visits[name.casefold(), visit] if visit else _Visit()
+
+    def _is_host(self, name: str) -> bool:
+        """Whether the command was started for this rater."""
+        return self._rater is not None and name.casefold() == self._rater.casefold()
 
     def _follow(self) -> dict[str, StudyItem]:
         """The items as they are now, by key. Needs the lock."""

@@ -1,5 +1,5 @@
-import errno
 import json
+import os
 import threading
 from urllib.parse import urlsplit
 
@@ -15,6 +15,7 @@ from mircaps_fetch import add
 from tests.assess.review.rating import rate
 from tests.assess.view.browser import MARKUP, expect
 from tests.assess.view.folders import ask, csv_text
+from tests.assess.view.small_disk import served_from_a_small_disk
 from tests.builders import jpeg, write
 
 
@@ -94,6 +95,27 @@ def test_a_rater_resumes_and_sees_nobody_elses_answers(page, study):
         assert stored(study, "b")[0] == "y-------", "a held key answers once"
 
 
+def test_typing_another_raters_name_shows_none_of_their_answers(page, study):
+    rate(study, "A", [[1] * 8, [0] * 8])
+    with review(study, browser=False) as server:
+        page.goto(server.url)
+        page.keyboard.type("a\n")
+        expect(page.locator("#finished")).to_be_visible()
+        assert page.request.get(page.locator("#results").evaluate("(link) => link.href")).status == 403
+        page.click("#return")
+        expect(page.locator("#questions .earlier:visible")).to_have_count(8)
+        expect(page.locator("[aria-pressed=true]")).to_have_count(0)
+        assert {each for item in page.evaluate("items") for each in item["answers"]} == {"earlier"}
+
+        press(page, "n", "Shift")
+        page.reload()
+        page.click("#return")
+        expect(page.locator("[aria-pressed=true]")).to_have_text(["No"])
+        press(page, "ArrowDown", "n", "Backspace", "Shift")
+        assert stored(study, "a") == ["nyyyyyyy", "nnnnnnnn"], "undo brings the hidden answer back"
+        assert page.evaluate("async () => (await sessionOf('a')).items[0].answers") == [False] + ["earlier"] * 7
+
+
 def test_an_answer_that_was_not_saved_is_not_shown_as_given(page, study):
     with review(study, rater="A", browser=False) as server:
         page.goto(server.url)
@@ -161,22 +183,20 @@ def test_a_dead_server_is_not_blamed_on_the_image(page, streets):
         expect(page.locator("[aria-pressed=true]")).to_have_count(1)
 
 
-def test_a_full_disk_is_said_and_the_torn_answer_does_not_count(page, study, rating, monkeypatch):
-    def torn(folder, ratings):
-        with (folder.root / "ratings" / "answers.jsonl").open("ab") as file:
-            file.write(b'{"rated":{"sha2')
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_is_said_and_the_torn_answer_does_not_count(page, study):
+    # The file ends just short of a block, so the full disk takes the start of the next answer.
+    write(study.folder.root, {"ratings/answers.jsonl": " " * (os.sysconf("SC_PAGE_SIZE") - 20) + "\n"})
+    with served_from_a_small_disk(study.folder.root, "review", "--rater", "A") as disk:
+        page.goto(disk.url)
+        with disk.full():
+            press(page, "n")
+            expect(page.locator("#problem")).to_contain_text("Your answer was not saved")
+            expect(page.locator("#problem")).to_contain_text("full")
+            expect(page.locator("[aria-pressed=true]")).to_have_count(0)
+        press(page, "y")
+        expect(page.locator("#saved")).to_have_text("All saved")
 
-    press(page, "y", "Shift")
-    with monkeypatch.context() as patch:
-        patch.setattr("mircaps_assess.review.rating_page.append_ratings", torn)
-        press(page, "n")
-        expect(page.locator("#problem")).to_contain_text("Your answer was not saved")
-        expect(page.locator("[aria-pressed=true]")).to_have_text(["Yes"])
-    press(page, "y")
-
-    expect(page.locator("#saved")).to_have_text("All saved")
-    assert stored(study, "a")[0] == "yy------"
+    assert [each.answer for each in read_ratings(study.folder)] == [True]
 
 
 def test_the_page_follows_new_captions_a_new_draw_and_a_removal(page, study, rating, tmp_path):
@@ -227,7 +247,9 @@ def test_results_show_only_to_a_rater_who_has_finished(study):
     rate(study, "B", [[1] * 8, [1] * 7])
     with review(study, browser=False) as server:
         statuses = [ask(server, "results", **query)[0] for query in ({}, {"rater": "B"}, {"rater": "a"})]
-    assert statuses == [403, 403, 200]
+    with review(study, rater="A", browser=False) as server:
+        statuses += [ask(server, "results", **query)[0] for query in ({}, {"rater": "B"}, {"rater": "a"})]
+    assert statuses == [403, 403, 403, 200, 403, 200]
 
 
 def test_markup_stays_text(page, tmp_path, root):

@@ -6,7 +6,8 @@ const LOOK_FIRST_MS = 350;
 const SLOW_MS = 1000, POLL_MS = 1500;
 
 // Each item has its `key`, `level`, `sides` (lists of captions) and `answers`, with null for an open question.
-let rater = null, version = null, items = [];
+// An answer that was not given in this `visit` is only "earlier", since anyone can type any name.
+let rater = null, visit = null, version = null, items = [];
 let item = 0, question = 0, shownSince = Infinity;
 // Answers that the server has not confirmed. They go one after another, so that a correction never overtakes.
 const unsaved = [];
@@ -37,10 +38,11 @@ function showStatus() {
     const answer = items[item].answers[number];
     row.classList.toggle("current", number === question);
     row.dataset.answer = answer;
+    row.querySelector(".earlier").hidden = answer !== "earlier";
     row.querySelectorAll(".choice").forEach((button, at) => (button.ariaPressed = answer === choices[at][2]));
   });
   byId("questions").children[question].scrollIntoView({ block: "nearest" });
-  sessionStorage.setItem(location.pathname, JSON.stringify({ rater, key: items[item].key, question }));
+  sessionStorage.setItem(location.pathname, JSON.stringify({ rater, visit, key: items[item].key, question }));
 }
 
 function showImage() {
@@ -114,7 +116,7 @@ function record(number, asked, answer, history, then) {
 async function save() {
   const { own, asked, answer, then } = unsaved[0];
   const timer = setTimeout(() => ((slow = true), showStatus()), SLOW_MS);
-  const given = { rater, item: own.key, question: asked + 1, answer, sent: [pageName, ++sent] };
+  const given = { rater, visit, item: own.key, question: asked + 1, answer, sent: [pageName, ++sent] };
   const error = await request("answer", given, 4).then(() => null, (error) => error);
   clearTimeout(timer);
   slow = false;
@@ -161,7 +163,7 @@ function moveQuestion(number) {
   fitCaptions();
 }
 
-const sessionOf = (name) => request(`session?${new URLSearchParams({ rater: name })}`, null, 20);
+const sessionOf = (name) => request(`session?${new URLSearchParams({ rater: name, visit })}`, null, 20);
 
 /** Takes over changes to the dataset and the sample, and after a fault whatever the server really has. */
 async function follow() {
@@ -194,6 +196,7 @@ async function follow() {
 async function start(name, place) {
   if (unsaved.length) return;
   let latest;
+  visit = place?.visit ?? crypto.randomUUID();
   try {
     ({ rater, version, items, latest } = await sessionOf(name));
   } catch (error) {
@@ -202,7 +205,7 @@ async function start(name, place) {
   }
   [undoable, lostAnswer, serverFault, item] = [[], "", "", 0];
   byId("leave").textContent = `Rating as ${rater}`;
-  byId("results").href = `results?${new URLSearchParams({ rater })}`;
+  byId("results").href = `results?${new URLSearchParams({ rater, visit })}`;
   if (placeOf(place?.key) >= 0 && items.some((_, number) => isOpen(number))) showItem(placeOf(place.key), place.question);
   else showNextOpen(Math.max(0, placeOf(latest)));
 }
@@ -239,7 +242,7 @@ byId("task").textContent =
 byId("questions").append(
   ...questions.map(({ name, text }, number) => {
     const button = ([label, , answer]) => el(`button.choice.${label.toLowerCase()}`, { tabIndex: -1, onclick: once(() => give(answer, number)) }, label);
-    const words = el("div", {}, el("b", {}, PAIRWISE ? name : `${number + 1}. ${name}`), el("p", {}, text));
+    const words = el("div", {}, el("b", {}, PAIRWISE ? name : `${number + 1}. ${name}`), el("span.earlier.soft", {}, " ✓ answered earlier"), el("p", {}, text));
     return el("li", {}, el("button.number", { tabIndex: -1, title: name, onclick: () => moveQuestion(number) }, `${number + 1}`), words, choices.map(button));
   }),
 );
