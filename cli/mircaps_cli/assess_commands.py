@@ -1,8 +1,5 @@
 """`view`, `assess` and `review`."""
 
-import ctypes
-import os
-import platform
 import shlex
 import signal
 import sys
@@ -31,7 +28,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_M_ARENA_MAX = -8
 _saving = in_panel("Saving a sample")
 
 
@@ -54,19 +50,11 @@ def view(
     **shared: Any,
 ) -> None:
     """Browse and correct the images' boxes and captions."""
-    _reuse_freed_memory()
     viewed = mircaps.view(**keywords(locals()))
     if hasattr(viewed, "url"):
         serve(cast("LocalServer", viewed), "The viewer")
     else:
         print(viewed)
-
-
-def _reuse_freed_memory() -> None:
-    """Arrow's allocator, and glibc's for each thread, would each keep what they freed: a fifth of the viewer's peak."""
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def serve(server: "LocalServer", what: str) -> None:

@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, Literal, TypeVar
@@ -16,19 +16,18 @@ from mircaps_assess.view.cards import details_of
 from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
 from mircaps_assess.view.server import Query, Refused, Response, json_response
-from mircaps_core.columns import release_memory
+from mircaps_core.columns import Column, release_memory, texts
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 from mircaps_core.folder import history
 from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.commit import catch_up
 from mircaps_core.folder.editing import StaleEdit, edit
 from mircaps_core.folder.locks import Busy
+from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE
 
 # Rewriting shards holds up the next edit, so it waits until nobody touches the page.
 # mircaps's own readers do not depend on it.
 IDLE_SECONDS = 2.0
-# Beyond this, rewriting the shards at once is quicker than showing the edits over them.
-_MOST_UNPACKED = 200
 _MOST_AT_ONCE = 200_000
 
 
@@ -63,7 +62,8 @@ class PageEditor:
         # Runs for as long as the shards are behind.
         self._packer: threading.Thread | None = None
         self._is_behind = False
-        self._packed_at_once: set[int | None] = set()
+        # The images of each commit that went straight to the shards.
+        self._packed_at_once: dict[int | None, Column] = {}
 
     def version(self, query: Query) -> Response:
         if "touched" in query:
@@ -72,25 +72,22 @@ class PageEditor:
 
     def edit(self, body: bytes) -> Response:
         asked = _decoded(body, _EditRequest)
-        return self._stored(asked, lambda: asked.edits)
+        with self._writing():
+            return self._stored(asked, asked.edits, [each.get("id", "") for each in asked.edits])
 
     def edit_all(self, body: bytes) -> Response:
         asked = _decoded(body, _EditAllRequest)
-
-        def records() -> list[dict[str, str]]:
-            shown = Shown(self._live.current(), GridQuery.of(parse_qs(asked.query)))
-            if shown.digest != asked.digest:
-                raise StaleEdit("The filters now leave others than the page showed. Nothing was changed; look again.")
-            if shown.total > _MOST_AT_ONCE:
-                raise MircapsError(f"The page edits at most {_MOST_AT_ONCE:,} at once. Narrow the filters.")
-            return [{"id": each, "field": asked.field, "old": asked.old, "new": asked.new} for each in shown.ids()]
-
-        return self._stored(asked, records)
+        with self._writing():
+            ids = self._ids_shown(asked)
+            records = ({"id": each, "field": asked.field, "old": asked.old, "new": asked.new} for each in ids)
+            return self._stored(asked, records, ids)
 
     def undo(self, body: bytes) -> Response:
         asked = _decoded(body, _UndoRequest)
         with self._writing():
-            undone = history.undo(self._live.root, commit=asked.commit, pack=asked.commit in self._packed_at_once)
+            if (images := self._packed_at_once.get(asked.commit)) is not None:
+                self._live.make_room(images)
+            undone = history.undo(self._live.root, commit=asked.commit, pack=images is not None)
             return self._answer(asked, (undone.commit, undone.changes), {})
 
     def close(self) -> None:
@@ -102,15 +99,24 @@ class PageEditor:
                 "Your edits are saved, and the next mircaps command puts them in the shards. %s", explained(error)
             )
 
-    def _stored(self, asked: _PageWrite, records: Callable[[], list[dict[str, str]]]) -> Response:
-        with self._writing():
-            pack = len(given := records()) > _MOST_UNPACKED
-            summary = edit(given, pack=pack, root=self._live.root)
-            if pack:
-                self._packed_at_once.add(summary.commit)
-            return self._answer(
-                asked, (summary.commit, summary.changes), {"commit": summary.commit, "regions": summary.new_regions}
-            )
+    def _ids_shown(self, asked: _EditAllRequest) -> list[str]:
+        shown = Shown(self._live.current(), GridQuery.of(parse_qs(asked.query)))
+        if shown.digest != asked.digest:
+            raise StaleEdit("The filters now leave others than the page showed. Nothing was changed; look again.")
+        if shown.total > _MOST_AT_ONCE:
+            raise MircapsError(f"The page edits at most {_MOST_AT_ONCE:,} at once. Narrow the filters.")
+        return shown.ids()
+
+    def _stored(self, asked: _PageWrite, records: Iterable[dict[str, str]], ids: list[str]) -> Response:
+        images = texts(list({each.partition("#")[0] for each in ids}))
+        # For so many, rewriting the shards at once is quicker than showing the edits over them.
+        if pack := len(images) > MOST_IMAGES_AT_ONCE:
+            self._live.make_room(images)
+        summary = edit(records, pack=pack, root=self._live.root)
+        if pack:
+            self._packed_at_once[summary.commit] = images
+        answer = {"commit": summary.commit, "regions": summary.new_regions}
+        return self._answer(asked, (summary.commit, summary.changes), answer)
 
     def _answer(self, asked: _PageWrite, latest: tuple[int | None, Changes], answer: dict[str, Any]) -> Response:
         """The edit is stored, so nothing that fails here may say otherwise: the page then asks again by itself."""
@@ -166,4 +172,4 @@ def _refusal(error: Exception) -> Refused:
     if isinstance(error, Busy):
         return Refused(HTTPStatus.SERVICE_UNAVAILABLE, "Another mircaps command is storing its work. Try again.")
     status = HTTPStatus.CONFLICT if isinstance(error, StaleEdit) else HTTPStatus.BAD_REQUEST
-    return Refused(status, re.sub(r"^[Rr]ecord \d+: ", "", str(error)))
+    return Refused(status, re.sub(r"^Edit \d+: ", "", str(error)))

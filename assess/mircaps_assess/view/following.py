@@ -8,15 +8,15 @@ import numpy as np
 
 from mircaps_assess.view.index import FolderIndex, ImageContents
 from mircaps_assess.view.parts import Codes, IndexPart
-from mircaps_assess.view.rows import ChosenCaptions, MemoryRows, PartRows, shard_rows
+from mircaps_assess.view.rows import ChosenCaptions, MemoryRows, PartRows, StoreRows, shard_rows
 from mircaps_core.assessment import assessment_path
 from mircaps_core.boxes import hashes_of
 from mircaps_core.chosen import Filters
-from mircaps_core.columns import release_memory, texts
+from mircaps_core.columns import Column, release_memory, sorted_positions, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.changes import Changes
 from mircaps_core.folder.commit import stored_state
-from mircaps_core.folder.packing import edited_images, pending_images, rows_of_images
+from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE, edited_images, in_chunks, pending_images, rows_of_images
 from mircaps_core.folder.store import MANIFEST, Folder, digest, read_folder
 from mircaps_core.parallel import in_parallel
 from mircaps_core.selection import IdList
@@ -54,6 +54,16 @@ class LiveIndex:
                 self.read_ahead()
             return self._index
 
+    def make_room(self, image_ids: Column) -> None:
+        """These images' shards are about to be rewritten, which needs the memory that their captions take."""
+        keys = np.unique(hashes_of(image_ids))
+        with self._lock:
+            for part in self._index.parts:
+                if (sorted_positions(part.keys, keys) >= 0).any():
+                    part.forget_captions()
+            self._index = self._build(self._stamps[1], None)
+        release_memory()
+
     def read_ahead(self) -> None:
         """Index the captions while the user looks at the first page. A request that meets a fault reports it."""
 
@@ -62,7 +72,7 @@ class LiveIndex:
                 for part in index.largest_first:
                     if part.captions is None and index is self._index and threading.main_thread().is_alive():
                         index.captions_of(part)
-                        if part not in self._edited.values():
+                        if len(part.ids) > MOST_IMAGES_AT_ONCE or part not in self._edited.values():
                             release_memory()
 
         threading.Thread(target=read, args=(self._index,)).start()
@@ -73,7 +83,9 @@ class LiveIndex:
         key = digest(assessed, [(each.tables.get("images"), each.tables.get("twins")) for each in sources])
         if key != self._contents_key:
             self._contents, self._contents_key = ImageContents(folder), key
-        self._packed, self._edited = self._packed_parts(folder), self._edited_parts(folder, latest)
+        if not self._packed or _shown_shards(folder) != _shown_shards(self._folder):
+            self._packed = self._packed_parts(folder)
+        self._edited = self._edited_parts(folder, latest)
         self._folder, edited = folder, list(dict.fromkeys(self._edited.values()))
         packed = np.concatenate([np.zeros(0, np.uint64), *(part.keys for part in self._packed.values())])
         current = [np.isin(packed, hashes_of(texts(list(self._edited))), invert=True)]
@@ -102,6 +114,10 @@ class LiveIndex:
                 kept = {each: self._edited[each] for each in pending if each in self._edited and each not in changed}
         if not (new := [each for each in pending if each not in kept]):
             return kept
+        if len(new) > MOST_IMAGES_AT_ONCE:
+            for some in in_chunks(folder, new):
+                kept |= dict.fromkeys(some, self._part(folder, StoreRows(folder, some)))
+            return kept
         known = latest[1].unpacked if latest and latest[0] == now.last.number else None
         rows = known[1] if known and set(new) <= set(known[0]) else rows_of_images(folder, new)
         return kept | dict.fromkeys(new, self._part(folder, MemoryRows(rows)))
@@ -109,6 +125,11 @@ class LiveIndex:
     def _part(self, folder: Folder, rows: PartRows) -> IndexPart:
         chosen = ChosenCaptions(rows, folder, self.filters) if self.filters.chooses_captions else rows
         return IndexPart(chosen, self._codes, folder, self._listed)
+
+
+def _shown_shards(folder: Folder) -> object:
+    manifest = folder.manifest
+    return [(name, each.domain, each.shards) for name, each in manifest.sources.items()], manifest.caption_sets
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -102,6 +102,11 @@ class Shown:
         return int(np.count_nonzero(self.chosen))
 
     @property
+    def leaks(self) -> int:
+        """How many of the chosen items are held out, and have a near-duplicate in train."""
+        return int(np.count_nonzero(self.chosen & self._per_item(self.index.joined(lambda part: part.leaks, bool))))
+
+    @property
     def digest(self) -> str:
         """Changes with which items are chosen."""
         keys = self.index.region_keys if self.regions else self.index.keys
@@ -151,8 +156,9 @@ class Shown:
     def histogram(self) -> list[int]:
         if not self.score:
             return []
-        scores = self.scores[self._ignoring("score") & np.isfinite(self.scores)]
-        return list(np.histogram(scores.astype(np.float64).round(2), _BARS, span_of(self.scores))[0].tolist())
+        scores, counts = np.unique(self.scores[self._ignoring("score") & np.isfinite(self.scores)], return_counts=True)
+        bars, _ = np.histogram(scores.astype(np.float64).round(2), _BARS, span_of(self.scores), weights=counts)
+        return list(bars.tolist())
 
     @property
     def _facets(self) -> list[str]:

@@ -146,8 +146,12 @@ class FolderIndex:
         if self.filters.ids:
             alive &= self.joined(lambda part: part.listed_regions, bool)
         if self.filters.chooses_captions:
-            alive &= self.joined(lambda part: self.captions_of(part).captioned_regions, bool)
+            alive &= self.captioned_regions
         return alive
+
+    @cached_property
+    def captioned_regions(self) -> Mask:
+        return self.joined(lambda part: self.captions_of(part).captioned_regions, bool)
 
     def _chosen(self, facets: Mapping[str, Values], count: int) -> Mask:
         chosen = np.ones(count, bool)

@@ -163,6 +163,10 @@ class IndexPart:
     def region_id(self, region: int) -> str:
         return f"{self.ids[self.image_of(region)].as_py()}#{self.region_keys[region]:016x}"
 
+    def forget_captions(self) -> None:
+        with self._lock:
+            self.captions = None
+
     def read_captions(self, clip: ClipScorer | None) -> "PartCaptions":
         """The slower half of a part. It is made once, by the first thread that needs it."""
         with self._lock:

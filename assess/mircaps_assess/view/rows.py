@@ -80,6 +80,23 @@ class MemoryRows:
 
 
 @dataclass(frozen=True)
+class StoreRows:
+    """Those of more edited images than memory should hold. They are made from the store whenever they are needed."""
+
+    folder: Folder
+    image_ids: Sequence[str]
+
+    def images(self, columns: Sequence[str]) -> pa.Table:
+        return rows_of_images(self.folder, self.image_ids, configs=["image"])["image"]
+
+    def reader(self) -> RowReader:
+        return MemoryRows(rows_of_images(self.folder, self.image_ids)).reader()
+
+    def of_image(self, image_id: str) -> Tables:
+        return rows_of_images(self.folder, [image_id])
+
+
+@dataclass(frozen=True)
 class ChosenCaptions:
     """Other rows, with only the captions that the filters choose."""
 

@@ -42,6 +42,8 @@ MOST_IMAGES = 1000
 
 _SIDE, _QUALITY = 1024, 82
 _MARK = b'<title>mircaps</title>\n<link rel="icon" href="data:,">'
+# The pixels are in the page. Without the time and place of their files, equal data gives an equal page.
+_NO_VERSION = {"version": ""}
 _REMEDY = "State their licence with `mircaps add --license`, or for a file that you keep, add --include-restricted."
 
 
@@ -141,8 +143,9 @@ class _Entries:
         except Refused:
             url = ""
         regions = [each for each in range(*index.first_object[number : number + 2]) if self.regions.alive[each]]
+        details = details_of(index, place)
         return self._entry(self.images, number) | {
-            "details": details_of(index, place),
+            "details": details | _NO_VERSION | {"duplicates": [each | _NO_VERSION for each in details["duplicates"]]},
             "url": url,
             "regions": [self._entry(self.regions, region) for region in regions],
         }
@@ -152,7 +155,7 @@ class _Entries:
             kind: card_of(each, item) for kind, each in self._by_score[shown.regions].items() if each.score == kind
         }
         return {
-            "card": card_of(shown, item),
+            "card": card_of(shown, item) | _NO_VERSION,
             "facets": shown.values_of(item),
             "scored": {
                 kind: {name: card[name] for name in ("score", "caption", "opens")}

@@ -1,11 +1,15 @@
 """`mircaps view`."""
 
+import ctypes
 import os
+import platform
 import shlex
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any, Unpack
 from urllib.parse import urlencode
+
+import pyarrow as pa
 
 from mircaps_assess.report import with_restricted_images
 from mircaps_assess.view.cards import captions_by_id, details_of, grid_page, sets_to_compare
@@ -39,6 +43,7 @@ from mircaps_core.schemas import DOMAINS
 # The longest side and the JPEG quality of each size that the page asks for.
 _SIZES = {"crop": (224, 85), "card": (480, 82), "full": (4096, 92)}
 _IDS_FILE = "ids.txt"
+_M_ARENA_MAX = -8
 
 
 @with_keywords
@@ -85,8 +90,17 @@ def view(
     start = urlencode({"q": search} if search else {}), urlencode(sets_to_compare(folder, compare))
     # The captions of a set by itself are shown without edits.
     editable = not (read_only or filters.caption_set) and os.access(folder.root, os.W_OK)
+    _reuse_freed_memory()
     site = _ViewerSite(LiveIndex(folder, filters), "&".join(filter(None, start)), editable)
     return LocalServer(site.routes(), port, browser=browser)
+
+
+def _reuse_freed_memory() -> None:
+    """Arrow's allocator, and glibc's for each thread, would each keep what they freed: a fifth of the viewer's peak."""
+    if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+        pa.set_memory_pool(pa.system_memory_pool())
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class _ViewerSite:
@@ -152,12 +166,15 @@ class _ViewerSite:
         keywords |= {"split": "+".join(chosen.split)} if chosen.split else {}
         root = [] if base.root is None else ["--root", str(self._live.root)]
         keywords |= {"root": root[1]} if root else {}
-        arguments = [
-            repr("region" if asked.regions else "image"),
-            *(f"{name}={value!r}" for name, value in keywords.items()),
-        ]
+        index = self._live.current()
+        shown = Shown(index, asked)
+        captioned = shown.regions and (shown.chosen & index.captioned_regions).any()
+        arguments = [repr("region" if captioned else "image"), *(f"{key}={value!r}" for key, value in keywords.items())]
         notes = [f"They need {_IDS_FILE}, which the button saves."] * bool(chosen.ids)
-        notes += ["The region config has rows only for regions with a caption."] * asked.regions
+        if shown.regions and (shown.chosen & ~index.captioned_regions).any():
+            notes.append("The region config has only regions with a caption; the image config has every box.")
+        if leaks := shown.leaks:
+            notes.append(f"export leaves out the {leaks:,} with a near-duplicate in train, unless given --keep-leaks.")
         options = chosen.options(_IDS_FILE) + ["--only-categories"] * (asked.regions and bool(chosen.categories))
         return {
             "command": shlex.join(["mircaps", "export", "coco", "exported", *options, *root]),

@@ -92,7 +92,8 @@ class _TokenBlock:
         words = _words_of(encoded.dictionary)
         order = numbers(pc.sort_indices(words))
         self._spelled = encoded.dictionary.take(order)
-        self._words: list[str] = list(map(sys.intern, words.take(order).to_pylist()))
+        # A tuple, because the garbage collector would walk a list's millions of words in the middle of a request.
+        self._words: tuple[str, ...] = tuple(map(sys.intern, words.take(order).to_pylist()))
         self._lengths, self._count = _compact(np.diff(starts)), len(captions)
         ranks = _compact(np.argsort(order))[numbers(encoded.indices)]
         places, counts = np.argsort(ranks, kind="stable"), np.bincount(ranks)

@@ -1,16 +1,16 @@
-import errno
 import json
-import os
 import threading
 
 import pytest
 
 import mircaps
 from mircaps_assess.view import editing, view
+from mircaps_core.folder import chunks
 from mircaps_core.folder.packing import pending_images, rows_of_images
 from mircaps_core.folder.store import read_folder
 from tests.assess.view.browser import MARKUP, expect
 from tests.assess.view.folders import ask, found, get, post, propose
+from tests.assess.view.small_disk import served_from_a_small_disk
 from tests.build.captioning.scripted import good
 from tests.builders import add_street, rows
 from tests.standins.chat_server import ChatServer
@@ -173,7 +173,7 @@ def test_all_that_is_shown_means_what_the_page_showed(server, tmp_path):
 
 
 def test_many_edits_at_once_go_straight_to_the_shards_and_back(server, root, monkeypatch):
-    monkeypatch.setattr(editing, "_MOST_UNPACKED", 2)
+    monkeypatch.setattr(editing, "MOST_IMAGES_AT_ONCE", 2)
     asked = {"digest": get(server, "grid", of="regions")["digest"], "field": "drop", "query": "of=regions"}
 
     answer = json.loads(post(server, "edit-all", asked)[1])
@@ -182,27 +182,50 @@ def test_many_edits_at_once_go_straight_to_the_shards_and_back(server, root, mon
     assert (len(found(server, of="regions")), pending_images(read_folder(root))) == (6, [])
 
 
-def test_a_full_disk_is_said_and_the_text_is_kept(opened, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def test_very_many_edits_that_were_only_stored_are_shown_a_chunk_at_a_time(tmp_path, root, monkeypatch):
+    monkeypatch.setattr(chunks, "_MOST_WEIGHT", 50)
+    add_street(tmp_path / "street", count=6)
+    sizes = []
 
-    opened.locator(".captions li").first.click()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", full)
-        opened.fill("textarea", "Hard to type.")
-        keys(opened, "Enter")
-        expect(opened.locator("#unsaved")).to_contain_text("Not saved: caption changed. The disk is full.")
-    assert stored()["captions"] == [CAPTION]
+    def counted(folder, image_ids, **more):
+        sizes.append(len(image_ids))
+        return rows_of_images(folder, image_ids, **more)
 
-    opened.click("#after")
-    expect(opened.locator("#heading b")).to_have_text("street/p1")
-    keys(opened, "j", "Delete")
-    saved(opened, "box dropped")
-    expect(opened.locator("#unsaved")).to_contain_text("The disk is full.")
-    opened.click("#before")
-    opened.locator("textarea").press("Enter")
-    saved(opened, "caption changed")
-    expect(opened.locator("#unsaved")).to_be_hidden()
+    for module in ("mircaps_core.folder.editing", "mircaps_assess.view.following", "mircaps_assess.view.rows"):
+        monkeypatch.setattr(f"{module}.rows_of_images", counted)
+        monkeypatch.setattr(f"{module}.MOST_IMAGES_AT_ONCE", 2, raising=False)
+    records = [{"id": f"street/p{number}", "field": "caption", "new": "A zebra."} for number in range(6)]
+    stale = [{"id": f"street/p{number}", "field": "caption", "old": "No."} for number in (5, 0)]
+
+    with pytest.raises(mircaps.MircapsError, match="Edit 7: street/p5"):
+        mircaps.edit(records + stale, pack=False)
+    assert mircaps.edit(records, pack=False).changes.added == {"captions": 6}
+    with view(browser=False, read_only=True) as server:
+        assert len(found(server, q="zebra")) == 6
+        assert get(server, "details", id="street/p4")["captions"][-1]["text"] == "A zebra."
+    assert max(sizes) <= 2
+
+
+def test_a_full_disk_is_said_and_the_text_is_kept(page, tmp_path, root):
+    add_street(tmp_path / "street", count=3)
+    with served_from_a_small_disk(root, "view") as disk:
+        page.goto(f"{disk.url}#order=id&id=street/p0")
+        page.locator(".captions li").first.click()
+        with disk.full():
+            page.fill("textarea", "Hard to type.")
+            keys(page, "Enter")
+            expect(page.locator("#unsaved")).to_contain_text("Not saved: caption changed. The disk is full.")
+            assert get(disk, "details", id="street/p0")["captions"][0]["text"] == CAPTION
+
+        page.click("#after")
+        expect(page.locator("#heading b")).to_have_text("street/p1")
+        keys(page, "j", "Delete")
+        saved(page, "box dropped")
+        expect(page.locator("#unsaved")).to_contain_text("The disk is full.")
+        page.click("#before")
+        page.locator("textarea").press("Enter")
+        saved(page, "caption changed")
+        expect(page.locator("#unsaved")).to_be_hidden()
     assert stored()["captions"] == ["Hard to type."]
 
 

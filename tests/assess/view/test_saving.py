@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -20,6 +21,14 @@ def test_the_seed_chooses_the_sample_and_no_path_is_in_it(town, tmp_path):
     assert len(saved_ids(one)) == 5
     assert saved_ids(one) != saved_ids(other)
     assert str(town) not in one.read_text()
+
+
+def test_the_page_does_not_depend_on_when_the_files_were_written(tmp_path, root):
+    add_street(tmp_path / "a", count=1, license="CC0-1.0")
+    before = save_html("a.html").path.read_bytes()
+    os.utime(next(root.glob("datasets/*/images/*")), (0, 0))
+
+    assert save_html("a.html").path.read_bytes() == before
 
 
 def test_the_command_saves_what_passes_its_filters(town, tmp_path):

@@ -148,6 +148,23 @@ def test_the_command_and_the_call_choose_what_is_shown(town, viewer, query, tmp_
     assert len(list(tmp_path.glob("exported/**/*.jpg"))) == len(shown)
 
 
+def test_the_call_for_regions_without_a_caption_loads_their_images(viewer):
+    said = get(viewer, "commands", of="regions", category="watercraft")
+
+    loaded = eval(said["python"], {"mircaps": mircaps})
+
+    assert [each for rows in loaded.values() for each in rows["image_id"]] == ["harbour/boat"]
+
+
+def test_the_command_says_that_export_leaves_leaks_out(tmp_path, root):
+    for split in ("train", "test"):
+        files = {f"{split}/a.png": encoded(make_image(0), "PNG")}
+        add(write(tmp_path / f"with-{split}", files), f"with_{split}", keep_splits=True)
+    with view(browser=False, read_only=True) as server:
+        assert "leaves out the 1 with a near-duplicate" in get(server, "commands")["note"]
+        assert "leaves out" not in get(server, "commands", split="train")["note"]
+
+
 def test_any_row_is_found_by_its_id_or_file_name(viewer):
     region_id = get(viewer, "details", id="street/p3")["objects"][0]["region_id"]
 

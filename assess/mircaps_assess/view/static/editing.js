@@ -12,8 +12,8 @@ function write(route, body, label, seconds = 5) {
   showSaveState("");
   const about = JSON.stringify([route, body.edits?.map(({ id, field }) => [id, field])]);
   // The page goes on waiting after it has said so, because a save that is only slow still counts.
-  const warn = () => showUnsaved(`Not saved yet: ${label}. The mircaps command has not answered for ${seconds} seconds. Look at its terminal.`, about);
-  const warning = !result.upgrading && setTimeout(warn, seconds * 1000);
+  const why = seconds > 5 ? "So many take a while; the mircaps command shows how far it is." : "The mircaps command has not answered for 5 seconds. Look at its terminal.";
+  const warning = !result.upgrading && setTimeout(() => showUnsaved(`Not saved yet: ${label}. ${why}`, about), 5000);
   const send = async () => {
     const query = gridQuery(), id = details?.image.image_id;
     try {
