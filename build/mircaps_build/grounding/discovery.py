@@ -30,6 +30,8 @@ _NAME = (
     "The picture shows one thing or surface, cut out of a photograph. What is it? Answer with a singular noun, or "
     "with None if it is only a fragment."
 )
+# The prompt's own words, which a model that cannot tell gives back.
+_ECHOES = ("surface", "fragment")
 # Always looked for. A head is part of a person, and "vehicle" would only repeat the others.
 _STANDING_TAGS = [name for name in CATEGORIES if name not in ("head", "vehicle")]
 _MOST_TAGS = 40
@@ -111,7 +113,7 @@ class Discoverer:
         unnamed = [each.item for each in found if not each.item.category]
         names = yield [Job(partial(views.focused, item), _ask(Request(_NAME, 10, stop="sentence"))) for item in unnamed]
         # A hole in a cut-out sky has the shape of an aircraft. What the detector knows, it alone may name.
-        reserved = {*CATEGORIES, *(self._detector.vocabulary or ())}
+        reserved = {*CATEGORIES, *(self._detector.vocabulary or ()), *_ECHOES}
         for item, name in zip(unnamed, names, strict=True):
             things = tags_in(_answered(name))[:1]
             item.category = next((thing for thing in things if not is_part(thing) and thing not in reserved), "")

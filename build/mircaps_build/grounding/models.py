@@ -164,7 +164,7 @@ class GroundingModels:
     @cached_property
     def discoverer(self) -> Discoverer:
         names_masks = not (self.settings.categories or self.settings.boxes_only)
-        if names_masks and self._writer_is_tiny:
+        if names_masks and self._writer_is_small:
             self._announce("This model is too small to name a mask, so only the detector's objects are discovered.")
             names_masks = False
         return Discoverer(self.detector, self.settings.categories, lambda: self.asking, names_masks=names_masks)
@@ -211,7 +211,6 @@ class GroundingModels:
 
     @property
     def _writer_is_tiny(self) -> bool:
-        """It calls a road "sky" and a sky "bus", and then confirms both."""
         return self._writer_is_small and "256m" in self._models.identity["model"].lower()
 
     @cached_property

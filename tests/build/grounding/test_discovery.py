@@ -102,14 +102,15 @@ def test_a_redo_replaces_the_discovered_objects_and_keeps_the_words_about_those_
     assert models.ground().made == {"scenes": 1}
 
 
-def test_a_small_model_is_not_trusted_to_name_masks(tmp_path, root, models):
+@pytest.mark.parametrize("model", ["SmolVLM-256M-Instruct", "SmolVLM2-500M-Video-Instruct"])
+def test_a_small_model_is_not_trusted_to_name_masks(tmp_path, root, models, model):
     add_blocks(tmp_path / "in", root, (), seeds=[0])
 
-    assert models.ground(stages="masks", model="SmolVLM-256M-Instruct").discovered == 3
+    assert models.ground(stages="masks", model=model).discovered == 3
     assert not models.calls("name")
 
 
-@pytest.mark.parametrize("name", ["A unicorn.", "None", "An airplane."])
+@pytest.mark.parametrize("name", ["A unicorn.", "None", "An airplane.", "the surface"])
 def test_a_mask_that_cannot_be_named_is_dropped_and_counted(tmp_path, root, models, name):
     add_blocks(tmp_path / "in", root, (), seeds=[0])
     models.answers["name"] = lambda _: name
