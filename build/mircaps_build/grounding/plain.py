@@ -15,7 +15,7 @@ from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
 from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene
 from mircaps_build.grounding.scenes.writer import Scene, scene_objects
-from mircaps_build.verification.things import content_words
+from mircaps_build.verification.things import content_words, with_article
 from mircaps_build.verification.verifier import SentenceVerdict
 from mircaps_core.text.compose import compose
 from mircaps_core.text.linking import Composition, SceneObject, Span, differ, link, traits_of
@@ -78,29 +78,30 @@ class PlainDescriber(ObjectDescriber):
     ) -> Task[None]:
         def one(item: Instance) -> Task[None]:
             is_large = item.bbox[2] * item.bbox[3] >= _LEAST_AREA_FOR_DETAILS
-            (found,) = yield [Job(partial(views.focused, item), self._alone(item, is_large=is_large))]
+            ((brief, found),) = yield [Job(partial(views.focused, item), self._alone(item, is_large=is_large))]
             if is_large and found.text and found.final and not views.shows_a_look_alike(item):
                 dialogue = self._extended(item, found, _SURROUNDINGS, on_grey=False)
                 (found,) = yield [Job(partial(views.close_up, item), dialogue)]
-            return keep(item, found)
+            return keep(item, brief if found.final and found.text == found.brief else found)
 
         yield [one(item) for item in items]
 
-    def _alone(self, item: Instance, *, is_large: bool) -> Dialogue[ObjectDescription]:
-        briefs = yield from self._briefs(item)
-        if isinstance(briefs, ObjectDescription):
-            return briefs
-        brief = yield from self._first_verified(item, briefs, self._verifier(item, briefs), ObjectDescription())
-        if not (brief.text and is_large):
-            return brief
+    def _alone(self, item: Instance, *, is_large: bool) -> Dialogue[tuple[ObjectDescription, ObjectDescription]]:
+        """The brief caption, and the description so far."""
+        brief = yield from self._briefs(item)
+        if not isinstance(brief, ObjectDescription):
+            brief = yield from self._first_verified(item, brief, self._verifier(item, brief), ObjectDescription())
+        if not (is_large and brief.final) or (item.discovered and not brief.text):
+            return brief, brief
+        # A label vouches for "A dog.", which details can follow though no brief caption holds.
+        label = with_article(self._lexicon.name(item.category))
+        bare = f"{label[0].upper()}{label[1:]}."
+        start = brief if brief.text else ObjectDescription(bare, bare)
         questions = _LOOKS_OF_PEOPLE if is_person(item.category) else _LOOKS
-        return (yield from self._extended(item, brief, questions, on_grey=True))
+        return brief, (yield from self._extended(item, start, questions, on_grey=True))
 
     def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, Reason | None]:
-        brief, reason = super()._read_brief(item, replace(reply, text=_unplaced(reply.text)))
-        # "A dog." is all that may be left of a brief caption, and the details can still follow it.
-        is_bare = reason == Reason.EMPTY and reply.finish == "stop" and self._lexicon.agrees(brief, item.category)
-        return brief, None if is_bare else reason
+        return super()._read_brief(item, replace(reply, text=_unplaced(reply.text)))
 
     def _extended(
         self, item: Instance, so_far: ObjectDescription, questions: Sequence[tuple[str, str]], *, on_grey: bool

@@ -44,8 +44,10 @@ CALIBRATIONS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": Calibration(
         Curve(0.29, 0.67, 2.3), Curve(0.42, -0.76), margin=1.0, region=Curve(0.6, -0.66), colour=Curve(1.51, -0.18)
     ),
-    # On 30 images. It leans to Yes, and without this passes nearly every sentence.
-    "HuggingFaceTB/SmolVLM2-500M-Video-Instruct": Calibration(Curve(1.3, -0.48, 1.5), Curve(1.2, -1.65)),
+    # On 30 images and 16 regions. It leans to Yes, and without this passes nearly every sentence.
+    "HuggingFaceTB/SmolVLM2-500M-Video-Instruct": Calibration(
+        Curve(1.3, -0.48, 1.5), Curve(1.2, -1.65), region=Curve(0.66, -0.35)
+    ),
 }
 
 

@@ -74,3 +74,8 @@ def test_plain_sentences_are_checked_linked_and_completed(tmp_path, root, models
     assert (first, third) == (("A person", [GREEN]), ("The person", [GREEN]))
     assert (second[0], set(second[1])) == ("two cars", {RED, BLUE})
     assert bool(models.calls("scene")) == (model == "large")
+
+
+@pytest.mark.parametrize(("looks", "said"), [("The car has a dent.", "A car. The car has a dent."), ("", None)])
+def test_details_follow_the_label_where_no_brief_caption_holds(describe, looks, said):
+    assert describe(looks=looks, **{"plain brief": "A red unicorn car."}) == said
