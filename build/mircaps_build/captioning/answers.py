@@ -91,8 +91,7 @@ _DANGLING = re.compile(
     r"|(?:is|are) (?:putting|holding|carrying|using|placing|taking|making|having|getting|being|giving|in|at))\W*\Z"
 )
 _IN_THE_IMAGE = re.compile(
-    r"(?: (?:is|are))? (?:shown|seen|visible|present|pictured|depicted)"
-    r"(?: in th(?:e|is) (?:image|picture|photo))?(?=\.\Z)"
+    r" (?:is|are) (?:(?:shown|seen|visible|present|pictured) in th(?:e|is) (?:image|picture|photo)|shown)(?=\.\Z)"
 )
 _CAMERA = r"camera angle|time ?stamp|watermark|overlay|(?:cctv|surveillance|camera|security) (?:footage|feed|video)"
 # What the dataset's image does not have, or what is only true of the camera.
@@ -109,7 +108,7 @@ _OF_THE_VIEW: dict[View, re.Pattern[str]] = {
 }
 # Quoted words, words that announce a text, and names or capitals inside a sentence.
 _LETTERING = re.compile(
-    r"""["\u201c]\W*(\w+)|(?<!\w)'(\w+)|\b(says|reads|words?|letters?|named?|called|titled?|brand|author|number)\b"""
+    r"""["\u201c]\W*(\w+)|(?<!\w)'(\w+)|\b(says|reads|words?|letters?|named?|called|titled?|brand|author)\b"""
     r"|(?<=[\w,] )(?!(?:TV|SUV|T|I)s?\b)([A-Z]\w*)"
 )
 _LIST_ITEM = re.compile(r"(?:\A|(?<=, )|(?<=\band )|(?<=\bof ))(?:an?|many) (\w+(?: \w+)?)(?=,| and |\.\Z)")

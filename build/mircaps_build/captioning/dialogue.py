@@ -131,7 +131,7 @@ class _Description:
     def run(self, *, last_view: bool) -> Dialogue[Described]:
         wanted = [name for name in self._recipe.aspects if not (name in self._outcomes and self._outcomes[name].final)]
         if not last_view:
-            wanted = [name for name in wanted if not self._aspects[name].surroundings]
+            wanted = [name for name in wanted if not self._aspects[name].needs_surroundings]
         if not self._facts.name:
             first = next(iter(self._recipe.aspects))
             if first in wanted:
@@ -168,7 +168,7 @@ class _Description:
             return Reason.UNKNOWN_FACT
         if self._facts.side < aspect.least_side:
             return Reason.TOO_UNCLEAR
-        return Reason.CROWDED if aspect.surroundings and self._view == "focused" else None
+        return Reason.CROWDED if aspect.needs_surroundings and self._view == "focused" else None
 
     def _applicable(self, wanted: list[str]) -> Dialogue[list[str]]:
         recognisable = self._recipe.region.recognisable if self._verifier and self._level == "region" else ""

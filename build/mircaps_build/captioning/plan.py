@@ -139,7 +139,7 @@ class SourcePlan:
         categories = self._boxes["category"].combine_chunks().dictionary_encode()
         names = [name_of(self._recipe, category) for category in categories.dictionary.to_pylist()]
         _, kinds = np.unique(["car" if name in _MISTAKEN_FOR_CARS else name for name in names], return_inverse=True)
-        return kinds[numbers(categories.indices)]
+        return np.take(kinds, numbers(categories.indices))
 
     def _masks_of(self, boxes: Indices) -> dict[int, str | None]:
         if not len(boxes):

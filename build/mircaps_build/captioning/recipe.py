@@ -33,6 +33,7 @@ _ASKS_FOR: dict[Form, re.Pattern[str]] = {
     "question": re.compile(r"\b(?:a|one) (?:\w+ )?question\b.*\banswer|question.and.answer|\bq ?& ?a\b", re.I | re.S),
     "paragraph": re.compile(r"paragraph|\bsentences\b", re.I),
 }
+_SURROUNDINGS = re.compile(r"\b(?:background|setting|scene|surround|around|behind|near|next to|where|doing)", re.I)
 _ROOM: dict[Form, int] = {"sentence": 1, "question": 3, "paragraph": 6}
 _PLACEHOLDER = re.compile(r"\{ *(\w+) *\}")
 _MOST_ASPECTS = 32  # one bit each, in the plan
@@ -52,7 +53,7 @@ class Aspect(Struct, frozen=True, forbid_unknown_fields=True):
     names: bool = True
     skip: bool = False
     form: Form | None = None
-    surroundings: bool = False
+    surroundings: bool | None = None
     least_side: Annotated[float, Meta(ge=0)] = 0
     if_unrecognised: bool = False
     most_tries: Annotated[int, Meta(ge=1)] = 10
@@ -61,6 +62,11 @@ class Aspect(Struct, frozen=True, forbid_unknown_fields=True):
     def answer_form(self) -> Form:
         """The `form`, or else what the prompt asks for."""
         return self.form or next((form for form, words in _ASKS_FOR.items() if words.search(self.prompt)), "sentence")
+
+    @property
+    def needs_surroundings(self) -> bool:
+        """As `surroundings` says, or else as the prompt suggests."""
+        return bool(_SURROUNDINGS.search(self.prompt)) if self.surroundings is None else self.surroundings
 
     @property
     def room(self) -> int:
@@ -176,7 +182,7 @@ class Recipe(Struct, forbid_unknown_fields=True, dict=True):
         return found
 
     @cached_property
-    def _variants(self) -> dict[tuple[str, str, str], dict[str, Aspect]]:
+    def _variants(self) -> dict[tuple[str, ...], dict[str, Aspect]]:
         cases = product(LEVELS, ("", *self.groups), ("", "small"), ("", "focused"))
         return {case: {name: self._variant(name, case) for name in self.aspects} for case in cases}
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -131,7 +131,8 @@ def caption(
     # A server's client may have no GPU, or no torch, and would keep the server waiting.
     is_local = options.endpoint is None
 
-    @cache
+    chosen: list[Choices] = []
+
     def choose(folder: Folder, executor: Executor) -> Choices:
         models = Models(options.named(executor))
         name, own = set_for(folder, chosen_settings(models.identity), prompts, set_name)
@@ -144,7 +145,7 @@ def caption(
         return Choices(models, name, own, prompts is None, finder, masker)
 
     def detect(folder: Folder, scope: Scope, executor: Executor) -> Detecting | None:
-        choices = choose(folder, executor)
+        chosen.append(choices := choose(folder, executor))
         unlabelled = (pc.all(folder.table(each, "images", ["labelled"])[0]).as_py() is False for each in scope.sources)
         if not (choices.detector and any(unlabelled)):
             return None
@@ -156,7 +157,7 @@ def caption(
         return stage if (stage := Detecting(folder, plans, choices.detector, options)).has_work else None
 
     def plan(folder: Folder, scope: Scope, executor: Executor) -> Captioning:
-        choices, levels = choose(folder, executor), [level] if level else LEVELS
+        (choices,), levels = chosen, [level] if level else LEVELS
         plans = [SourcePlan(folder, source, scope, choices.recipe, levels) for source in scope.sources]
         stage = Captioning(folder, plans, choices, use, scope.limit)
         if discover is None and not choices.detector and any(len(each.without_boxes()) for each in plans):

@@ -89,6 +89,17 @@ def test_the_sources_own_mask_needs_no_segmenter(root, run, server, segmenter):
     assert (views_by_aspect(server, "truck")["colour"], segmenter.encodings) == ("focused", 0)
 
 
+def test_a_users_prompt_about_the_surroundings_is_shown_them(root, run, server, segmenter):
+    add_crowd()
+    text = (
+        '[aspects.a]\nprompt = "Name the background of the {name}."\n[aspects.b]\nprompt = "The color of the {name}?"'
+    )
+
+    run(level="region", segmenter="colours", recipe=write(".", {"r.toml": text}) / "r.toml")
+
+    assert views_by_aspect(server, "truck") == {"scene": "marked", "colour": "focused"}
+
+
 def test_no_caption_speaks_of_the_mark(root, run, shown):
     add_crowd([BLOCKS["red"], ("car", CROWD[1][1])])
 

@@ -96,10 +96,10 @@ def can_pack(weight: Tensor) -> bool:
 
 def can_quantize(device: torch.device) -> bool:
     """Without VNNI, sums of 8-bit products saturate."""
-    return device.type == "cpu" and can_pack(torch.empty(0)) and bool(torch.cpu._is_vnni_supported())  # type: ignore[no-untyped-call]
+    return device.type == "cpu" and can_pack(torch.empty(0)) and bool(torch.cpu._is_vnni_supported())
 
 
-def speed_up(vision: Any, *, quantized: bool) -> None:
+def speed_up(vision: Any, *, quantized: bool = False) -> None:
     activation = _FUSED_ACTIVATIONS.get(vision.config.hidden_act)
     product = QuantizedLinear if quantized else Linear
     for module in list(vision.modules()):
