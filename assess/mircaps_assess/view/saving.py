@@ -117,7 +117,7 @@ def save_html(
         "sets": [each for each in caption_sets(folder) if each[0] in sides.values()],
         "compared": {name: captions_by_id(own, rows_of_images(folder, image_ids, name)) for name in sides.values()},
     }
-    notice = f"a sample from {counted(np.count_nonzero(matching), 'image')}"
+    notice = f"a sample from {counted(int(matching.sum()), 'image')}"
     replace_output(target, [viewer_page(folder, "saved.js", notice, data).encode()])
     unreadable = [entry["card"]["id"] for entry in saved if not entry["url"]]
     return SavedSample(target, len(saved), int(matching.sum()), int((matching & ~allowed).sum()), unreadable)

@@ -313,6 +313,20 @@ def test_edits_reach_stock_datasets_by_the_time_it_closes(server, root):
     assert rows(root, "image")[1]["captions"][-1] == "A zebra."
 
 
+def test_shards_wait_while_the_page_is_looked_at_and_catch_up_when_it_is_left(opened, root):
+    keys(opened, "j", "Delete")
+    saved(opened, "box dropped")
+    opened.wait_for_timeout((editing.IDLE_SECONDS + 2) * 1000)
+    assert pending_images(read_folder(root)) == ["street/p0"]
+
+    opened.evaluate("() => void (document.hasFocus = () => false)")
+
+    for _ in range(200):
+        if pending_images(read_folder(root)):
+            opened.wait_for_timeout(100)
+    assert pending_images(read_folder(root)) == []
+
+
 def test_only_its_own_page_writes_and_only_edits(server):
     drop = {"edits": [{"id": "street/p0", "field": "drop"}]}
     for headers in ({}, {"Origin": "http://example.org", "Content-Type": "application/json"}):

@@ -242,7 +242,7 @@ byId("task").textContent =
 byId("questions").append(
   ...questions.map(({ name, text }, number) => {
     const button = ([label, , answer]) => el(`button.choice.${label.toLowerCase()}`, { tabIndex: -1, onclick: once(() => give(answer, number)) }, label);
-    const words = el("div", {}, el("b", {}, PAIRWISE ? name : `${number + 1}. ${name}`), el("span.earlier.soft", {}, " ✓ answered earlier"), el("p", {}, text));
+    const words = el("div", {}, el("b", {}, PAIRWISE ? name : `${number + 1}. ${name}`), el("small.earlier.soft", { title: "Answered in an earlier sitting" }, " ✓ earlier"), el("p", {}, text));
     return el("li", {}, el("button.number", { tabIndex: -1, title: name, onclick: () => moveQuestion(number) }, `${number + 1}`), words, choices.map(button));
   }),
 );

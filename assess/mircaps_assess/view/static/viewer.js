@@ -279,13 +279,15 @@ async function finishSearch(leaving) {
 }
 
 // The server rewrites shards only while the page is left alone, because that would hold up an edit.
+// Someone who looks at an image for a few seconds has not left; someone who turns to another window has.
 let lastTouched = -Infinity;
+const isInUse = () => document.hasFocus() && performance.now() - lastTouched < 60_000;
 for (const type of ["keydown", "pointermove", "wheel"]) addEventListener(type, () => (lastTouched = performance.now()), { capture: true, passive: true });
 
 /** Follows what other commands and tabs change. */
 async function follow() {
   try {
-    const version = !document.hidden && (await dataset.version(performance.now() - lastTouched < 1000));
+    const version = !document.hidden && (await dataset.version(isInUse()));
     const isOutdated = version && (version !== shownVersion || !byId("problem").hidden);
     if (isOutdated && !savesWaiting && document.body.ariaBusy !== "true") await render({ refresh: true });
   } catch (error) {
