@@ -119,7 +119,8 @@ def check_unrun(words):
         if word in ("mircaps", "mircaps_cli"):
             commands.parse(words[at + 1 :])
         elif found := re.fullmatch(r"benchmarks[./](\w+)(\.py)?", word):
-            source = (CHECKOUT / "benchmarks" / f"{found[1]}.py").read_text()
+            place = CHECKOUT / "benchmarks" / found[1]
+            source = (place / "__main__.py" if place.is_dir() else place.with_suffix(".py")).read_text()
             unknown = [option for option in re.findall(r"--[\w-]+", " ".join(words)) if not _has_option(source, option)]
             assert not unknown, f"{word} has no option {unknown}"
     return ""
