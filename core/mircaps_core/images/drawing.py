@@ -33,7 +33,7 @@ _FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "segoeui.ttf")
 _WORD = re.compile(r"\S+\s*|\s+")
 
 
-class Phrase(NamedTuple):
+class CaptionPiece(NamedTuple):
     """A stretch of a grounded caption. Between spans, `region_ids` is empty."""
 
     text: str
@@ -55,13 +55,13 @@ def colour_of(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
 
 
-def phrases(caption: str, spans: Row) -> list[Phrase]:
+def phrases(caption: str, spans: Row) -> list[CaptionPiece]:
     """The whole caption, cut wherever a span starts or ends. Where spans overlap, the shorter one's ids come first."""
     linked = sorted(zip(spans["start"], spans["end"], spans["region_ids"], strict=True), key=lambda s: s[1] - s[0])
     pieces = []
     for start, end in pairwise(sorted({0, len(caption), *spans["start"], *spans["end"]})):
         ids = (region for first, last, regions in linked if first <= start and end <= last for region in regions)
-        pieces.append(Phrase(caption[start:end], list(dict.fromkeys(ids))))
+        pieces.append(CaptionPiece(caption[start:end], list(dict.fromkeys(ids))))
     return pieces
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from operator import attrgetter
 
 from mircaps_core.text.contacts import CARRIED, Contact, contact_of
-from mircaps_core.text.linking import Composition, Link, SceneObject, links_in
+from mircaps_core.text.linking import Composition, LinkedPhrase, SceneObject, links_in
 from mircaps_core.text.nouns import Noun, noun_for, spoken_noun
 from mircaps_core.text.paragraph import Mention, Paragraph
 from mircaps_core.text.phrases import PEOPLE
@@ -48,7 +48,7 @@ def compose(
         others = [item for item in ranked[:MOST_OBJECTS] if item.region_id not in named]
         chosen = [item for item in ranked if item.region_id in named] if named else []
         chosen += others[: max(MOST_OBJECTS - len(named), 0)]
-    scene = _Scene(width, height, Composition(opening, [each.span for each in links]), objects, chosen)
+    scene = _ScenePlan(width, height, Composition(opening, [each.span for each in links]), objects, chosen)
     return scene.written(links, named, every=every)
 
 
@@ -56,14 +56,14 @@ def complete(width: int, height: int, written: Composition, objects: Sequence[Sc
     """Go on from a linked text about `objects`, until every one of them is linked."""
     named = {region_id for span in written.spans for region_id in span.region_ids}
     omitted = _ranked([item for item in objects if item.region_id not in named], width, height)
-    scene = _Scene(width, height, written, objects, omitted)
+    scene = _ScenePlan(width, height, written, objects, omitted)
     for item in objects:
         if item.region_id in named:
             scene.paragraph.note(item.category, scene.noun(item.category).name, 1)
     return scene.written([], set(), every=True)
 
 
-def _opening(captions: Sequence[str], objects: Sequence[SceneObject], width: int) -> tuple[str, list[Link]]:
+def _opening(captions: Sequence[str], objects: Sequence[SceneObject], width: int) -> tuple[str, list[LinkedPhrase]]:
     """The first caption that says what the image shows, unless only one of the next can be linked."""
     first = ""
     for caption in islice(filter(_can_open, captions), _OPENINGS_TRIED):
@@ -91,7 +91,7 @@ def _ranked(objects: Sequence[SceneObject], width: int, height: int) -> list[Sce
     return sorted(objects, key=prominence, reverse=True) if len(objects) > 1 else list(objects)
 
 
-class _Scene:
+class _ScenePlan:
     """Decides what is said of the `chosen` objects, and in which order."""
 
     def __init__(
@@ -106,7 +106,7 @@ class _Scene:
             return noun_for("vessel")
         return spoken_noun(category)
 
-    def written(self, links: Sequence[Link], named: set[str], *, every: bool) -> Composition:
+    def written(self, links: Sequence[LinkedPhrase], named: set[str], *, every: bool) -> Composition:
         paragraph, descriptions = self.paragraph, self._descriptions(named)
         carried = self._contacts(named, descriptions)
         # A head is part of somebody, and no object beside them.
@@ -141,7 +141,7 @@ class _Scene:
         boxes = [(x / width, y / height, (x + w) / width, (y + h) / height) for _, _, (x, y, w, h), _, _ in items]
         return Mention(items, boxes, self.noun(items[0].category))
 
-    def _known(self, link: Link) -> Mention:
+    def _known(self, link: LinkedPhrase) -> Mention:
         mention, phrase = self._mention(link.objects), link.phrase
         is_title = not phrase.name.islower() and (phrase.determiner or phrase.modifiers or phrase.name.isupper())
         mention.known, mention.plural = phrase.name if is_title else phrase.name.lower(), phrase.plural
@@ -240,7 +240,7 @@ class _Scene:
         return mentions
 
 
-def _first_links(links: Sequence[Link]) -> list[Link]:
+def _first_links(links: Sequence[LinkedPhrase]) -> list[LinkedPhrase]:
     """Without those that refer back."""
     return [each for at, each in enumerate(links) if all(each.objects != other.objects for other in links[:at])]
 

@@ -69,7 +69,7 @@ class Composition(NamedTuple):
     spans: list[Span]
 
 
-class Link(NamedTuple):
+class LinkedPhrase(NamedTuple):
     phrase: Phrase
     objects: list[SceneObject]
 
@@ -90,18 +90,22 @@ def link(text: str, objects: Sequence[SceneObject], width: int) -> Composition:
     return Composition(text, [each.span for each in links_in(text, objects, width)])
 
 
-def links_in(text: str, objects: Sequence[SceneObject], width: int) -> list[Link]:
+def links_in(text: str, objects: Sequence[SceneObject], width: int) -> list[LinkedPhrase]:
     categories = frozenset(map(_CATEGORY, objects))
     found = [phrase for phrase in phrases_in(text, categories) if _is_there(text, phrase)]
     if len(found) < 2:
-        return [Link(each, meant) for each in found if (meant := _meant(text, each, found, objects, categories, width))]
+        return [
+            LinkedPhrase(each, meant)
+            for each in found
+            if (meant := _meant(text, each, found, objects, categories, width))
+        ]
     found = _paired(text, found)
     firsts = [_antecedent(phrase, found[:at]) or phrase for at, phrase in enumerate(found)]
     new = list(dict.fromkeys(firsts))
     chosen = {phrase: _meant(text, phrase, new, objects, categories, width) for phrase in new}
     # Two phrases that would take one object cancel each other.
     taken = [item.region_id for each in chosen.values() for item in each]
-    links = (Link(phrase, chosen[first]) for phrase, first in zip(found, firsts, strict=True) if chosen[first])
+    links = (LinkedPhrase(phrase, chosen[first]) for phrase, first in zip(found, firsts, strict=True) if chosen[first])
     return [each for each in links if all(taken.count(item.region_id) == 1 for item in each.objects)]
 
 

@@ -139,7 +139,7 @@ class Phrase(NamedTuple):
     general: bool
 
 
-class _Name(NamedTuple):
+class _Spelling(NamedTuple):
     before: str  # its words but the last, each with its space
     categories: tuple[str, ...]
     singular: bool
@@ -155,7 +155,7 @@ def is_person(category: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _names_of(category: str) -> dict[str, tuple[bool, bool, bool, bool]]:
-    """Each spelling, with the last four fields of its `_Name`."""
+    """Each spelling, with the last four fields of its `_Spelling`."""
     own = " ".join(category.lower().replace("_", " ").split())
     general, _, narrow = (f"person {_NAMES['person']}" if is_person(own) else _NAMES.get(own, "|")).partition("|")
     names = {}
@@ -173,15 +173,15 @@ def _names_of(category: str) -> dict[str, tuple[bool, bool, bool, bool]]:
 
 
 @lru_cache(maxsize=512)
-def _names_by_last_word(categories: frozenset[str]) -> dict[str, list[_Name]]:
+def _names_by_last_word(categories: frozenset[str]) -> dict[str, list[_Spelling]]:
     """The longest first, and under each mark that may follow the word."""
     others = [name.replace("_", " ") for name in _OTHER_THINGS.split()]
-    names = {name: _Name(_before(name), (), True, True, True, False) for o in others for name in (o, plural_of(o))}
+    names = {name: _Spelling(_before(name), (), True, True, True, False) for o in others for name in (o, plural_of(o))}
     for category in sorted(categories):
         for name, grammar in _names_of(category).items():
             earlier = names[name].categories if name in names else ()
-            names[name] = _Name(_before(name), (*earlier, category), *grammar)
-    table: dict[str, list[_Name]] = {}
+            names[name] = _Spelling(_before(name), (*earlier, category), *grammar)
+    table: dict[str, list[_Spelling]] = {}
     for name in sorted(names, key=len, reverse=True):
         for mark in ("", *_MARKS):
             table.setdefault(name.rpartition(" ")[2] + mark, []).append(names[name])
@@ -219,7 +219,7 @@ def phrases_in(text: str, categories: frozenset[str]) -> Iterator[Phrase]:
 
 
 @lru_cache(maxsize=1 << 14)  # most captions begin like many others
-def _phrase(text: str, free: int, last: int, name: _Name) -> Phrase | None:
+def _phrase(text: str, free: int, last: int, name: _Spelling) -> Phrase | None:
     """The phrase whose name ends with word `last`. It may not begin before word `free`."""
     words, head = text.lower().split(" "), last - name.before.count(" ")
     end = len(" ".join(words[: last + 1]).rstrip(_MARKS))
