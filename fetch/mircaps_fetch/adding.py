@@ -23,6 +23,7 @@ from mircaps_fetch.captions.reading import CaptionFile
 from mircaps_fetch.ingest import BoxFrame, SourceSpec
 from mircaps_fetch.ingest.boxes import named_map
 from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
+from mircaps_fetch.ingest.repeats import LastAdd
 from mircaps_fetch.ingest.splitting import find_own_splits
 from mircaps_fetch.inputs import Given, find_input, open_input
 from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
@@ -150,6 +151,12 @@ def add(
             members, everything = with_labels(members, apart), [*members, *apart]
         files = _caption_files(captions, region_captions, everything)
         facts = [(member, "") for member in _members(metadata, everything)]
+        given_files = [*(file.member for file in files), *(member for member, _ in facts)]
+        places = [os.fsencode(os.path.realpath(each.place)) for each in given_files if isinstance(each.place, str)]
+        asked = (input, places, [file.level for file in files], class_map, licence, attribution, domain, replace)
+        last = LastAdd(folder, name, [*everything, *given_files], (asked, sorted(reading.items()), joining))
+        if summary := last.repeated(report):
+            return summary
         format = reading.get("format")
         how = dataclasses.replace(
             how,
@@ -158,7 +165,7 @@ def add(
             bbox_format=reading.get("bbox_format"),
             named=relabelled,
             fps=reading.get("fps"),
-            given=[*(file.member for file in files), *(member for member, _ in facts)],
+            given=given_files,
             region_captions=[file.member for file in files if file.level == "region"],
         )
         labelled = read_labels(members, report, format, how)
@@ -203,7 +210,10 @@ def add(
             metadata=facts,
             metadata_columns=options.columns,
         )
-        return ingest(folder, spec, labelled, found, report)
+        summary = ingest(folder, spec, labelled, found, report)
+        if opened.path and not dry_run:  # a `datasets` object has no files to tell by
+            last.remember(summary)
+        return summary
 
 
 def add_captions(

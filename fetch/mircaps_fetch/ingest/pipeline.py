@@ -110,7 +110,13 @@ def ingest_with(folder: Folder, spec: SourceSpec, format: str, store: Callable[[
     report.add_all("edited file moved aside", texts(list(map(str, changes.rescued))))
     new_images -= sum(image_id.startswith(f"{spec.name}/") for image_id in changes.excluded)
     caused = sum(max(0, entry.leaks - leaks[name]) for name, entry in folder.manifest.sources.items() if name in leaks)
-    return _summarise(folder, spec.name, format, max(new_images, 0), caused, report, changes)
+    if not folder.scratch:
+        replace_file(_report_path(folder, spec.name), report.csv_parts())
+    return summarise(folder, spec.name, format, report, changes, max(new_images, 0), caused)
+
+
+def _report_path(folder: Folder, source: str) -> Path:
+    return folder.root / "reports" / f"{source}.csv"
 
 
 def count_captions(folder: Folder, source: str) -> tuple[int, int]:
@@ -120,11 +126,11 @@ def count_captions(folder: Folder, source: str) -> tuple[int, int]:
     return int((keys == 0).sum()), int(is_in(of_boxes, folder.table(source, "boxes", ["box"])[0])[run].sum())
 
 
-def _summarise(
-    folder: Folder, source: str, format: str, new_images: int, leaks_elsewhere: int, report: Report, changes: Changes
+def summarise(
+    folder: Folder, source: str, format: str, report: Report, changes: Changes, new_images: int = 0, leaks: int = 0
 ) -> Summary:
-    """Write the report file and sum up the committed source."""
-    entry, path, notes = folder.source(source), folder.root / "reports" / f"{source}.csv", list(report.notes)
+    """Sum up the committed source. `leaks` are those that it has caused in other sources."""
+    entry, notes = folder.source(source), list(report.notes)
     empty = (config for name, config in CONFIGS.items() if not folder.manifest.shards(name))
     notes += [f"There is no {config.name} config: {config.why_empty}." for config in empty]
     notes += [
@@ -133,7 +139,6 @@ def _summarise(
         if use == "replace"
     ]
     if not folder.scratch:
-        replace_file(path, report.csv_parts())
         if (unmatched := folder.layout_dir(source) / UNMATCHED_TABLE).exists():
             notes.append(f"Unmatched captions are in {unmatched}.")
         if superseded := superseded_bytes_worth_cleaning(folder):
@@ -152,9 +157,9 @@ def _summarise(
         region_captions=region_captions,
         rows={config: folder.manifest.row_counts(config, source) for config in CONFIGS},
         leaks=entry.leaks,
-        leaks_elsewhere=leaks_elsewhere,
+        leaks_elsewhere=leaks,
         counts=dict(sorted(report.counts.items())),
-        report=path,
+        report=_report_path(folder, source),
         notes=notes,
         changes=changes,
         dry_run=bool(folder.scratch),
