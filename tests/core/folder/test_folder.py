@@ -130,6 +130,10 @@ def test_verify_finds_each_kind_of_damage_and_repairs_what_is_derived(root):
 
 
 def test_a_running_job_survives_every_change_but_clean(root):
+    def left_of_street():
+        paths = sorted(path.relative_to(root) for path in root.rglob("*"))
+        return [path for path in paths if "street" in str(path) and path.parts[0] != "reports"]
+
     add_street("in", count=3)
     add_street("more", "other", count=3, first_seed=9)
     job = datasets.load_dataset("mircaps", "region", split="train").cast_column("context", datasets.Image())
@@ -143,9 +147,15 @@ def test_a_running_job_survives_every_change_but_clean(root):
 
     assert clean() == would_free
     assert not cache.exists()
-    assert not [path for path in root.rglob("*street*") if path.parent.name != "reports"]
+    # The regions' ids are kept for the source's return.
+    assert [path.name.split("-")[0] for path in left_of_street()] == ["street", "departed"]
     assert rows("mircaps", "region") == current
     assert (verify().problems, clean().files) == ([], 0)
+
+    add_street("in", count=3)
+    remove("street", purge=True)
+    clean()
+    assert left_of_street() == []
 
 
 def test_clean_spares_files_that_we_did_not_write(root):
