@@ -34,7 +34,7 @@ def _write_source(job: ExportJob, source: str, ids: Column) -> None:
     top, originals = folder.layout_dir(source).name, folder.images_dir(source)
     images, directory = Images(job.counts, job.options.link, verbatim=True), out.directory(f"{top}/images")
     out.directory(f"{top}/labels")
-    out.write_label(f"{out.path}/{top}/{layout.CLASS_FILE}", layout.class_lines(job.classes))
+    out.write_label(out.place(f"{top}/{layout.CLASS_FILE}"), layout.class_lines(job.classes))
     tables: dict[str, Callable[[Chunk], pa.Table]] = {
         **{f"{top.lower()}_{ending}": table for ending, table in layout.CAPTION_TABLES.items()},
         f"{top.lower()}_{layout.METADATA_TABLE}": lambda chunk: chunk.images.select(layout.METADATA_COLUMNS),
@@ -48,7 +48,7 @@ def _write_source(job: ExportJob, source: str, ids: Column) -> None:
                 [f"{originals}/{name}" for name in names], directory, [name.rpartition(".")[0] for name in names]
             )
             for name, text in layout.label_files(chunk, job.classes):
-                out.write_label(f"{out.path}/{top}/{name}", text)
+                out.write_label(out.place(f"{top}/{name}"), text)
             for name, table in tables.items():
                 files[name].write(csv_bytes(table(chunk), header=not number))
 
