@@ -33,7 +33,7 @@ _OTHER_TERMS = {
     rf"{_SITE}creativecommons\.org/publicdomain/mark/1\.0{_PAGE}|public domain(?: mark(?: 1\.0)?)?": PUBLIC_DOMAIN,
     rf"{_SITE}flickr\.com/commons/usage/?|no known copyright restrictions": NO_KNOWN_RESTRICTIONS,
     rf"{_SITE}usa\.gov/copyright(?:\.shtml)?|united states government work": US_GOVERNMENT_WORK,
-    rf"(?:{_SITE}opensource\.org/licenses?/)?\bmit\b/?": "MIT",
+    rf"(?:{_SITE}(?:opensource\.org|choosealicense\.com|spdx\.org)/licenses?/)?\bmit\b(?:/|\.html)?": "MIT",
 }
 # All that may stand beside a licence's name without changing its terms.
 _FILLER = re.compile(
@@ -60,7 +60,7 @@ def spdx_id(*descriptions: str) -> str:
 
 
 def _licences_named(description: str) -> set[str] | None:
-    """None if the text says anything else. A bare address that is not known says nothing."""
+    """None if the text says anything else, as an address that is not known may."""
     with suppress(InvalidLicenseExpression):
         return {str(canonicalize_license_expression(description.strip()))}
     text, named = re.sub(r"[\s_\N{HYPHEN}-\N{EM DASH}-]+", " ", description.strip().lower()), set()
@@ -71,8 +71,7 @@ def _licences_named(description: str) -> set[str] | None:
     for pattern, licence in _OTHER_TERMS.items():
         text, count = re.subn(pattern, " ", text)
         named.update([licence] * count)
-    is_address = not named and re.fullmatch(r"https?://\S+", description.strip())
-    return named if is_address or not _FILLER.sub("", text) else None
+    return None if _FILLER.sub("", text) else named
 
 
 def own_licence(*descriptions: str) -> str:
@@ -80,7 +79,8 @@ def own_licence(*descriptions: str) -> str:
     stated = [text for text in descriptions if text.strip().lower() not in _NO_TERMS]
     if (licence := spdx_id(*stated)) != UNKNOWN or not stated:
         return licence
-    licence = "LicenseRef-" + ("-".join(re.findall(r"[A-Za-z0-9.]+", stated[-1][:80])) or "Other")
+    terms = next((text for text in reversed(stated) if _licences_named(text) is None), stated[-1])
+    licence = "LicenseRef-" + ("-".join(re.findall(r"[A-Za-z0-9.]+", terms[:80])) or "Other")
     return f"{licence}-With-Other-Terms" if is_open(licence) else licence
 
 

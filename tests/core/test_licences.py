@@ -17,7 +17,8 @@ from mircaps_core.licences import PUBLIC_DOMAIN, is_open, own_licence, stated_li
         (["CC0: Public Domain"], "CC0-1.0"),
         (["CC0 1.0 Universal"], "CC0-1.0"),
         (["Public Domain"], PUBLIC_DOMAIN),
-        (["https://example.org/terms", "MIT License"], "MIT"),
+        (["https://choosealicense.com/licenses/mit/", "MIT License"], "MIT"),
+        (["https://example.org/terms", "MIT License"], "LicenseRef-https-example.org-terms"),
         (["http://www.usa.gov/copyright.shtml", "United States Government Work"], "LicenseRef-US-Government-Work"),
         (["CC-BY-4.0 AND CC-BY-NC-4.0"], "CC-BY-4.0 AND CC-BY-NC-4.0"),
         (["n/a", " "], "unknown"),
@@ -43,6 +44,7 @@ def test_usual_names_and_addresses_are_understood(descriptions, licence):
         ["https://creativecommons.org/licenses/by/4.0/ for research"],
         ["https://creativecommons.org/licenses/by/4.0/", "Research use only"],
         ["https://creativecommons.org/licenses/by/4.0/", "Attribution-NonCommercial License"],
+        ["https://www.gnu.org/licenses/agpl-3.0.html", "CC BY 4.0"],
         ["https://example.org/not-creativecommons.org/licenses/by/4.0/"],
     ],
 )
