@@ -24,7 +24,7 @@ from mircaps_core.splits import split_named_in
 from mircaps_fetch.labels.dataset_card import class_labels
 from mircaps_fetch.labels.dataset_rows import DatasetRows
 from mircaps_fetch.labels.model import Labelled, LabelledImage, ReadOptions, note_unread
-from mircaps_fetch.labels.pairing import LARGEST_LABEL, MISSING_IMAGE, Listings, images_in
+from mircaps_fetch.labels.pairing import LARGEST_LABEL, MISSING_IMAGE, Listings, class_directories, images_in
 from mircaps_fetch.space import require_space
 from mircaps_fetch.tables.cells import read_cells
 from mircaps_fetch.tables.headers import as_option, image_column, squeezed
@@ -236,6 +236,11 @@ def find_imagefolder(members: Sequence[Member], options: ReadOptions) -> list[Me
 def read_imagefolder(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
     rows, listings, files = DatasetRows(options, report), Listings(members, report), find_imagefolder(members, options)
     by_path, labels = {image.path: image for image in listings.images}, class_labels(options.features)
+    if not files and class_directories(listings.images):
+        images = [
+            LabelledImage(each, metadata={"label": posixpath.basename(each.directory)}) for each in listings.images
+        ]
+        return Labelled("imagefolder", images)
     for file in files:
         for row in _metadata_rows(file, options):
             if not (key := _name_column(tuple(row), options)) or not isinstance(name := row.pop(key), str) or not name:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Box, Labelled, LabelledImage, ReadOptions
-from mircaps_fetch.labels.pairing import images_in, leave_out_mask_files
+from mircaps_fetch.labels.model import NO_OPTIONS, UNNAMED_CLASS, Box, Labelled, LabelledImage, ReadOptions, note_unread
+from mircaps_fetch.labels.pairing import class_directories, images_in, leave_out_mask_files
 from mircaps_fetch.tree import VIDEO_SUFFIXES, Member
 
 
@@ -117,6 +117,10 @@ def read_labels(
         labelled = _with_mapped_ids(READERS[name].read(members, report, options), options.class_names)
     if format != "images":
         leave_out_mask_files(labelled)
+    if name == "images" and not format:
+        # Only on request, since metadata goes into prompts and is published, and a directory may be named anything.
+        classes = class_directories([image.member for image in labelled.images])
+        note_unread(report, "the names of directories, which may be classes", classes, "--format imagefolder")
     _refuse_if_fractions(labelled)
     used = {box.class_name for image in labelled.images for box in image.boxes or ()}
     if len(longest := max({*labelled.classes, *used}, key=len, default="")) > LONGEST_CLASS_NAME:

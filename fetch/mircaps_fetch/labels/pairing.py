@@ -47,6 +47,14 @@ def images_in(members: Sequence[Member]) -> list[Member]:
     ]
 
 
+def class_directories(images: Sequence[Member]) -> set[str]:
+    """The names of the directories that sort the images, as in `train/cat/1.jpg`, if they may be classes."""
+    directories = {image.directory for image in images}
+    names = {directory.rpartition("/")[2] for directory in directories}
+    is_sorted = len(names) > 1 and len({directory.count("/") for directory in directories}) == 1 and "" not in names
+    return names if is_sorted and not all(map(split_named_in, names)) else set()
+
+
 def beside_images(members: Sequence[Member], suffix: str) -> list[Member]:
     """The files of this kind that are named after an image."""
     if not (files := [member for member in members if member.path.lower().endswith(suffix)]):

@@ -362,6 +362,17 @@ def test_each_text_file_of_a_sample_is_a_caption(root):
     assert add(write("in", {"0.tar": tar(files)}), "x").captions == 2
 
 
+def test_directories_that_may_be_classes_are_named_and_read_on_request(root):
+    write("pets", {"train/cat/1.jpg": jpeg(0), "train/dog/2.jpg": jpeg(1), "test/cat/3.jpg": jpeg(2)})
+    write("plain", {"train/4.jpg": jpeg(3), "test/5.jpg": jpeg(4)})
+
+    assert "which may be classes: cat, dog. To read: --format imagefolder" in str(add("pets", "pets"))
+    add("pets", "pets", format="imagefolder")
+
+    assert [json.loads(row["metadata"]) for row in rows(root, "image")] == [{"label": x} for x in ("cat", "dog", "cat")]
+    assert "Not read" not in str(add("plain", "plain"))
+
+
 def test_a_real_imagefolder(root, shared_data):
     summary = add(Path(shared_data, "tool_exports/imagefolder"), "x", class_map={0: "person", 1: "car"})
 
