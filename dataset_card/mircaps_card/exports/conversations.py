@@ -146,9 +146,11 @@ def write_qwen(job: ExportJob) -> None:
 def write_internvl(job: ExportJob) -> None:
     _write(job, InternVl(), "jsonl")
     if length := sum(by_split["train"] for what, by_split in job.written.items() if what != "images"):
-        entry = {"root": f"{job.out.path}/", "annotation": f"{job.out.path}/train.jsonl", "length": length}
+        entry = {"root": f"{job.given_path}/", "annotation": f"{job.given_path}/train.jsonl", "length": length}
         meta = {"mircaps": entry | {"data_augment": False, "repeat_time": 1}}
         job.out.write("meta.json", as_json(meta))
+        if not job.given_path.is_absolute():
+            job.notes.append("The two paths in meta.json start from this directory. To train in another, edit them.")
 
 
 def _write(job: ExportJob, dialect: Dialect | None, suffix: str) -> None:

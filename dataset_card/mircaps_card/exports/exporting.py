@@ -24,7 +24,7 @@ from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import Root, digest
 from mircaps_core.images.reading import MOST_PIXELS
-from mircaps_core.printable import Printable, count_lines, split_lines
+from mircaps_core.printable import Printable, count_lines, counted, split_lines
 
 # Those of Qwen2.5-VL's published processor.
 QWEN_MIN_PIXELS, QWEN_MAX_PIXELS = 4 * 28 * 28, 16_384 * 28 * 28
@@ -118,18 +118,20 @@ def export(
     state = [entry.packed for entry in folder.manifest.sources.values()]
     request = digest(format, options, chosen.identity, state, str(folder.root))
     with destination(path, folder.root, format, request, overwrite=overwrite) as out:
-        job = ExportJob(chosen, out, options)
+        job = ExportJob(chosen, out, options, Path(directory).expanduser())
         FORMATS[format].write(job)
         job.counts[f"images {LEAKING} (--keep-leaks keeps them)"] += chosen.leaking
         written = {what: dict(by_split) for what, by_split in job.written.items() if by_split.total()}
         if not written:
-            why = "; ".join(f"{count:,} {reason}" for reason, count in (+job.counts).items()) or "they have no captions"
+            why = (
+                "; ".join(f"{count:,} x {reason}" for reason, count in (+job.counts).items()) or "they have no captions"
+            )
             raise MircapsError(f"The chosen images have nothing for {format}: {why}. Widen the selection.")
     ids = pc.unique(pa.chunked_array(map(whole, job.image_ids), pa.string()))
     if restricted := int(are_restricted(folder, ids).sum()):
         job.notes.append(
-            f"{restricted:,} of these images are restricted, so do not pass this export on. "
-            "--license commercial leaves them out."
+            f"This export has {counted(restricted, 'restricted image')}, so do not pass it on. "
+            "--license commercial keeps only open ones."
         )
     return Export(format, path, written, dict(+job.counts), job.notes)
 

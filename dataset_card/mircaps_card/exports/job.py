@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
@@ -43,6 +44,8 @@ class ExportJob:
     chosen: Filters
     out: Destination
     options: Options
+    # The export's folder as the user wrote it. Its files may be passed on, so they tell no more of this machine.
+    given_path: Path
     # By what was written, then by split.
     written: dict[str, Counter[str]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)

@@ -57,9 +57,9 @@ def _write_settings(job: ExportJob) -> None:
     _write_yaml(job, "data.yaml", data | {"names": dict(enumerate(job.classes))})
     if "train" in present:
         for model, recipe in _RECIPES.items():
-            settings = {"model": f"{model}.pt", "data": f"{job.out.path}/data.yaml", **_COMMON, **recipe}
+            settings = {"model": f"{model}.pt", "data": f"{job.given_path}/data.yaml", **_COMMON, **recipe}
             _write_yaml(job, f"train-{model}.yaml", settings)
-        command = f"yolo {shlex.quote(f'cfg={job.out.path}/train-yolo12s.yaml')}"
+        command = shlex.join(["yolo", f"cfg={job.out.path}/train-yolo12s.yaml", f"data={job.out.path}/data.yaml"])
         job.notes.append(f"To train the paper's YOLOv12s with Ultralytics (AGPL, installed by you): {command}")
 
 

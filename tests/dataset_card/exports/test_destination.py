@@ -75,6 +75,19 @@ def test_a_replacement_names_its_final_place(streets, tmp_path):
     assert f"data: {tmp_path}/data.yaml" in (tmp_path / "train-yolo12s.yaml").read_text()
 
 
+@pytest.mark.parametrize(("format", "settings"), [("yolo", "train-yolo12s.yaml"), ("internvl", "meta.json")])
+def test_no_file_tells_more_of_the_machine_than_the_path_that_was_given(
+    streets, tmp_path, monkeypatch, format, settings
+):
+    monkeypatch.chdir(tmp_path)
+
+    out = export(format, "exports/out", Filters(streets)).directory
+
+    assert "exports/out/" in (out / settings).read_text()
+    places = [str(place).encode() for place in (tmp_path, streets)]
+    assert not [file for file in out.rglob("*.*") for place in places if place in file.read_bytes()]
+
+
 @pytest.mark.parametrize(
     ("format", "options", "message"),
     [
@@ -110,7 +123,7 @@ def test_no_export_has_private_metadata_and_each_says_what_is_restricted(root, t
         result = export(format, tmp_path / "out" / format)
 
         assert not any(SECRET in path.read_bytes() for path in result.directory.rglob("*") if path.is_file())
-        assert result.notes[-1].startswith("6 of these images are restricted")
+        assert result.notes[-1].startswith("This export has 6 restricted images")
 
 
 def test_an_export_inside_the_input_does_not_bring_a_deleted_box_back(root, tmp_path):
