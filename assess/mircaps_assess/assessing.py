@@ -32,6 +32,7 @@ from mircaps_core.folder.files import PARTIAL, drafted
 from mircaps_core.folder.in_use import chunks_in_use, shown_images
 from mircaps_core.folder.locks import locked, locked_output
 from mircaps_core.folder.store import Folder, Root
+from mircaps_core.printable import counted
 from mircaps_core.progress import progress
 
 
@@ -120,7 +121,7 @@ def assess(
             version=ASSESSMENT_VERSION,
             rows=rows_described(folder),
             sample=sampled,
-            selection=wanted.options(f"({len(wanted.ids or ()):,} ids)"),
+            selection=wanted.options(f"({counted(len(wanted.ids or ()), 'id')})"),
             overall=overall,
             sources={name: figures_of(tallies[name], evidence, rows) for name, rows in spans.items()},
             unlabelled={name: unlabelled(folder, name, tallies[name]) for name in spans},
@@ -225,7 +226,7 @@ def _score(
         return None
     if result.unscored:
         left_out["clip_pairs"] = (
-            f"{result.unscored:,} captions have no CLIPScore, since their crop cannot be read. "
+            f"There is no CLIPScore for {counted(result.unscored, 'caption')} whose crop cannot be read. "
             "Run: mircaps verify --repair"
         )
     return result

@@ -71,7 +71,7 @@ def verify(
     """Check every file against the manifest."""
     print(result := mircaps.verify(**keywords(locals())))
     if result.problems:
-        raise MircapsError(f"{len(result.problems):,} of {result.files_checked:,} files do not match the manifest.")
+        raise MircapsError(f"The manifest does not match {len(result.problems):,} of {result.files_checked:,} files.")
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Summaries that read the same in a terminal and in a notebook."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from mircaps_core.schemas import SPLITS
@@ -20,13 +21,17 @@ class Printable:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 box`, `2,000 boxes`."""
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
+    """`1 box`, `2,000 boxes`, `3 entries`."""
+    plural = re.sub(r"(?<=[^aeiou])y$", "ie", noun) + ("es" if noun.endswith("x") else "s")
+    return f"{count:,} {noun if abs(count) == 1 else plural}"
 
 
 def count_lines(counts: Mapping[str, int]) -> Iterator[str]:
-    """Counts by reason."""
-    return (f"{count:>11,}  {reason}" for reason, count in counts.items())
+    """Counts by reason. One that starts with a plural, as `images left out` does, agrees with a count of 1."""
+    for reason, count in counts.items():
+        plural = re.match(r"[a-z]{3,}(?<![isu])s\b", reason)
+        singular = plural and re.sub(r"(?<=x)e$", "", re.sub("ie$", "y", plural[0][:-1])) + reason[plural.end() :]
+        yield f"{count:>11,}  {singular if singular and count == 1 else reason}"
 
 
 def split_lines(rows: Mapping[str, Mapping[str, int]]) -> Iterator[str]:

@@ -369,9 +369,7 @@ def _found_ids(folder: Folder, ids: Sequence[str]) -> IdList:
         )
     if absent:
         # Not an error: a saved list outlives the images that are dropped.
-        logging.getLogger("mircaps").warning(
-            f"{len(absent):,} of the ids are not in the dataset: {min(absent)!r} is one."
-        )
+        logging.getLogger("mircaps").warning(f"The dataset lacks {len(absent):,} of the ids, such as {min(absent)!r}.")
     return IdList(ids)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.masks import Rle, union
+from mircaps_core.printable import counted
 from mircaps_core.text.cleanse import cleanse
 from mircaps_core.text.linking import Composition, Span
 
@@ -62,7 +63,7 @@ def from_denseworld(text: str, region_ids: Sequence[str]) -> dict[str, Any]:
     """
     caption, spans = read_marked_text(text)
     if unknown := [number for span in spans for number in span.region_ids if int(number) >= len(region_ids)]:
-        raise MircapsError(f"The text names <obj{unknown[0]}>, but only {len(region_ids)} region ids were given.")
+        raise MircapsError(f"The text names <obj{unknown[0]}>, but got only {counted(len(region_ids), 'region id')}.")
     named = [span._replace(region_ids=[region_ids[int(number)] for number in span.region_ids]) for span in spans]
     return columns_of(Composition(caption, named))
 
@@ -86,7 +87,8 @@ def from_glamm(text: str, region_ids: Sequence[Sequence[str]]) -> dict[str, Any]
     caption, spans = _untagged(text, _SEGMENT, lambda _: [])
     if len(spans) != len(region_ids):
         raise MircapsError(
-            f"The text has {len(spans)} phrases of the form `<p> ... </p> [SEG]`, but {len(region_ids)} lists of "
+            f"The text has {counted(len(spans), 'phrase')} of the form `<p> ... </p> [SEG]`, "
+            f"but {counted(len(region_ids), 'list')} of "
             "region ids were given. Give one list for each."
         )
     named = [span._replace(region_ids=list(ids)) for span, ids in zip(spans, region_ids, strict=True)]

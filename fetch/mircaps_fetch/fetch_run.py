@@ -12,6 +12,7 @@ from mircaps_core.arguments import File, one_or_many
 from mircaps_core.errors import MircapsError, check_choice
 from mircaps_core.folder.commit import writing
 from mircaps_core.folder.store import Root, find_root
+from mircaps_core.printable import counted
 from mircaps_core.progress import format_bytes
 from mircaps_fetch.captions.names import REASONS, Miss
 from mircaps_fetch.download_cache import Downloads
@@ -177,7 +178,9 @@ class _PaperFetch(Driver):
         folder, preparer, cache = self.folder, self._planned[name], self._planned[name].cache
         existing, arriving = len(folder.table(name, "images", ["sha256"])), prepared.labelled.images
         if prepared.lacking and sum(not image.dropped for image in arriving) < existing:
-            raise MircapsError(f"{prepared.lacking} The {existing:,} images that are here were left as they are.")
+            raise MircapsError(
+                f"{prepared.lacking} The copy here, with {counted(existing, 'image')}, was left as it is."
+            )
         summary = ingest(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
         verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else OrderVerdict()
         reasons = set(pc.unique(folder.table(name, "unmatched", ["reason"])["reason"]).to_pylist())

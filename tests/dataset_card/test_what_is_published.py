@@ -330,7 +330,7 @@ def test_licences_that_the_first_release_read_are_restricted_everywhere_until_re
     with pytest.raises(MircapsError, match="repeat `mircaps add PATH --name mine`"):
         dry_run(root, include="mine")
     assert commercial() == ["other/p0"] and view(html=root.parent / "page.html", root=root).withheld == 2
-    assert "2 of these images are restricted" in str(export("coco", root.parent / "coco", root=root))
+    assert "has 2 restricted images" in str(export("coco", root.parent / "coco", root=root))
     assert caplog.text.count("repeat `mircaps add PATH --name mine`") == 1
 
     facts = write(root.parent, {"facts.csv": "file_name,license\np0.jpg,CC BY 4.0 (non-commercial use only)"})

@@ -198,7 +198,7 @@ def test_a_part_of_the_archives_never_replaces_a_whole_source(world, root, tmp_p
 
     outcome = failing("crowdhuman", archives=archives[1:])["crowdhuman"]
 
-    assert (outcome.state, outcome.holdings.images) == ("failed", 4) and "left as they are" in outcome.problem
+    assert (outcome.state, outcome.holdings.images) == ("failed", 4) and "left as it is" in outcome.problem
 
 
 def test_a_browser_download_of_zips_in_a_zip_is_opened(world, root, tmp_path):

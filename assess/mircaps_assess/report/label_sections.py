@@ -21,6 +21,7 @@ from mircaps_core.assessment import Assessment, Counts
 from mircaps_core.catalogue import ABSTRACT_BOXES, ABSTRACT_TOTAL, CATALOGUE, IN_PAPER, TABLE_1_TOTAL, PaperCounts
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.folder.store import Folder
+from mircaps_core.printable import counted
 from mircaps_core.schemas import SPLITS
 
 LEVELS = {
@@ -158,7 +159,7 @@ def coverage(assessment: Assessment) -> Content:
         for category, missed in unlabelled.items():
             count, images = figures.categories.get(category, 0), figures.counts.pictures
             kind = "unlabelled" if missed == images else "partly" if missed else "labelled"
-            tip = f"{category}: labelled in {images - missed:,} of {images:,} images"
+            tip = f"{category}: labelled in {images - missed:,} of {counted(images, 'image')}"
             cells.append(tag(f"span.cell.{kind}", f"{count:,}" if count or missed < images else DASH, title=tip))
         rows.append([source, *cells])
     keys = {"labelled": "labelled", "partly": "labelled in some images only", "unlabelled": "not labelled"}

@@ -141,7 +141,8 @@ def _summary(assessment: Assessment, folder: Folder) -> Content:
     if sample := assessment.sample:
         remarks.insert(
             0,
-            f"Pixels and CLIPScore were measured on a random sample of {sample.size:,} images (seed {sample.seed}), "
+            f"Pixels and CLIPScore were measured on a random sample of {counted(sample.size, 'image')} "
+            f"(seed {sample.seed}), "
             "with 95% intervals. Counts, sizes and near-duplicates are of all images.",
         )
     if assessment.selection:

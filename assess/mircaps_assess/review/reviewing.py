@@ -42,7 +42,7 @@ class Reviewed(Printable):
             yield from _merge_summary(self.merged)
         if judged := self.judged:
             answers = counted(judged.answered, "answer")
-            yield f"{judged.rater} gave {answers}; {judged.already_answered:,} were there already."
+            yield f"{judged.rater} gave {answers}; {judged.already_answered:,} had been given before."
             yield from count_lines({f"unanswered: {reason}": count for reason, count in judged.unanswered.items()})
         if self.exported:
             yield f"Saved the sample and {counted(self.exported[1], 'answer')} in {self.exported[0]}"
@@ -115,7 +115,7 @@ def review(
 
 
 def _merge_summary(merged: Merged) -> list[str]:
-    lines = [f"Merged {counted(merged.new, 'new answer')}; {merged.known:,} were there already."]
+    lines = [f"Merged {counted(merged.new, 'new answer')}; {merged.known:,} had been merged before."]
     if merged.raters:
         lines.append(f"Raters in the files: {', '.join(merged.raters)}.")
     if merged.corrected:

@@ -68,7 +68,7 @@ class CaptionSummary(RunSummary):
     def planned_lines(self) -> Iterator[str]:
         yield (
             f"Would write up to {counted(self.most_captions, 'caption')} to the set {self.set_name}; "
-            f"{self.already_done:,} images and boxes are done already."
+            f"images and boxes done already: {self.already_done:,}."
         )
         yield from count_lines(self.left_out)
 
@@ -79,7 +79,7 @@ class CaptionSummary(RunSummary):
                 f"and turned down {counted(self.rejected.total(), 'answer')} on the way."
             )
         else:
-            yield f"There is nothing left to describe; {self.already_done:,} images and boxes are done."
+            yield f"There is nothing left to describe. Images and boxes done: {self.already_done:,}."
         if counts := dict(sorted((self.left_out | self.missing).items())):
             yield from count_lines(counts)
             yield f"Each is listed in {self.report}"

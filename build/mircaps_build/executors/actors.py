@@ -17,6 +17,7 @@ from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Res
 from mircaps_build.executors.pool import Pool, WorkerHandle
 from mircaps_build.executors.worker import Assignment, Message, Worker
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 
 # Long enough for an autoscaler to bring a machine up.
 _SECONDS_OF_PATIENCE = 600
@@ -36,7 +37,7 @@ class Slot:
     gpus: int
 
     def __str__(self) -> str:
-        return "a GPU and " * self.gpus + f"{self.cpus} CPU" + "s" * (self.cpus != 1)
+        return "a GPU and " * self.gpus + counted(self.cpus, "CPU")
 
     def room(self) -> int:
         """How many fit on the living machines, whatever else runs there."""

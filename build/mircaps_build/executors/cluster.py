@@ -14,6 +14,7 @@ from mircaps_build.engines.interface import TOKENS_USED
 from mircaps_build.executors.actors import ActorPool, Slot, ray_failure, slot_for
 from mircaps_build.executors.interface import Announce, Item, Needs, Opened, Result, Step, Value, Workers, ignore
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 
 _HOW_TO_JOIN = (
     "Start a cluster with `ray start --head --disable-usage-stats`, and run this on one of its machines with "
@@ -85,7 +86,7 @@ class Cluster:
     ) -> Iterator[Workers[Item, Result]]:
         slot = self._slot(needs.gpu)
         pool = ActorPool(step, needs, announce, opened, slot)
-        announce(f"Starting {pool.count} Ray worker{'s' * (pool.count != 1)}, each with {slot}.")
+        announce(f"Starting {counted(pool.count, 'Ray worker')}, each with {slot}.")
         with TOKENS_USED.announced(announce), pool:
             yield pool
 

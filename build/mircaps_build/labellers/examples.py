@@ -55,7 +55,7 @@ class RegionExamples:
         for at, (image, _) in enumerate(images):
             passes = _described(image)
             self._places += [(at, group) for group in range(len(passes))]
-            self.left_out["objects were left out: they have no description"] += len(image.items) - sum(map(len, passes))
+            self.left_out["of the objects left out: no description"] += len(image.items) - sum(map(len, passes))
         if not self._places:
             raise MircapsError("No chosen training object has a description. Run `mircaps ground` first.")
 
@@ -76,7 +76,7 @@ class SceneExamples:
         self._images, self._lexicon = images, Lexicon(load_recipe())
         reasons = [_unfit(image, row, composed) for image, row in images]
         self._places = [at for at, reason in enumerate(reasons) if not reason]
-        self.left_out = Counter(f"scenes were left out: {reason}" for reason in reasons if reason)
+        self.left_out = Counter(f"of the scenes left out: {reason}" for reason in reasons if reason)
         if not self._places:
             counts = "".join(f" {count:,} {reason}." for reason, count in self.left_out.items())
             raise MircapsError(f"There is no scene to learn from.{counts} Run `mircaps ground` with a large model.")

@@ -15,6 +15,7 @@ from mircaps_core.conversations import each_caption, prompt_for
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.files import ImageFile
 from mircaps_core.images.reading import BadImage
+from mircaps_core.printable import counted
 from mircaps_core.schemas import CONFIGS
 
 
@@ -89,7 +90,7 @@ class BoxExamples:
         label_sets = {(source, tuple(names)) for source, names in labels if names}
         self.classes = classes or class_names(chosen.folder, boxed)
         self.notes = unlabelled_warnings(sorted(label_sets), boxed)
-        self.notes += [f"{unlabelled:,} images were left out: they have no box labels."] if unlabelled else []
+        self.notes += [f"Left out {counted(unlabelled, 'image')} without box labels."] if unlabelled else []
         self._classes = positions(boxes.category, texts(self.classes))
         self._files = chosen.files(rows)
         self._offsets, self._corners = boxes.offsets(len(rows)), corners_of(boxes.bbox)

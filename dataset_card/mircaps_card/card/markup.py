@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from mircaps_core.printable import counted
+
 _MOST_TABLE_ROWS = 30
 _MOST_BARS = 20
 _LONGEST_LABEL = 22
@@ -50,14 +52,14 @@ def category_chart(boxes: Counter[str]) -> str:
     bars = sorted(boxes.items(), key=lambda bar: (-bar[1], bar[0]))
     if len(bars) > _MOST_BARS:
         bars, rest = bars[: _MOST_BARS - 1], bars[_MOST_BARS - 1 :]
-        bars.append((f"{len(rest):,} other categories", sum(count for _, count in rest)))
+        bars.append((counted(len(rest), "other category"), sum(count for _, count in rest)))
     height, most = _TOP + _ROW * len(bars) + 12, max((count for _, count in bars), default=1)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}" '
         'font-family="sans-serif" font-size="13" fill="#222" role="img">',
         "<title>Boxes by category</title>",
         f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
-        f'<text x="{_LEFT}" y="24" font-weight="bold">{boxes.total():,} boxes, by category</text>',
+        f'<text x="{_LEFT}" y="24" font-weight="bold">{counted(boxes.total(), "box")}, by category</text>',
     ]
     for number, (name, count) in enumerate(bars):
         top, length = _TOP + _ROW * number, max(1, round(_LONGEST_BAR * count / most))

@@ -321,7 +321,7 @@ def _quality(release: Release, assessment: Assessment | None) -> str:
     )
     text = "Means measured by `mircaps assess`, restricted images included."
     if assessment.sample:
-        text += f" Pixels and CLIPScore were measured on a random sample of {assessment.sample.size:,} images."
+        text += f" Pixels and CLIPScore were measured on a random sample of {counted(assessment.sample.size, 'image')}."
     if assessment.clip_model:
         # Only the name, since it may be a folder on the publisher's disk.
         text += f" CLIPScore uses {plain(PurePath(assessment.clip_model).name)}."

@@ -25,6 +25,7 @@ from mircaps_core.folder.restrictions import (
     unconfirmed_hashes,
 )
 from mircaps_core.folder.store import Folder
+from mircaps_core.printable import counted
 from mircaps_core.published import DUPLICATE, NO_CREDIT, TERMS
 
 # Both `re` and Arrow's RE2 read these patterns.
@@ -86,8 +87,8 @@ def choose_sources(folder: Folder, include: Iterable[str], filters: Filters) -> 
             raise MircapsError(f"{how_to_confirm(name, count)} Nothing was published.")
         if len(bare := images.filter(lacks_credit(images))):
             raise MircapsError(
-                f"{len(bare):,} images of {name}, such as {bare['image_id'][0]}, are under {bare['license'][0]}, "
-                f"which asks for credit, but have no attribution. "
+                f"{name} has no attribution for {counted(len(bare), 'image')}, such as {bare['image_id'][0]}, "
+                f"whose licence {bare['license'][0]} asks for credit. "
                 f"Run: mircaps add PATH --name {name} --attribution TEXT"
             )
     return tuple(chosen)

@@ -31,6 +31,7 @@ from mircaps_core.folder.files import PARTIAL, as_json, replace_file
 from mircaps_core.folder.restrictions import under_both_hashes
 from mircaps_core.folder.store import digest
 from mircaps_core.parallel import in_parallel
+from mircaps_core.printable import counted
 from mircaps_core.progress import format_bytes
 from mircaps_core.published import (
     COUNTS,
@@ -239,12 +240,11 @@ def _changes(last: Release | None, new: Release) -> Iterator[str]:
             f"Removed the column `{name}` from `{config}`." for name in columns if name not in new.columns[config]
         )
     if new.excluded != last.excluded:
-        yield f"The takedown list has {new.excluded:,} entries ({new.excluded - last.excluded:+,})."
+        yield f"The takedown list has {counted(new.excluded, 'entry')} ({new.excluded - last.excluded:+,})."
 
 
 def _counted(count: int, what: str) -> str:
-    name = count_name(what)
-    return f"{count:,} " + (name.replace("boxes", "box").removesuffix("s") if abs(count) == 1 else name)
+    return counted(count, count_name(what).replace("boxes", "box").removesuffix("s"))
 
 
 def _hashes(release: Release, source: str) -> set[str]:

@@ -201,7 +201,7 @@ def _honouring(folder: Folder, published: list[Exclusion], last: Release | None,
         remember_duplicates(current, duplicates)
         commit(current, "publish: apply the repository's takedown list", final=True)
     if new:
-        report.notes.append(f"{len(new):,} entries of the repository's takedown list were new, and now apply here too.")
+        report.notes.append(f"Took over {counted(len(new), 'new entry')} from the repository's takedown list.")
     return current
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Indices, map_distinct, numbers, owners_of, texts
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import note_unread
 from mircaps_fetch.tables.cells import Cells, path_option, read_cells
@@ -140,7 +141,7 @@ def _implied_header(cells: Cells, file: CaptionFile) -> list[str]:
     if width == 3 and numbered and file.level == "region":
         return ["file_name", "index", "caption"]
     raise MircapsError(
-        f"{file.member.path} has {width} columns and no header. Give their numbers, as in "
+        f"{file.member.path} has {counted(width, 'column')} and no header. Give their numbers, as in "
         f"--columns image=1,{'index=2,' if file.level == 'region' else ''}caption={width}."
     )
 

@@ -7,7 +7,7 @@ from typing import Literal
 from mircaps_core.catalogue import CATALOGUE, PaperCounts, SourceFacts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
-from mircaps_core.printable import Printable, table_lines
+from mircaps_core.printable import Printable, counted, table_lines
 from mircaps_fetch.ingest.pipeline import Summary, count_captions
 
 State = Literal["fetched", "already here", "incomplete", "needs you", "failed"]
@@ -85,7 +85,7 @@ class FetchIncomplete(MircapsError):
         for outcome in result.missing:
             names_by_problem.setdefault(outcome.problem, []).append(outcome.source)
         problems = "".join(f"\n\n{', '.join(names)}: {problem}" for problem, names in names_by_problem.items())
-        super().__init__(f"Missing: {len(result.missing)} of {len(result.outcomes)} sources.{problems}")
+        super().__init__(f"Missing: {len(result.missing)} of {counted(len(result.outcomes), 'source')}.{problems}")
         self.result = result
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions
 from mircaps_fetch.download_cache import DownloadCache, Downloads, is_archive, opened_up
@@ -77,7 +78,7 @@ class Preparer:
         lacking = ""
         if unknown > len(part.names) * _MOST_IMAGES_LACKING:
             lacking = (
-                f"{unknown:,} of the {len(part.names):,} images that the release names were not found. "
+                f"Could not find {unknown:,} of the {counted(len(part.names), 'image')} that the release names. "
                 "If an archive of the source is lacking, give all of them with --archive FILE."
             )
         captions = part.captions(labelled, rebuilt=images_from != "release")

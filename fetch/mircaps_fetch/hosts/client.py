@@ -19,6 +19,7 @@ import requests
 import urllib3
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 from mircaps_fetch.hosts.limits import MOST_CONNECTIONS, gate_of
 from mircaps_fetch.hosts.remote_file import Address
 from mircaps_fetch.hosts.replies import LONGEST_PAGE, HostReply, Stopped, Transient, connection_failure
@@ -118,7 +119,7 @@ class Client:
         """Wait before the next try, or give up if `failures` in a row is too many."""
         if failures >= self.attempts:
             raise MircapsError(
-                f"Gave up after {failures} tries: {failure}. Run the same command again later; it resumes."
+                f"Gave up after {counted(failures, 'try')}: {failure}. Run the same command again later; it resumes."
             ) from None
         backoff = min(2 ** (failures - 1), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
         self.pause(max(backoff, failure.wait or 0), str(failure))

@@ -72,9 +72,9 @@ class Summary(Printable):
         )
         yield from split_lines(self.rows)
         if self.leaks:
-            yield f"{self.leaks:,} validation or test images have a near-duplicate in training (the leaks column)."
+            yield f"Validation or test images with a near-duplicate in training (the leaks column): {self.leaks:,}."
         if self.leaks_elsewhere:
-            yield f"{self.leaks_elsewhere:,} held-out images of other sources now have a near-duplicate in training."
+            yield f"Held-out images of other sources with a new near-duplicate in training: {self.leaks_elsewhere:,}."
         yield from count_lines(self.counts)
         if self.counts and not self.dry_run:
             yield f"Each is listed in {self.report}"

@@ -56,9 +56,9 @@ class ReleaseLayout(Invenio):
                 for member, level in zip((files.captions, files.region_captions), _LEVELS, strict=True)
                 if member
             ]
-        outcome = f"the captions of {len(found)} of {len(results)} sources were found"
+        outcome = f"the captions of {len(found)} of {counted(len(results), 'source')} were found"
         if len(found) < len(results) or not all(understood):
-            raise MircapsError(f"{outcome}, and {sum(understood)} of {len(understood)} headers were understood")
+            raise MircapsError(f"{outcome}, and headers understood: {sum(understood)} of {len(understood)}")
         return outcome
 
     def _read_header(

@@ -13,6 +13,7 @@ import numpy as np
 
 from mircaps_core.columns import Indices, Mask
 from mircaps_core.images.reading import BadImage, decode, encode_crop
+from mircaps_core.printable import counted
 from mircaps_fetch.captions.boxes import Counting, rows_by_index
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.targets import LabelRows
@@ -55,8 +56,9 @@ class OrderEvidence:
         agreeing = f"{best.agreeing:,} also have the stated category" if self.has_categories else "none is stated"
         return (
             f"Evidence for upstream order: the indexes run from {self.lowest} to {self.highest}, and an image has up "
-            f"to {self.most_rows:,} boxes. Counting {best.words}, {best.in_range:,} of {self.total:,} indexes find a "
-            f"box, and {'' if self.has_categories else 'as for categories, '}{agreeing}. This cannot tell two boxes "
+            f"to {counted(self.most_rows, 'box')}. Counting {best.words}, {best.in_range:,} of "
+            f"{counted(self.total, 'index')} found a box, "
+            f"and {'' if self.has_categories else 'as for categories, '}{agreeing}. This cannot tell two boxes "
             "of one category apart."
         )
 

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from mircaps_core.boxes import crop_windows
 from mircaps_core.columns import Column, Indices, Mask, first_of_each, texts
 from mircaps_core.folder.files import replace_file
+from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.captions.boxes import Counting, rows_by_coordinates, rows_by_index
 from mircaps_fetch.captions.join import Joined, region_keys, whole_numbers
@@ -110,19 +111,20 @@ class RegionCaptions:
         replace_file(page, [order_page(name, evidence, self._samples).encode()])
         if self.settings.box_order == "upstream":
             first = (
-                f"{self._placeable:,} region captions were joined by upstream box order, and say so in their "
+                f"Joined {counted(self._placeable, 'region caption')} by upstream box order, with a note in "
                 f"caption_info. `mircaps fetch {name} --box-order certain` takes them out again."
             )
         else:
             first = (
-                f"{self._by_order:,} region captions are unmatched, because the authors' order of boxes is unknown. "
+                f"The authors' order of boxes is unknown, which leaves {counted(self._by_order, 'region caption')} "
+                f"unmatched. "
                 f"`mircaps fetch {name} --box-order upstream` would join {self._placeable:,} of them, marked as such."
             )
         notes = [first, str(evidence), f"Judge it by the captioned crops in {page}"]
         if evidence.disputed:
             notes.append(
-                f"{evidence.disputed:,} indexes find different boxes by ways of counting that fit equally well, and "
-                "stay unmatched. --index-from and --index-per-category may settle them."
+                f"Ways of counting that fit equally well disagree on {counted(evidence.disputed, 'index')}, "
+                "left unmatched. --index-from and --index-per-category may settle it."
             )
         return OrderVerdict(self._by_order, notes)
 

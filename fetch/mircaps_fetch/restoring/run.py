@@ -14,6 +14,7 @@ from mircaps_core.folder.exclusions import adopt, is_excluded, unknown_entries
 from mircaps_core.folder.files import names_in
 from mircaps_core.folder.restrictions import under_both_hashes
 from mircaps_core.folder.store import digest
+from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.download_cache import DownloadCache
 from mircaps_fetch.fetching.driver import Accept, Driver
@@ -175,8 +176,8 @@ class Restoration(Driver):
 
     def _advice(self, name: str, lacking: int, restricted: int) -> str:
         return (
-            f"{lacking:,} of its {restricted:,} restricted images were not found with the published hashes, so its "
-            f"host has changed them. If you have another copy, run this again for {name} with --archive FILE."
+            f"Could not find {lacking:,} of its {counted(restricted, 'restricted image')} by the published hashes, "
+            f"so its host has changed them. If you have another copy, run this again for {name} with --archive FILE."
         )
 
     def _state(self, name: str) -> str:

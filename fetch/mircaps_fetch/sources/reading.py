@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.labels import yolo
 from mircaps_fetch.labels.model import MALFORMED, Box, Labelled
@@ -32,7 +33,7 @@ def describe(members: Sequence[Member]) -> str:
         for key, count in counts.most_common(_FOLDERS_SHOWN)
     ]
     more = len(counts) - len(groups)
-    return ", ".join(groups) + f" and {more:,} more groups" * (more > 0) or "no files"
+    return ", ".join(groups) + f" and {counted(more, 'more group')}" * (more > 0) or "no files"
 
 
 def files_like(members: Sequence[Member], glob: str) -> list[Member]:

@@ -38,7 +38,7 @@ def test_people_in_another_order_are_held_aside_and_only_people_are_joined(world
     assert outcome.summary.counts == {UNKNOWN_ORDER: 16}
     assert len(stored(root, "crowdhuman", "unmatched")) == 16
     notes = " ".join(outcome.summary.notes)
-    assert "indexes run from 0 to 3" in notes and "12 of 12 indexes find a box, and 12 also have the stated" in notes
+    assert "indexes run from 0 to 3" in notes and "12 of 12 indexes found a box, and 12 also have the stated" in notes
     assert "--box-order upstream` would join 16" in notes
     page = (root / "reports/crowdhuman-box-order.html").read_text()
     assert page.count("data:image/jpeg") == 2 and "Its colour is" in page

@@ -89,7 +89,7 @@ def test_region_captions_find_their_boxes_whatever_the_order_and_losses_are_coun
     files = {f"JPEGImages/{first.stem}.jpg": jpeg(7, SIZE), f"JPEGImages/{second.stem}.jpg": second.data}
     files |= {f"Annotations/{shot.stem}.xml": voc_xml(boxes, SIZE) for shot in ships.shots}
 
-    with pytest.raises(FetchIncomplete, match="1 of its 2 restricted images were not found") as failure:
+    with pytest.raises(FetchIncomplete, match="not find 1 of its 2 restricted images") as failure:
         fetch(release=VERSION, accept_license=True, archives=write(tmp_path / "copy", files))
 
     assert failure.value.result.outcomes["mcships"].summary.counts == {
