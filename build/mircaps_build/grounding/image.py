@@ -13,7 +13,7 @@ from mircaps_build.runs.views import SharedImage, ambiguous, context_window
 from mircaps_core import masks
 from mircaps_core.boxes import box_keys, corners_of, crop_windows
 from mircaps_core.columns import texts
-from mircaps_core.folder.grounding import scene_subjects
+from mircaps_core.folder.grounding import scene_subjects, with_captions
 from mircaps_core.images.drawing import colour_of
 from mircaps_core.images.files import ImageFile
 from mircaps_core.masks import Rle
@@ -68,6 +68,16 @@ class GroundingImage:
     def scene_subject(self) -> int:
         boxes = np.array([item.subject for item in self.items], np.uint64)
         return int(scene_subjects(np.array([self.subject], np.uint64), boxes, np.zeros(len(boxes), np.int64))[0])
+
+    @property
+    def written_scene_subject(self) -> int:
+        """That of a scene which a model writes now. Where region captions stand in, it lasts as long as they do."""
+        if all(item.description or not item.captions for item in self.items):
+            return self.scene_subject
+        boxes = np.array([item.subject for item in self.items for _ in item.captions], np.uint64)
+        captions = texts([caption for item in self.items for caption in item.captions])
+        scenes = np.array([self.scene_subject], np.uint64)
+        return int(with_captions(scenes, captions, boxes, np.zeros(len(boxes), np.int64))[0])
 
     def subject_of(self, category: str, bbox: Sequence[float]) -> int:
         return int(box_keys(texts([self.sha256]), texts([category]), np.array([bbox], np.float64))[0])

@@ -132,7 +132,7 @@ class _ResultRows:
         caption, spans = scene.composition
         self._keep(
             "scenes",
-            self.image.scene_subject,
+            self.image.scene_subject if scene.method == "composed" else self.image.written_scene_subject,
             origin,
             caption=caption,
             spans=[{"start": start, "end": end, "subjects": list(map(int, ids))} for start, end, ids in spans],

@@ -2,6 +2,7 @@
 
 Each result has a `subject`. For a mask or a description that is its box, and for a discovery its image (see
 `generated.Subjects`). A scene's subject is its image with all its boxes, so once they change it is not found.
+The subject of a scene that drew on region captions takes those in too, to the same end.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import Keys, bbox_of, box_iou, box_keys, corners_of
+from mircaps_core.boxes import Keys, bbox_of, box_iou, box_keys, corners_of, hashes_of
 from mircaps_core.columns import (
     Column,
     Indices,
@@ -75,6 +76,12 @@ class GroundingResults:
         at = sorted_positions(subjects, self._subjects)
         return np.where(self._final[at] | (not final_only), self._runs[at], -1)
 
+    def later_of(self, one: Keys, other: Keys) -> Keys:
+        """Of each pair of subjects, the one whose result would count if they were the same subject."""
+        final, other_final = (self.runs(each, final_only=True) for each in (one, other))
+        is_later = np.where(final == other_final, self.runs(other) > self.runs(one), other_final > final)
+        return np.where(is_later, other, one)
+
     def rows(self, subjects: Keys, columns: Sequence[str]) -> pa.Table:
         """One row for each subject, all null where it has no result."""
         places = self._places[sorted_positions(subjects, self._subjects)]
@@ -118,6 +125,13 @@ class GroundedChunk:
         scenes = scene_subjects(images, boxes, chunk.image_of_box)
         return {"discoveries": images, "masks": boxes, "descriptions": boxes, "scenes": scenes}
 
+    @cached_property
+    def _scene_subjects(self) -> Keys:
+        """For each image, that of its latest scene, which may have drawn on the region captions that it has now."""
+        (captions, boxes), scenes = self.chunk.box_captions, self.subjects["scenes"]
+        quoting = with_captions(scenes, captions["text"], self.subjects["masks"][boxes], self.chunk.image_of_box[boxes])
+        return self._grounding["scenes"].later_of(quoting, scenes)
+
     def rows(self, kind: Kind, columns: Sequence[str], chosen: Indices | slice = slice(None)) -> pa.Table:
         """A row for each image or box, or for those `chosen`. All null where there is no result."""
         rows = self._grounding[kind].rows(self._standing(kind)[chosen], columns)
@@ -141,7 +155,8 @@ class GroundedChunk:
         count = len(chunk.images if kind in ("discoveries", "scenes") else chunk.boxes)
         if not len(self._grounding[kind]):  # spares a folder that was never grounded the hashing of its boxes
             return np.zeros(count, np.uint64)
-        subjects, edits = self.subjects[kind], chunk.edits.filter(chunk.edits["runs_before"].is_valid())
+        subjects = self._scene_subjects if kind == "scenes" else self.subjects[kind]
+        edits = chunk.edits.filter(chunk.edits["runs_before"].is_valid())
         if kind not in ("descriptions", "scenes") or not len(edits):
             return subjects
         column, among = ("image_id", chunk.images) if kind == "scenes" else ("box", chunk.boxes)
@@ -158,6 +173,11 @@ def scene_subjects(images: Keys, boxes: Keys, image_of_box: Indices) -> Keys:
     scenes = images.copy()
     np.add.at(scenes, image_of_box, boxes)
     return scenes
+
+
+def with_captions(scenes: Keys, captions: Column, boxes: Keys, images: Indices) -> Keys:
+    """The subjects of scenes that drew on region captions. `boxes` and `images` say which each caption is about."""
+    return scene_subjects(scenes, hashes_of(captions) * (boxes | np.uint64(1)), images)
 
 
 def same_kind(one: Column, other: Column) -> Mask:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from mircaps_core.boxes import Keys
 from mircaps_core.columns import (
     Indices,
+    Mask,
     is_in,
     lists,
     numbers,
@@ -20,7 +21,7 @@ from mircaps_core.columns import (
     whole,
 )
 from mircaps_core.folder.generated import Subjects, grounding_results
-from mircaps_core.folder.grounding import Grounding, Kind, scene_subjects
+from mircaps_core.folder.grounding import Grounding, Kind, scene_subjects, with_captions
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import box_keys_of, restricted_name
 from mircaps_core.report import Report
@@ -47,6 +48,9 @@ class GroundingRestorer:
         captions = folder.table(source, "captions", ["box", "text"])
         first = positions(self._boxes["box"], captions["box"])
         self._first_captions = take_or_null(captions["text"], first)
+        boxes = positions(captions["box"], self._boxes["box"])
+        said, boxes = captions["text"].filter(boxes >= 0), boxes[boxes >= 0]
+        self._quoting = with_captions(self._scene_subjects, said, self._box_subjects[boxes], self._owners[boxes])
 
     def store(self) -> None:
         entry, origin = self._folder.manifest.grounding, self._origin
@@ -55,6 +59,12 @@ class GroundingRestorer:
         found: dict[Kind, list[pa.Table]] = {"masks": [], "descriptions": [], "scenes": []}
         existing = Grounding(self._folder)
         made_here = [number for number, run in enumerate(entry.runs) if "published" not in run]
+
+        def is_own(kind: Kind, subjects: Keys) -> Mask:
+            return np.isin(existing[kind].runs(subjects, final_only=True), made_here)
+
+        either = np.stack([self._scene_subjects, self._quoting])
+        own_scenes = either[:, is_own("scenes", either[0]) | is_own("scenes", either[1])]
         for config in (GROUNDED.name, restricted_name(GROUNDED.name)):
             for rows in self._version.groups(
                 self._source, config, ["image_id", "caption", "spans", "objects", "method"]
@@ -63,7 +73,7 @@ class GroundingRestorer:
                     rows.filter(is_in(rows["image_id"], self._images["image_id"]))
                 ).items():
                     # The latest run counts, so a published result would hide the user's own for good.
-                    own = np.isin(existing[kind].runs(columns["subject"], final_only=True), made_here)
+                    own = is_own(kind, columns["subject"]) | np.isin(columns["subject"], own_scenes)
                     results = table_of(GROUNDING[kind], **same | columns)
                     self._report.add_all(OWN_RESULT_STAYS, results["sha256"].filter(own), kind)
                     found[kind].append(results.filter(~own))
@@ -100,9 +110,10 @@ class GroundingRestorer:
             by_model = pc.and_(values["mask"].is_valid(), pc.not_equal(origins, "source").fill_null(True))
             results["masks"] = of_boxes("counts", pc.struct_field(values["mask"], "counts"), by_model)
             results["masks"] |= of_boxes("origin", origins.fill_null(self._origin), by_model)
-        lost = np.bincount(owners_of(objects.field("region_id"))[at < 0], minlength=len(rows)) > 0
+        owners, stands_in = owners_of(objects.field("region_id")), numbers(described.is_valid()) & ~numbers(is_own)
+        lost, quotes = (np.bincount(owners[each], minlength=len(rows)) > 0 for each in (at < 0, stands_in))
         self._report.add_all(SCENE_LOST, rows["image_id"].filter(lost))
-        results["scenes"] = self._scenes(rows.filter(~lost))
+        results["scenes"] = self._scenes(rows.append_column("quotes", pa.array(quotes)).filter(~lost))
         return results
 
     def _scenes(self, rows: pa.Table) -> dict[str, Any]:
@@ -121,10 +132,12 @@ class GroundingRestorer:
         )
         columns = [spans.field("start").flatten(), spans.field("end").flatten(), subjects]
         linked = pa.StructArray.from_arrays(columns, ["start", "end", "subjects"])
+        is_written = numbers(pc.not_equal(rows["method"], "composed"))
+        quotes = is_written & numbers(rows["quotes"])
         return {
-            "subject": self._scene_subjects[images],
+            "subject": np.where(quotes, self._quoting[images], self._scene_subjects[images]),
             "sha256": self._images["sha256"].take(images),
-            "settled": pc.not_equal(rows["method"], "composed"),
+            "settled": is_written,
             "caption": rows["caption"],
             "spans": lists(offsets_of(owners_of(spans.field("start")), len(rows)), linked),
             "method": rows["method"],
