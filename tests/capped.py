@@ -11,11 +11,12 @@ from pathlib import Path
 _ADDRESS_SPACE, _SECONDS = 8 << 30, 60
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["mircaps_fetch.adding", "mircaps_assess.evaluation", "pandas"])
 
 
 def capped(megabytes, function, *arguments, **options):
     """The function's result or exception. It fails if its peak memory grew by more than `megabytes`."""
+    # Not on import: a process has one fork server, and this list would replace that of the fault tests.
+    _context.set_forkserver_preload(["mircaps_fetch.adding", "mircaps_assess.evaluation", "pandas", "pytest"])
     with ProcessPoolExecutor(1, _context) as pool:
         return pool.submit(_run, os.getcwd(), megabytes, function, arguments, options).result()
 

@@ -43,7 +43,6 @@ _PRELOADED = """
     transformers.models.rt_detr.modeling_rt_detr transformers.models.llama.modeling_llama
 """
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(_PRELOADED.split())
 
 
 @dataclass(frozen=True)
@@ -103,6 +102,7 @@ class Ended:
 
 class Process:
     def __init__(self, arguments, fault=None):
+        _CONTEXT.set_forkserver_preload(_PRELOADED.split())
         self._channel, theirs = _CONTEXT.Pipe()
         self._output, their_output = _CONTEXT.Pipe(duplex=False)
         self._child = _CONTEXT.Process(target=_child, args=(arguments, fault, dict(os.environ), theirs, their_output))

@@ -16,6 +16,7 @@ from mircaps_core.folder.store import read_folder
 from mircaps_fetch import add
 from tests.builders import add_street, jpeg, make_image, rows, write
 from tests.standins.clip import write_clip
+from tests.standins.hosts import refuse_other_machines
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -141,14 +142,16 @@ def test_captions_past_clips_limit_are_counted_also_from_the_cache(root, tmp_pat
         assert assess(clip_model=model, quality=False).assessment.clip_cut_captions == {"image": 1, "region": 0}
 
 
-def test_scores_equal_torchmetrics(model):
-    metrics = pytest.importorskip("torchmetrics.multimodal")
+def test_scores_equal_torchmetrics(model, monkeypatch):
+    refuse_other_machines(monkeypatch)
+    from torchmetrics.multimodal import CLIPScore
+
     network, processor = stock(model)
     # torchmetrics expects these to return tensors, as they did before transformers 5.
     for name in ("get_image_features", "get_text_features"):
         setattr(network, name, lambda *inputs, features=getattr(network, name): features(*inputs).pooler_output)  # noqa: B008
     images, captions = [np.array(make_image(seed, (300, 200))) for seed in range(4)], CAPTIONS[:4]
-    metric = metrics.CLIPScore(lambda: (network, processor))
+    metric = CLIPScore(lambda: (network, processor))
     metric.update([torch.from_numpy(image).permute(2, 0, 1) for image in images], captions)
 
     ours = open_scorer(find_model(model)).scores(zip(images, ([caption] for caption in captions), strict=True))

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -201,7 +200,9 @@ def test_supervision_loads_every_image_and_box(streets, tmp_path, format):
 
 
 ULTRALYTICS_READS = """
-import json, yaml
+import json, os, sys, yaml
+NETWORK = ("socket.getaddrinfo", "socket.gethostbyname", "socket.connect", "socket.sendto")
+sys.addaudithook(lambda event, _: event in NETWORK and os._exit(9))  # it would swallow an exception
 from ultralytics.cfg import get_cfg
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.data.utils import check_det_dataset
@@ -214,12 +215,13 @@ print(json.dumps([data["names"][int(each[n]["cls"])] for each in sets for n in r
 
 
 def test_ultralytics_skips_no_image_and_changes_no_original(odd, tmp_path):
-    if find_spec("ultralytics") is None:
-        pytest.skip("Ultralytics is AGPL, so it is no dependency; put it on PYTHONPATH to run this")
+    if not (installed := os.environ.get("MIRCAPS_ULTRALYTICS")):
+        pytest.skip("Ultralytics is AGPL, so only .ci/run installs it, in a folder that MIRCAPS_ULTRALYTICS names")
     before = {path: path.read_bytes() for path in odd.rglob("*") if path.is_file()}
     export("yolo", tmp_path / "out", Filters(odd))
 
     environment = os.environ | {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}
+    environment["PYTHONPATH"] = installed
     write(tmp_path, {"Ultralytics/Arial.ttf": b""})  # or it would download one
     command = [sys.executable, "-c", ULTRALYTICS_READS]
     read = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=False)
