@@ -42,6 +42,11 @@ def json_lines(data: bytes, kind: Any = Any) -> Iterator[Any]:
         start, first_line = end, first_line + len(lines)
 
 
+def as_list(value: Any) -> list[Any]:
+    """For a field that holds either one value or a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
 def _line(line: bytes, kind: Any, number: int) -> Any:
     try:
         return decode_json(line, kind, first_line=number)

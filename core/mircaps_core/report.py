@@ -29,6 +29,10 @@ class Report:
             self.counts[reason] += len(items)
             self._batches.append(table_of(REPORT_COLUMNS, reason=reason, item=items, detail=details))
 
+    def note_once(self, *notes: str) -> None:
+        """For what many files of one input may each give cause to say."""
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
     def merge(self, other: "Report") -> None:
         self.counts += other.counts
         self.notes += other.notes

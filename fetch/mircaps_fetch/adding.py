@@ -26,7 +26,7 @@ from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
 from mircaps_fetch.ingest.repeats import LastAdd
 from mircaps_fetch.ingest.splitting import find_own_splits
 from mircaps_fetch.inputs import Given, find_input, open_input
-from mircaps_fetch.labels.formats import FORMATS, read_labels, with_labels
+from mircaps_fetch.labels.formats import FORMATS, LABEL_FORMATS, read_labels, with_labels
 from mircaps_fetch.tables.headers import BBOX_FORMATS
 from mircaps_fetch.tree import Member, file_member, open_tree
 
@@ -102,22 +102,8 @@ def add(
     joining |= {} if index_from is None else {"index_from": index_from}
     options = _join_options(joining)
     if path is None:
-        if any(
-            (
-                metadata,
-                labels,
-                class_map,
-                license,
-                attribution,
-                domain,
-                format,
-                box_frame,
-                replace,
-                fps,
-                config,
-                keep_splits,
-            )
-        ):
+        how_to_read = (labels, class_map, format, box_frame, fps, config, keep_splits)
+        if any(how_to_read) or metadata or license or attribution or domain or replace:
             raise MircapsError(
                 "Without PATH, only captions can be added. For the other options, give the images again."
             )
@@ -139,15 +125,14 @@ def add(
             keep_splits=keep_splits,
         )
         ids = memory.update(f"class ids {input}", {old: new for old, new in class_map.items() if old.isdecimal()})
-        scratch, skip = folder.root, find_root(root)
+        skip = find_root(root)
         members, how = trees.enter_context(open_input(opened, folder, name, skip, report))
-        everything = members
-        if relabelled := (labels := reading.get("labels")) is not None and labels != str(
-            opened.path and opened.path.resolve()
-        ):
+        everything, labels = members, reading.get("labels")
+        relabelled = labels is not None and labels != str(opened.path and opened.path.resolve())
+        if labels and relabelled:
             if not os.path.exists(labels):
                 raise MircapsError(f"This input's labels were in {labels}, which is gone. Give --labels again.")
-            apart = trees.enter_context(open_tree([("labels", Path(labels))], scratch, report, skip=skip))
+            apart = trees.enter_context(open_tree([("labels", Path(labels))], folder.root, report, skip=skip))
             members, everything = with_labels(members, apart), [*members, *apart]
         files = _caption_files(captions, region_captions, everything)
         facts = [(member, "") for member in _members(metadata, everything)]
@@ -175,7 +160,7 @@ def add(
             find_own_splits(labelled, members)
         if labels and labelled.format in ("images", "video") and not format:
             raise MircapsError(
-                f"{labels} holds no labels of these images in a known format: {', '.join(FORMATS[1:-2])}."
+                f"{labels} holds no labels of these images in a known format: {', '.join(LABEL_FORMATS)}."
             )
         if labelled.format == "paper":
             from mircaps_fetch.labels.paper import source_directories

@@ -24,6 +24,7 @@ from typing import IO, NamedTuple, Self
 
 from isal import igzip_lib, isal_zlib
 
+from mircaps_core.arguments import File
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import read_small
 from mircaps_core.outputs import ASSESSMENT, MARKS, REPORT_FILES, is_own_output, is_report_file, start_of
@@ -146,7 +147,7 @@ class Member(NamedTuple):
             raise Unreadable(f"{self.path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
 
 
-def file_member(path: str | os.PathLike[str]) -> Member:
+def file_member(path: File) -> Member:
     """A single file on disk, known by its base name."""
     file = Path(path).expanduser()
     if not file.is_file():
@@ -275,7 +276,7 @@ def _zip_members(path: Path, container: _Container, spool: "_Spool", report: Rep
                 yield Member(name, info.file_size, stamp, container, info.header_offset, zipped)
             else:
                 with archive.open(info) as content:
-                    # It unpacks all that one read takes in, whatever size the member claims.
+                    # Small reads: each unpacks all that it has read, whatever size the member claims.
                     yield Member(name, info.file_size, stamp, *spool.add(content, info.file_size, 1 << 13))
 
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -77,7 +77,7 @@ def decode(data: bytes) -> Pixels:
     image, header = _open(data)
     if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
         try:
-            return _upright(simplejpeg.decode_jpeg(data), header.orientation)
+            return upright(simplejpeg.decode_jpeg(data), header.orientation)
         except ValueError as error:
             # It also objects to harmless oddities, such as stray bytes between markers; Pillow decides on those.
             if any(sign in str(error) for sign in _LOST_PIXELS):
@@ -151,12 +151,13 @@ def _rgb(image: Image.Image) -> Pixels:
     return pixels
 
 
-def _upright(pixels: Pixels, orientation: int) -> Pixels:
+def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """A view of a stored image or mask, with the EXIF orientation applied."""
     if orientation in (2, 3, 7, 8):
         pixels = pixels[:, ::-1]
     if orientation in (3, 4, 6, 7):
         pixels = pixels[::-1]
-    return pixels.transpose(1, 0, 2) if orientation >= 5 else pixels
+    return pixels.swapaxes(0, 1) if orientation >= 5 else pixels
 
 
 def _eight_bits(values: NDArray[np.generic]) -> Pixels:

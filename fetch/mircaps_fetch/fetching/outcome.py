@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mircaps_core.catalogue import CATALOGUE, PaperCounts, SourceFacts
+from mircaps_core.catalogue import CATALOGUE, NOT_IN_PAPER, PaperCounts, SourceFacts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.printable import Printable, counted, table_lines
@@ -41,7 +41,7 @@ class Outcome:
     @property
     def paper(self) -> PaperCounts:
         """The paper's counts. A published version may also hold its publisher's own sources, which have none."""
-        return self.facts.paper if self.source in CATALOGUE else PaperCounts(0, 0, 0)
+        return self.facts.paper if self.source in CATALOGUE else NOT_IN_PAPER
 
 
 @dataclass(frozen=True)

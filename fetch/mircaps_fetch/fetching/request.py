@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
+from mircaps_core.arguments import File
 from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.manifest import SourceEntry
@@ -84,7 +85,7 @@ def fetched(entry: SourceEntry | None) -> Fetched | None:
     return msgspec.convert(entry.facts["fetch"], Fetched)
 
 
-def given(path: str | os.PathLike[str], option: str, root: Path) -> Given:
+def given(path: File, option: str, root: Path) -> Given:
     found = Path(path).expanduser().resolve()
     if not found.exists():
         raise MircapsError(f"There is no file or folder {found}. Check the path after {option}.")

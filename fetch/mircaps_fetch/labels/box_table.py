@@ -26,6 +26,7 @@ from mircaps_fetch.labels.pairing import Entry, read_listed
 from mircaps_fetch.tables.cells import JSON_SUFFIXES, SHEET_SUFFIXES, Cells, path_option, read_cells
 from mircaps_fetch.tables.headers import (
     Meanings,
+    are_fractions,
     as_corners,
     as_option,
     coordinates_in,
@@ -168,7 +169,7 @@ def _corners(
     spelled = {meaning: squeezed(header[at]) for meaning, at in found.columns.items()}
     values, formats = coordinates_in(keys, spelled) or (np.empty((0, 4)), ())
     usable = values[np.isfinite(values).all(axis=1)]
-    fractions = bool(len(usable) and usable.max() <= 1.1 and (usable % 1).any())
+    fractions = are_fractions(usable)
     if {"x3", "y3", "x4", "y4"} <= free.keys():
         points = np.hstack([values, floats_of([cells.columns[free.pop(name)] for name in ("x3", "y3", "x4", "y4")])])
         return np.hstack([points.reshape(-1, 4, 2).min(axis=1), points.reshape(-1, 4, 2).max(axis=1)]), fractions

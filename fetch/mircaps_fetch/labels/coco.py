@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mircaps_core import masks
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import decode
-from mircaps_core.lenient_json import decode_json
+from mircaps_core.lenient_json import as_list, decode_json
 from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
 from mircaps_core.report import Report
@@ -278,7 +278,7 @@ def _consumed(items: list[msgspec.Raw]) -> Iterator[msgspec.Raw]:
 def _captions(record: _CocoImage | _CocoAnnotation, more: Collection[Any] = ()) -> Sequence[str]:
     if not (record.caption or record.captions or more):
         return ()
-    given = (each if isinstance(each, list) else [each] for each in (record.caption, record.captions, *more))
+    given = map(as_list, (record.caption, record.captions, *more))
     return [text for each in given for text in each if text and isinstance(text, str)] or ()
 
 
@@ -301,8 +301,7 @@ def _box(annotation: _CocoAnnotation, names: dict[str, str]) -> Box:
             box = box_around(name, [value for outline in given or () for value in outline])
     except (ValueError, TypeError, KeyError, OverflowError, MircapsError):
         box = Box(name, dropped=MALFORMED)
-    if dropped:
-        box.dropped = box.dropped or dropped
+    box.dropped = box.dropped or dropped
     box.number = f"{annotation.id:.0f}" if isinstance(annotation.id, float) else annotation.id
     if len(annotation.segmentation) > _LENGTH_OF_NULL:
         box.mask = annotation.segmentation
@@ -327,8 +326,7 @@ def _licences(dataset: _Dataset, images: Sequence[_CocoImage], report: Report) -
     licences = {str(licence.id): own_licence(licence.url or "", licence.name or "") for licence in listed}
     # Roboflow writes the project's licence on every image.
     if all(".rf." in image.file_name for image in images):
-        notes = [uploader_note(licence) for licence in licences.values() if licence != UNKNOWN]
-        report.notes += [note for note in notes if note not in report.notes]
+        report.note_once(*(uploader_note(licence) for licence in licences.values() if licence != UNKNOWN))
         return {}
     return licences
 

@@ -17,11 +17,12 @@ from mircaps_fetch.labels.voc import elements_of
 from mircaps_fetch.tables.headers import names_captions
 from mircaps_fetch.tree import Member, Unreadable
 
-_ROOT = re.compile(rb"<annotations[\s>]")
+CVAT_ROOT = re.compile(rb"<annotations[\s>]")
 
 
 def find(members: Sequence[Member], options: ReadOptions) -> list[Member]:
-    return [each for each in members if each.suffix == ".xml" and _ROOT.search(each.read()[:2000].replace(b"\0", b""))]
+    files = (each for each in members if each.suffix == ".xml")
+    return [each for each in files if CVAT_ROOT.search(each.read()[:2000].replace(b"\0", b""))]
 
 
 def read(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
@@ -37,12 +38,17 @@ def _entries(file: Member, report: Report) -> Iterator[Entry]:
             if element.tag == "image":
                 yield _entry(element)
                 unread.update(f"the tag {tag.get('label')}" for tag in element.iter("tag") if not _captions(tag))
-                filled = (each for each in element.iter("attribute") if each.text not in (None, "false"))
-                unread.update(name for each in filled if not names_captions(name := each.get("name", "")))
+                unread |= unread_attributes(element)
                 element.clear()
     except Unreadable as error:
         raise MircapsError(f"{file.path} cannot be read: {error}. Export it from CVAT again.") from None
     note_unread(report, file.path, unread)
+
+
+def unread_attributes(element: Element) -> set[str]:
+    """The names of those within it that are set, and are no captions."""
+    names = {each.get("name", "") for each in element.iter("attribute") if each.text not in (None, "false")}
+    return {name for name in names if not names_captions(name)}
 
 
 def _entry(image: Element) -> Entry:

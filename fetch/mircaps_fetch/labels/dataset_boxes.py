@@ -11,7 +11,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import BadImage, peek_header
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import Box, LabelledImage
-from mircaps_fetch.tables.headers import BBOX_FORMATS, as_corners
+from mircaps_fetch.tables.headers import BBOX_FORMATS, are_fractions, as_corners
 from mircaps_fetch.tree import Unreadable
 
 # A box that holds its four numbers as written, with the area that its row states, or NaN.
@@ -27,7 +27,7 @@ def place_boxes(boxes: Sequence[Written], format: str | None, where: str, report
     values = np.array([(box.x1, box.y1, box.x2, box.y2) for _, box, _ in boxes]).reshape(-1, 4)
     values[~(np.abs(values) < 1e9).all(axis=1)] = np.nan
     usable = values[~np.isnan(values[:, 0])]
-    fractions = bool(len(usable) and usable.max() <= 1.1 and (usable % 1).any())
+    fractions = are_fractions(usable)
     if not format and len(usable):
         frames = np.ones((len(boxes), 2)) if fractions else _frames(boxes)
         areas = np.array([math.nan if fractions else area for _, _, area in boxes], float)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.lenient_json import as_list
 from mircaps_fetch.labels.yolo import load_yaml
 from mircaps_fetch.tree import Member
 
@@ -75,7 +76,7 @@ def class_labels(features: Any) -> ClassLabels:
             continue
         elif node.get("_type") == "ClassLabel" or path[-1:] == ("class_label",):
             names = node.get("names")
-            names = [names.get(str(at)) for at in range(len(names))] if isinstance(names, dict) else _listed(names)
+            names = [names.get(str(at)) for at in range(len(names))] if isinstance(names, dict) else as_list(names)
             found[tuple(key for key in path if key != "class_label")] = [_text(name) for name in names]
         else:
             own = (*path, node["name"]) if isinstance(node.get("name"), str) else path
@@ -89,15 +90,11 @@ def _text(value: Any) -> str:
 
 def _patterns(config: dict[str, Any]) -> list[str]:
     directory = f"{_text(config.get('data_dir'))}/".removeprefix("./").lstrip("/")
-    entries = [each.get("path") if isinstance(each, dict) else each for each in _listed(config.get("data_files"))]
-    listed = islice((path for entry in entries for path in _listed(entry)), _MOST_FEATURES)
+    entries = [each.get("path") if isinstance(each, dict) else each for each in as_list(config.get("data_files"))]
+    listed = islice((path for entry in entries for path in as_list(entry)), _MOST_FEATURES)
     paths = list(filter(None, map(_text, listed))) or ["*"] * bool(directory)
     return [directory + path.removeprefix("./").replace("**/", "*") for path in paths]
 
 
 def _records(value: Any) -> list[dict[str, Any]]:
-    return [each for each in _listed(value) if isinstance(each, dict)]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return [each for each in as_list(value) if isinstance(each, dict)]

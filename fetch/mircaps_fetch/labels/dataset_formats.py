@@ -24,11 +24,18 @@ from mircaps_core.splits import split_named_in
 from mircaps_fetch.labels.dataset_card import class_labels
 from mircaps_fetch.labels.dataset_rows import DatasetRows
 from mircaps_fetch.labels.model import Labelled, LabelledImage, ReadOptions, note_unread
-from mircaps_fetch.labels.pairing import LARGEST_LABEL, MISSING_IMAGE, Listings, class_directories, images_in
+from mircaps_fetch.labels.pairing import (
+    LARGEST_LABEL,
+    MISSING_IMAGE,
+    UNREADABLE_LABEL,
+    Listings,
+    class_directories,
+    images_in,
+)
 from mircaps_fetch.space import require_space
 from mircaps_fetch.tables.cells import read_cells
 from mircaps_fetch.tables.headers import as_option, image_column, squeezed
-from mircaps_fetch.tables.records import MOST_COLUMNS
+from mircaps_fetch.tables.records import check_columns
 from mircaps_fetch.tree import MOST_EXPANSION, MOST_FILES, VIDEO_SUFFIXES, Member, Unreadable, path_parts
 
 NO_IMAGE = "row skipped: it holds no image, or several"
@@ -54,7 +61,8 @@ def find_parquet(members: Sequence[Member], options: ReadOptions) -> list[Member
     for file in files:
         try:
             with _opened(file, options) as table:
-                found += [file] * bool(_image_columns(table.schema, options))
+                if _image_columns(table.schema, options):
+                    found.append(file)
         except MircapsError:
             damaged.append(file)
     if found or not files:
@@ -184,8 +192,7 @@ def _opened(file: Member, options: ReadOptions) -> Iterator[_Table]:
                 _check_size(file, parquet.metadata.num_rows, sum(group.total_byte_size for group in groups))
                 batches = parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
                 table = _Table(parquet.schema_arrow, batches, parquet.metadata.num_rows)
-            if len(table.schema) > MOST_COLUMNS:
-                raise MircapsError(f"{file.path} has over {MOST_COLUMNS:,} columns, the limit.")
+            check_columns(file, len(table.schema))
             yield table
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno:
@@ -226,11 +233,9 @@ def find_imagefolder(members: Sequence[Member], options: ReadOptions) -> list[Me
     files = [each for each in files if not any(map(each.is_same, options.given))]
     if options.named or "image" in options.columns:
         return files
-    return (
-        [each for each in files if _FILE_NAME.search(each.read().replace(b"\0", b""))]
-        if files and images_in(members)
-        else []
-    )
+    if not (files and images_in(members)):
+        return []
+    return [each for each in files if _FILE_NAME.search(each.read().replace(b"\0", b""))]
 
 
 def read_imagefolder(members: Sequence[Member], report: Report, options: ReadOptions) -> Labelled:
@@ -314,7 +319,7 @@ def read_webdataset(members: Sequence[Member], report: Report, options: ReadOpti
                 rows.add(image, dict(each for at, file in enumerate(mine) for each in _fields_of(file, at)), labels)
             except Unreadable as error:
                 report.add("label skipped: unreadable", key, str(error))
-                rows.images[image.path] = LabelledImage(image, dropped="image dropped: its label file is unreadable")
+                rows.images[image.path] = LabelledImage(image, dropped=UNREADABLE_LABEL)
     for file in members:
         if file.suffix in _SAMPLE_FIELDS and _sample_key(file) not in images and file.stem.isdecimal():
             report.add(MISSING_IMAGE, file.path)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import decode_json
+from mircaps_core.lenient_json import as_list, decode_json
 from mircaps_core.report import Report
-from mircaps_fetch.labels.dataset_boxes import place_boxes
+from mircaps_fetch.labels.dataset_boxes import Written, place_boxes
 from mircaps_fetch.labels.dataset_card import ClassLabels
 from mircaps_fetch.labels.model import (
     CROWD,
@@ -55,8 +55,8 @@ class DatasetRows:
     def __init__(self, options: ReadOptions, report: Report) -> None:
         self._options, self._report = options, report
         self.images: dict[str, LabelledImage] = {}
-        # Boxes hold their four numbers as written until `labelled`; here with the area that the row states, or NaN.
-        self._undecided: list[tuple[LabelledImage, Box, float]] = []
+        # Until `labelled` decides how their four numbers are meant.
+        self._undecided: list[Written] = []
         self._class_numbers: dict[str, str] = {}
         self._classes: list[str] = []
         self._unread: set[str] = set()
@@ -139,12 +139,10 @@ class DatasetRows:
         """As metadata, if it is a plain value."""
         if value is None or value == "" or value != value or value == []:
             return
-        if class_names:
-            value = (
-                [_class_of(each, class_names) for each in value]
-                if isinstance(value, list)
-                else _class_of(value, class_names)
-            )
+        if class_names and isinstance(value, list):
+            value = [_class_of(each, class_names) for each in value]
+        elif class_names:
+            value = _class_of(value, class_names)
         if name.lower() == "split" and isinstance(value, str):
             image.split = value
         elif name.lower() in ("license", "licence", "attribution", "metadata") and isinstance(value, str | dict):
@@ -153,7 +151,7 @@ class DatasetRows:
             image.metadata = (image.metadata or {}) | {
                 name: value if isinstance(value, int | float | list) else str(value)
             }
-            if not class_names and any(isinstance(each, str) and " " in each for each in _listed(value)):
+            if not class_names and any(isinstance(each, str) and " " in each for each in as_list(value)):
                 self._text_columns.add(name)
         elif name != "caption_info":
             self._unread.add(name)
@@ -249,13 +247,8 @@ class DatasetRows:
         except (TypeError, ValueError, OverflowError):
             return Box("", dropped=MALFORMED)
         if not sides:
-            self._undecided.append(
-                (
-                    image,
-                    box := Box("", x, y, third, fourth),
-                    area if type(area) in (int, float) and abs(area) < 1e18 else math.nan,
-                )
-            )
+            box = Box("", x, y, third, fourth)
+            self._undecided.append((image, box, area if type(area) in (int, float) and abs(area) < 1e18 else math.nan))
             return box
         is_size = sides in _ORIGINS_AND_SIZES
         return Box("", x, y, third + x * is_size, fourth + y * is_size)
@@ -318,15 +311,11 @@ def _sentences(value: Any, as_written: Any) -> list[str]:
     """A caption that only looks like JSON stays as it was written."""
     items = [
         next((each[name] for name in _SENTENCE_FIELDS if name in each), None) if isinstance(each, dict) else each
-        for each in _listed(value)
+        for each in as_list(value)
     ]
     if isinstance(as_written, str) and not all(isinstance(each, str) for each in items):
         items = [as_written]
-    return [text for item in items for text in _listed(item) if isinstance(text, str) and text.strip()]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return [text for item in items for text in as_list(item) if isinstance(text, str) and text.strip()]
 
 
 def _is_plain(value: Any) -> bool:

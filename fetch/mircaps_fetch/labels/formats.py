@@ -57,6 +57,8 @@ READERS = {
     "video": Reader("clips", VIDEO_SUFFIXES, "videos"),
 }
 FORMATS = (*READERS, "images")
+# Those that `--labels` can be in.
+LABEL_FORMATS = tuple(name for name in READERS if name not in ("paper", "video"))
 # Formats whose own files hold the images.
 BRINGING_IMAGES = ("parquet", "cvat-video", "mot", "video")
 LONGEST_CLASS_NAME = 1000
@@ -144,7 +146,8 @@ def _with_mapped_ids(labelled: Labelled, class_names: Mapping[str, str] | None) 
         for box in image.boxes or ():
             if box.dropped == UNNAMED_CLASS and box.class_name in (class_names or ()):
                 box.dropped = ""
-                labelled.classes += [box.class_name] * (box.class_name not in labelled.classes)
+                if box.class_name not in labelled.classes:
+                    labelled.classes.append(box.class_name)
     return labelled
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from mircaps_core.columns import Mask
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import decode_json
+from mircaps_core.lenient_json import as_list, decode_json
 from mircaps_core.masks import checked_size
 from mircaps_core.report import Report
 from mircaps_fetch.labels.model import MALFORMED, NO_AREA, OBJECT, Box, Labelled, ReadOptions, box_around, note_unread
@@ -110,8 +110,7 @@ def _images(task: _Task) -> dict[str, list[str]]:
     """Files of local storage are served as `/data/local-files/?d=PATH`, and those of a bucket may be signed."""
     images = {}
     for key, value in task.data.items():
-        addresses = value if isinstance(value, list) else [value]
-        names = [unquote(str(address).rpartition("?d=")[2].partition("?")[0]) for address in addresses]
+        names = [unquote(str(address).rpartition("?d=")[2].partition("?")[0]) for address in as_list(value)]
         if any(names_an_image(name) or (key == "image" and isinstance(value, str)) for name in names):
             images[key] = names
     return images
@@ -134,7 +133,7 @@ def _entry(name: str, results: Sequence[_Result], labelled: bool) -> Entry:
     for own in regions.values():
         given = [each.value.get("text") for each in own if each.type == "textarea"]
         given += [each.meta.get("text") for each in own if each.meta]
-        texts = [text for each in given for text in (each if isinstance(each, list) else [each]) if text]
+        texts = [text for each in given for text in as_list(each) if text]
         if shapes := [each for each in own if each.is_shape]:
             boxes.append(_box(shapes))
             boxes[-1].captions = list(dict.fromkeys(map(str, texts))) or ()

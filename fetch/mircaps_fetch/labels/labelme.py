@@ -10,6 +10,7 @@ import msgspec
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.images.reading import decode
+from mircaps_core.lenient_json import as_list
 from mircaps_core.report import Report
 from mircaps_fetch.labels.json_records import Records, note_unread_fields
 from mircaps_fetch.labels.model import (
@@ -90,8 +91,7 @@ def _read(image: LabelledImage, label: Member, records: tuple[Records, Records],
 
 
 def _captions(record: _Shape | _Labels) -> Sequence[str]:
-    more = record.captions if isinstance(record.captions, list) else [record.captions]
-    return [text for text in (record.description, *more) if text and isinstance(text, str)] or ()
+    return [text for text in (record.description, *as_list(record.captions)) if text and isinstance(text, str)] or ()
 
 
 def _box(shape: _Shape, size: Size | None) -> Box:

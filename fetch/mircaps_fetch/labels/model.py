@@ -115,8 +115,7 @@ def note_unread(report: Report, where: str, names: Iterable[str], option: str = 
     """Name columns or fields that may hold labels or captions, with the option that reads them if there is one."""
     if listed := sorted(set(names)):
         shown = ", ".join(name[:200] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
-        note = f"Not read{where and f' in {where}'}: {shown}." + (f" To read: {option}" if option else "")
-        report.notes += [note] * (note not in report.notes)
+        report.note_once(f"Not read{where and f' in {where}'}: {shown}." + (f" To read: {option}" if option else ""))
 
 
 def first_and_count(files: Sequence[Member]) -> str:

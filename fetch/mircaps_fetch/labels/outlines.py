@@ -15,7 +15,7 @@ from mircaps_core import masks
 from mircaps_core.categories import category_of
 from mircaps_core.columns import Column, Mask
 from mircaps_core.errors import MircapsError
-from mircaps_core.images.reading import Header
+from mircaps_core.images.reading import Header, upright
 from mircaps_core.masks import Rle
 from mircaps_fetch.labels.model import EMPTY_MASK, Box, Polygons, Segmentation, box_around
 
@@ -119,7 +119,7 @@ def stored_masks(drawn: Iterable[PlacedMask], lost: Callable[[int, str], None]) 
         try:
             if given := spelled_out(mask):
                 outlines, rectangles = outlines + 1, rectangles + (outlines == rectangles and _is_a_box(given, scale))
-                rle = _upright(given, scale, header, stored)
+                rle = _placed(given, scale, header, stored)
                 if masks.meets(rle, bbox):
                     counts[-1] = rle["counts"]
                 else:
@@ -142,7 +142,7 @@ def _is_a_box(given: Polygons | Rle, scale: Size) -> bool:
     return bool(closed and np.abs(corners[0] + corners[2] - corners[1] - corners[3]).max() < 1)
 
 
-def _upright(given: Polygons | Rle, scale: Size, header: Header, stored: bool) -> Rle:
+def _placed(given: Polygons | Rle, scale: Size, header: Header, stored: bool) -> Rle:
     width, height = header.stored_size if stored else (header.width, header.height)
     if not isinstance(given, dict) and scale != (1, 1):
         given = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in given]
@@ -153,6 +153,4 @@ def _upright(given: Polygons | Rle, scale: Size, header: Header, stored: bool) -
     if abs(wide * height - width * high) > 2 * max(width + height, wide + high):
         raise MircapsError(f"it is {wide} by {high} pixels, and its image {width} by {height}")
     pixels = np.asarray(Image.fromarray(masks.decode(rle)).resize((width, height), Image.Resampling.NEAREST))
-    orientation = header.orientation if stored else 1
-    pixels = pixels[:: -1 if orientation in (3, 4, 6, 7) else 1, :: -1 if orientation in (2, 3, 7, 8) else 1]
-    return masks.encode(pixels.T if orientation >= 5 else pixels)
+    return masks.encode(upright(pixels, header.orientation if stored else 1))

@@ -16,6 +16,7 @@ from mircaps_fetch.tree import Member, Unreadable
 
 MISSING_LABEL = "image dropped: no label file"
 SHARED_LABEL = "image kept without labels: another image has its stem, and so its label file"
+UNREADABLE_LABEL = "image dropped: its label file is unreadable"
 MISSING_IMAGE = "label skipped: its image is missing"
 # LabelMe's files hold their image too.
 LARGEST_LABEL = 50_000_000
@@ -187,7 +188,7 @@ def read_pairs(
             read(image, label)
         except Unreadable as error:
             report.add("label skipped: unreadable", label.path, str(error))
-            image.dropped = "image dropped: its label file is unreadable"
+            image.dropped = UNREADABLE_LABEL
     for label in labels:
         if label.path not in users:
             report.add(MISSING_IMAGE, label.path)

@@ -11,10 +11,9 @@ from xml.etree.ElementTree import Element
 
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
-from mircaps_fetch.labels.cvat import box_of
+from mircaps_fetch.labels.cvat import CVAT_ROOT, box_of, unread_attributes
 from mircaps_fetch.labels.model import CROWD, IGNORED, UNNAMED_CLASS, Box, ReadOptions, note_unread, number
 from mircaps_fetch.labels.voc import elements_of
-from mircaps_fetch.tables.headers import names_captions
 from mircaps_fetch.tree import Member, Unreadable
 
 HIDDEN = "box dropped: the object is wholly hidden"
@@ -25,7 +24,7 @@ _MOT_CLASSES = (
     "person", "person on vehicle", "car", "bicycle", "motorcycle", "non motorized vehicle", "static person",
     "distractor", "occluder", "occluder on the ground", "occluder full", "reflection", "crowd",
 )  # fmt: skip
-_CVAT_ROOT = re.compile(rb"<annotations[\s>]")
+_NO_CLASS_LIST = "A gt.txt with no labels.txt beside it has MOTChallenge's classes, where 1 is a person (see --map)."
 _MOT_ROW = re.compile(rb'(?m)^[ "]*\d+(?:[ \t,;"]+-?[\d.]+){5}')
 _LAST_FRAME = 10**9
 
@@ -79,7 +78,7 @@ def is_mot(file: Member) -> bool:
 
 
 def is_cvat_video(file: Member) -> bool:
-    if file.suffix != ".xml" or not _CVAT_ROOT.search((data := file.read().replace(b"\0", b""))[:2000]):
+    if file.suffix != ".xml" or not CVAT_ROOT.search((data := file.read().replace(b"\0", b""))[:2000]):
         return False
     return b"<track " in data or (b"<mode>interpolation<" in data and b"<image " not in data)
 
@@ -117,8 +116,8 @@ def mot_tracks(file: Member, names_file: Member | None, options: ReadOptions, re
         )
     for line_number in bad_lines:
         report.add(MALFORMED_ROW, file.path, f"line {line_number}")
-    note = "A gt.txt with no labels.txt beside it has MOTChallenge's classes, where 1 is a person (see --map)."
-    report.notes += [note] * (not names_file and note not in report.notes)
+    if not names_file:
+        report.note_once(_NO_CLASS_LIST)
     return tracks
 
 
@@ -130,8 +129,7 @@ def cvat_tracks(file: Member, report: Report) -> Tracks:
                 _read_meta(element, tracks)
             elif element.tag == "track":
                 _read_track(element, tracks, report)
-                filled = (each for each in element.iter("attribute") if each.text not in (None, "false"))
-                unread.update(name for each in filled if not names_captions(name := each.get("name", "")))
+                unread |= unread_attributes(element)
                 element.clear()
     except (Unreadable, ValueError) as error:
         raise MircapsError(f"{file.path} cannot be read: {error}. Export it from CVAT again.") from None

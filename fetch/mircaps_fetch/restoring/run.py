@@ -125,10 +125,8 @@ class Restoration(Driver):
         for hashes in (published.stated_hashes, published.source_hashes):
             taken_down |= is_excluded(folder, with_column(images, "sha256", hashes))
         withheld = boxes.filter(pc.and_(boxes["x"].is_null(), pc.equal(boxes["origin"], "source")))
-        paths, known = (
-            {row["image_id"]: f"{directory}/{row['file_name']}" for row in existing},
-            folder.table(name, "boxes"),
-        )
+        paths = {row["image_id"]: f"{directory}/{row['file_name']}" for row in existing}
+        known = folder.table(name, "boxes")
         known = known.filter(
             is_in(known["image_id"], withheld["image_id"]) & is_in(known["image_id"], texts(list(paths)))
         )
@@ -140,10 +138,8 @@ class Restoration(Driver):
             for row in restricted.select(["sha256", "image_id", "file_name"]).to_pylist()
             if row["sha256"] not in in_place or row["image_id"] in unboxed
         }
-        hosted, job.restricted = (
-            Hosted(job.spec, Staging(folder, job.spec), job.cache, wanted, in_place),
-            len(restricted),
-        )
+        hosted = Hosted(job.spec, Staging(folder, job.spec), job.cache, wanted, in_place)
+        job.restricted = len(restricted)
         try:
             if wanted:
                 hosted.look(job.request, self.downloads, self._authors)

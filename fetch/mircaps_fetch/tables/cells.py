@@ -18,7 +18,7 @@ from mircaps_core.columns import Column, texts, whole
 from mircaps_core.errors import MircapsError
 from mircaps_core.spreadsheet import without_formula_guard
 from mircaps_fetch.tables.headers import IMAGE_EXTENSIONS, as_option, names_an_image
-from mircaps_fetch.tables.records import MOST_COLUMNS, RECORDS_PER_BATCH, check_cells, json_table, parquet_table
+from mircaps_fetch.tables.records import RECORDS_PER_BATCH, check_cells, check_columns, json_table, parquet_table
 from mircaps_fetch.tree import Member
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -65,9 +65,9 @@ def read_cells(file: Member, is_header: IsHeader, most_rows: int | None = None) 
         if not (start := _FIRST_CHARACTER.match(data)):
             raise MircapsError(f"{file.path} is empty, as a failed export leaves it. Export it again, or leave it out.")
         if file.suffix not in JSON_SUFFIXES and (start[1] != b"{" or file.suffix in SHEET_SUFFIXES):
-            held = [data]
+            handed_over = [data]
             del data, start
-            return _delimited_cells(file, held, is_header, most_rows)
+            return _delimited_cells(file, handed_over, is_header, most_rows)
         table = json_table(file, data, most_rows)
     return Cells(table.column_names, [pc.utf8_trim_whitespace(column) for column in table.columns])
 
@@ -121,16 +121,16 @@ def _as_text(value: Any) -> str:
     return "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _delimited_cells(file: Member, held: list[bytes], is_header: IsHeader, most_rows: int | None) -> Cells:
-    """Takes the bytes out of `held`, so that they are freed before the columns are tidied."""
-    data = held.pop()
+def _delimited_cells(file: Member, handed_over: list[bytes], is_header: IsHeader, most_rows: int | None) -> Cells:
+    """The bytes come in a list, which is emptied, so that no caller keeps them alive while the columns are tidied."""
+    data = handed_over.pop()
     start = data[:_LONGEST_START].decode(errors="ignore")
     separator, width, header, offset = _find_start(file, start, is_header)
     if most_rows:
         data = data[: data.rfind(b"\n", 0, _LONGEST_START) + 1 if len(data) > _LONGEST_START else None]
     columns, overfull = _plain_columns(memoryview(data)[offset:], separator, width), False
     if columns is None:
-        columns, overfull = _typed_columns(file, data[offset:].decode(), separator, width, most_rows)
+        columns, overfull = _lenient_columns(file, data[offset:].decode(), separator, width, most_rows)
     del data
     for number, column in enumerate(columns):
         columns[number] = _tidied(file, whole(column[:most_rows]))
@@ -167,8 +167,7 @@ def _find_start(file: Member, text: str, is_header: IsHeader) -> tuple[str, int,
     above: list[str] = []
     for line in islice(io.StringIO(text, newline=""), _LINES_ABOVE_HEADER):
         rows = sorted(((_split(line, each), each) for each in _SEPARATORS), key=lambda pair: -len(pair[0]))
-        if len(rows[0][0]) > MOST_COLUMNS:
-            raise MircapsError(f"{file.path} has over {MOST_COLUMNS:,} columns, the limit.")
+        check_columns(file, len(rows[0][0]))
         for row, separator in rows:
             if len(row) > 1 and is_header(row) and not any(map(names_an_image, row)):
                 return separator, len(row), row, offset + len(line.encode())
@@ -193,7 +192,7 @@ def _find_start(file: Member, text: str, is_header: IsHeader) -> tuple[str, int,
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(_typed_rows(line, separator), [""])]
+    return [cell.strip() for cell in next(_lenient_rows(line, separator), [""])]
 
 
 def _plain_columns(data: memoryview, separator: str, width: int) -> list[Column] | None:
@@ -229,11 +228,11 @@ def _is_well_quoted(data: memoryview, separator: str) -> bool:
     return not inside
 
 
-def _typed_columns(
+def _lenient_columns(
     file: Member, text: str, separator: str, width: int, most_rows: int | None
 ) -> tuple[list[Column], bool]:
     chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    overfull, reader = False, islice(_typed_rows(text, separator, file), most_rows)
+    overfull, reader = False, islice(_lenient_rows(text, separator, file), most_rows)
     while rows := list(islice(reader, RECORDS_PER_BATCH)):
         check_cells(file, (len(chunks[0]) * RECORDS_PER_BATCH + len(rows)) * width)
         overfull |= any(any(row[width:]) for row in rows)
@@ -243,10 +242,10 @@ def _typed_columns(
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], overfull
 
 
-def _typed_rows(text: str, separator: str, file: Member | None = None) -> Iterator[list[str]]:
+def _lenient_rows(text: str, separator: str, file: Member | None = None) -> Iterator[list[str]]:
     """A file as people type it. Quotation marks are part of the text unless they enclose a whole cell.
 
-    TSV is mostly written without quoting, so there a quoted cell never takes in the tab of a later row.
+    TSV is mostly written without quoting, so there a quoted cell never includes the tab of a later row.
     """
     enclosed = r'(?:[^"\r\n]++|"")*+(?:[^"\t]++|"")*+' if separator == "\t" else r'(?:[^"]++|"")*+'
     cell = re.compile(rf' *+(?:"({enclosed})" *+(?![^{separator}\r\n])|([^{separator}\r\n]*+))(\r\n|.|)', re.S)

@@ -188,6 +188,11 @@ def floats_of(columns: list[Column]) -> Floats:
     return values
 
 
+def are_fractions(values: Floats) -> bool:
+    """Whether boxes are written as shares of their image's size. Some poke out a little."""
+    return bool(len(values) and values.max() <= 1.1 and (values % 1).any())
+
+
 def as_corners(values: Floats, name: str) -> Floats:
     """From one of `BBOX_FORMATS`."""
     if name == "xyxy":

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import texts
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import decode_json, json_lines
+from mircaps_core.lenient_json import as_list, decode_json, json_lines
 from mircaps_fetch.tables.headers import image_column, names_an_image, names_captions
 from mircaps_fetch.tree import LARGEST_FILE, Member
 
@@ -38,6 +38,11 @@ _ASKS_FOR_A_CAPTION = re.compile(
 )
 
 
+def check_columns(file: Member, count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise MircapsError(f"{file.path} has over {MOST_COLUMNS:,} columns, the limit.")
+
+
 def check_cells(file: Member, count: int) -> None:
     """Cells that a row leaves out take memory as the others do, but no room in the file."""
     if count > max(MOST_CELLS_OF_A_SMALL_FILE, file.size):
@@ -59,8 +64,7 @@ def parquet_table(file: Member, most_rows: int | None) -> pa.Table:
 
     try:
         parquet = pq.ParquetFile(pa.BufferReader(file.read()))
-        if len(parquet.schema_arrow) > MOST_COLUMNS:
-            raise MircapsError(f"{file.path} has over {MOST_COLUMNS:,} columns, the limit.")
+        check_columns(file, len(parquet.schema_arrow))
         check_cells(file, parquet.metadata.num_rows * len(parquet.schema_arrow))
         batches, size = [], 0
         for batch in islice(parquet.iter_batches(most_rows or 1024), most_rows and 1):
@@ -183,7 +187,7 @@ def _is_records(value: Any) -> TypeGuard[list[Record]]:
 def _answers(record: Record, turns: list[Record]) -> Iterator[Record]:
     """An answer is a `caption` if a description of the one image was asked for. Any other is an `answer`."""
     shown = record.get("image") or record.get("images") or ""
-    images = list(dict.fromkeys(map(_file_name, shown if isinstance(shown, list) else [shown])))
+    images = list(dict.fromkeys(map(_file_name, as_list(shown))))
     for text, is_caption in answers_in(turns):
         column = "caption" if is_caption and len(images) == 1 else "answer"
         yield {"image": images[0] if len(images) == 1 else "", "caption": ""} | {column: text}
