@@ -3,13 +3,21 @@ PYTHON ?= python3
 # The torch release that the tests run against.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+PYTEST = .venv-dev/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The tests start many processes, and each would compile the code again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint
 
 demo: .venv/.installed
 	.venv/bin/mircaps demo
 
 test: .venv-dev/.installed
-	.venv-dev/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+# Kills and full disks, a Ray cluster, and real models, which are downloaded.
+test-slow: .venv-dev/.installed
+	$(PYTEST) -m slow
 
 lint: .venv-dev/.installed
 	.venv-dev/bin/ruff check .

@@ -92,18 +92,12 @@ def checkpoint(tmp_path_factory, tiny_bert):  # noqa: F811
 @pytest.fixture
 def tiny_models(root, checkpoint, monkeypatch):
     """transformers prefers a folder to the Hub id of the same name, so the defaults load unpatched."""
-    import torch
-
     from mircaps_assess.evaluation import bert
 
     for name, family in TINY_MODELS.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(checkpoint(family))
     monkeypatch.delitem(bert._LAYERS, "roberta-large")  # the tiny one has no layer 17
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

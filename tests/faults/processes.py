@@ -213,5 +213,4 @@ def _use_stand_ins(patch):
     patch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(os.environ["HF_DATASETS_CACHE"]))
     # The limit on a file's size gives this error where a full disk gives ENOSPC.
     patch.setattr(errors, "FULL_DISK", {*errors.FULL_DISK, errno.EFBIG})
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
+    patch.setattr(os, "fsync", lambda _descriptor: None)  # a kill loses nothing that the kernel has

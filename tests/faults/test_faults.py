@@ -20,6 +20,8 @@ SEED = os.environ.get("MIRCAPS_FAULT_SEED", "0")
 # A second writer that has not ended by then is waiting for the first, or is slow: both are then left to run.
 PATIENCE_SECONDS = 3
 
+pytestmark = pytest.mark.slow
+
 
 def points(bench, case, dice):
     count = len(bench.undisturbed(case.start, case.line).operations)

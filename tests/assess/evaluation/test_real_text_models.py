@@ -2,6 +2,8 @@ import pytest
 
 from tests.real_models import downloadable
 
+pytestmark = pytest.mark.slow
+
 
 def encoder(name, *, tuned_layer):
     downloadable(name)

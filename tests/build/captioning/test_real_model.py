@@ -1,3 +1,5 @@
+import pytest
+
 from mircaps_build import caption
 from mircaps_cli.demo import SAMPLE
 from mircaps_fetch import add
@@ -7,6 +9,7 @@ from tests.real_models import downloadable
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+@pytest.mark.slow
 def test_smolvlm_names_and_checks_what_a_photograph_shows(root, shown):
     downloadable(MODEL)
     add(write("in", {"dogs.jpg": (SAMPLE / "images/dogs.jpg").read_bytes()}), "mine")

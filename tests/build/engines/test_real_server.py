@@ -20,6 +20,8 @@ from tests.build.engines.jobs import ask  # noqa: E402
 from tests.build.engines.tiny_models import PROMPTS, noise, plain_generate, tiny  # noqa: E402
 from tests.real_models import downloadable  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def serving(command, log):

@@ -12,6 +12,8 @@ from tests.build.engines.jobs import ask  # noqa: E402
 from tests.build.engines.tiny_models import plain_generate  # noqa: E402
 from tests.real_models import downloadable  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def name():

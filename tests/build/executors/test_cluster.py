@@ -31,6 +31,7 @@ from tests.standins.cluster import local_cluster, workers_of
 from tests.standins.loopback import wait_until
 
 ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.slow
 
 WORKERS_KEY, COMMANDS_KEY = "key-of-the-workers", "key-of-the-command"
 

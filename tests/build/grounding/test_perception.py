@@ -115,6 +115,7 @@ def test_a_model_of_the_wrong_kind_is_refused_with_what_to_give(tmp_path):
         open_detector(str(tmp_path), "cpu", None)
 
 
+@pytest.mark.slow
 def test_real_sam_segments_everything_but_what_is_taken():
     sam, image = open_segmenter(downloadable("facebook/sam-vit-base"), "cpu", None), blocks_image(0)
     sam.grid = 5
@@ -126,6 +127,7 @@ def test_real_sam_segments_everything_but_what_is_taken():
     assert max(masks.iou(each.mask, red) for each in found) < 0.5
 
 
+@pytest.mark.slow
 def test_real_detr_and_sam_find_the_people_in_an_unlabelled_photograph(tmp_path, root, shared_data):
     coco = pytest.importorskip("pycocotools.mask")
     models = {"segmenter": downloadable("facebook/sam-vit-base"), "detector": downloadable("facebook/detr-resnet-50")}

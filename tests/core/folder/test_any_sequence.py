@@ -224,7 +224,6 @@ class Dataset(RuleBasedStateMachine):
 @pytest.mark.parametrize("chunk_weight", [30, 80_000])
 def test_the_rows_are_right_after_any_sequence_of_changes(root, monkeypatch, chunk_weight):
     monkeypatch.setattr(chunks, "_MOST_WEIGHT", chunk_weight)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     examples = int(os.environ.get("MIRCAPS_TEST_SEQUENCES", 8))
     limits = settings(
         max_examples=examples,
