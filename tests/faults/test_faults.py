@@ -21,6 +21,8 @@ SEED = os.environ.get("MIRCAPS_FAULT_SEED", "0")
 PATIENCE_SECONDS = 3
 
 pytestmark = pytest.mark.slow
+# The scope puts a command's tests side by side, so that one process runs them all and shares the undisturbed run.
+each_case = pytest.mark.parametrize("name", CASES, scope="module")
 
 
 def points(bench, case, dice):
@@ -83,7 +85,7 @@ def try_second_writer(bench, case, pause, other=None):
     orders = [[case.line, other.line], [other.line, case.line]] if other else [[case.line]]
     serial = [bench.undisturbed(case.start, *lines) for lines in orders]
     states, other = [state for each in serial for state in each.states], other or case
-    where = pause, bench.undisturbed(case.start, case.line).operations[pause.at]
+    where = pause, other.line, bench.undisturbed(case.start, case.line).operations[pause.at]
     bench.reset(case.start)
     first = Process(bench.arguments(case.line), pause)
     try:
@@ -115,7 +117,7 @@ def test_every_command_is_tried_or_only_reads():
     assert commands - tried == READ_ONLY
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_a_killed_command_leaves_a_whole_state_and_a_rerun_finishes_it(bench, name):
     dice = random.Random(f"{SEED} kill {name}")
     for at in points(bench, CASES[name], dice):
@@ -124,17 +126,18 @@ def test_a_killed_command_leaves_a_whole_state_and_a_rerun_finishes_it(bench, na
         try_kills(bench, CASES[name], *kills, then_clean=dice.random() < 0.25)
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_case
 def test_a_full_disk_is_named_and_a_rerun_finishes_the_work(bench, name):
     dice = random.Random(f"{SEED} disk {name}")
     for at in points(bench, CASES[name], dice):
         try_full_disk(bench, CASES[name], FullDisk(at, dice.choice([0, some_bytes(dice)]), dice.random() < 0.3))
 
 
-@pytest.mark.parametrize(("name", "other"), [*((name, None) for name in CASES), *PAIRS])
-def test_a_second_writer_is_refused_or_does_no_harm(bench, name, other):
-    for at in points(bench, CASES[name], random.Random(f"{SEED} pair {name} {other}")):
-        try_second_writer(bench, CASES[name], Pause(at), CASES.get(other))
+@each_case
+def test_a_second_writer_is_refused_or_does_no_harm(bench, name):
+    for other in [None, *(second for first, second in PAIRS if first == name)]:
+        for at in points(bench, CASES[name], random.Random(f"{SEED} pair {name} {other}")):
+            try_second_writer(bench, CASES[name], Pause(at), CASES.get(other))
 
 
 @pytest.mark.parametrize(("name", "pattern", "fault_at"), WEAK_POINTS, ids=[each[0] for each in WEAK_POINTS])
