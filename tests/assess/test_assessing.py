@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from mircaps_assess import assess
-from mircaps_assess.pixels import batch
+from mircaps_assess.pixels import batch, stage
 from mircaps_core.assessment import Counts, read_assessment
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.clean import clean, remove
@@ -87,6 +87,24 @@ def test_only_new_images_are_decoded_even_after_a_move(root, tmp_path, decoded):
     add_street(tmp_path / "more", "more", moved, count=3, first_seed=20)
     assert measured(root=moved).sources["street"] == first.assessment.sources["street"]
     assert len(decoded) == 15
+
+
+def test_many_images_are_measured_alike_in_processes_but_the_largest_stay_here(root, tmp_path, decoded, monkeypatch):
+    add_street(tmp_path / "street", count=6)
+    add_harbour(tmp_path / "harbour")
+    next(root.glob("datasets/*street/images/*")).unlink()
+    here = measured()
+    shutil.rmtree(root / "assessment")
+    decoded.clear()
+    monkeypatch.setattr(stage, "thread_count", lambda: 2)
+    monkeypatch.setattr(stage, "_IMAGES_A_PROCESS", 3)
+    monkeypatch.setattr(stage, "MOST_PIXELS_AT_ONCE", 300 * 200)
+
+    spread = measured()
+
+    assert len(decoded) == 2, "the harbour's"
+    assert len(spread.corrupted) == 1
+    assert (spread.overall.measures, spread.corrupted) == (here.overall.measures, here.corrupted)
 
 
 def test_a_cache_torn_by_a_kill_costs_only_the_torn_image(root, tmp_path, decoded):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mircaps_assess.iqa import piqe
-from mircaps_assess.iqa.coefficients import normalised, redo_borders
+from mircaps_assess.iqa.coefficients import normalised, pad, redo_borders
 from mircaps_assess.iqa.scene_statistics import NIQE_BLOCK, brisque_score, niqe_score
 from mircaps_core.images.reading import Pixels
 
@@ -21,7 +21,7 @@ class QualityScores(NamedTuple):
 def quality_scores(grey: Pixels) -> QualityScores:
     """The scores of a height x width image, such as `pixels.batch.grey_of` gives."""
     height, width = grey.shape
-    padded = np.pad(grey, ((0, -height % piqe.BLOCK), (0, -width % piqe.BLOCK)), "symmetric")
+    padded = pad(grey, 0, (-height % piqe.BLOCK, -width % piqe.BLOCK), "symmetric")
     brightest = int(grey.max())
     # The three normalise the image alike except at its borders, so one array serves them in turn.
     if 0 < brightest < 255:

@@ -1,16 +1,15 @@
 """Locally normalised brightness (MSCN coefficients), which all three scores are statistics of."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 Plane = NDArray[Any]
 Coefficients = NDArray[np.float32]
-Border = Literal["edge", "constant", "symmetric"]
+Border = Literal["edge", "constant", "symmetric", "reflect"]
 Taps = tuple[float, ...]
 
 _RADIUS = 3
@@ -87,7 +86,26 @@ def _rounded_up(outputs: int) -> int:
 def _padded(plane: Plane, size: tuple[int, int], taps: Taps, step: int, border: Border) -> Plane:
     margin = (len(taps) - step) // 2
     extra = [step * _rounded_up(outputs) - side for outputs, side in zip(size, plane.shape, strict=True)]
-    return np.pad(plane, [(margin, margin + more) for more in extra], border)
+    return pad(plane, margin, (margin + extra[0], margin + extra[1]), border)
+
+
+def pad(plane: Plane, before: int, after: tuple[int, int], border: Border) -> Plane:
+    """`np.pad`, which takes longer to read its arguments than this does to pad a small image."""
+    height, width = plane.shape
+    padded = np.zeros((before + height + after[0], before + width + after[1]), plane.dtype)
+    padded[before : before + height, before : before + width] = plane
+    if border != "constant":
+        for rows, side, more in zip((padded, padded.T), plane.shape, after, strict=True):
+            outside, sources = _copied_rows(side, before, more, border)
+            rows[outside] = rows[sources]
+    return padded
+
+
+@lru_cache(4096)
+def _copied_rows(side: int, before: int, after: int, border: Border) -> tuple[Plane, Plane]:
+    sources = np.pad(np.arange(before, before + side), (before, after), border)
+    outside = np.flatnonzero(sources != np.arange(len(sources)))
+    return outside, sources[outside]
 
 
 @cache
@@ -104,7 +122,7 @@ def _filtered(values: Plane, taps: Taps, step: int) -> Plane:
     reach, jump = down.shape[1], step * _OUTPUTS
     tall, wide = ((side - reach) // jump + 1 for side in values.shape)
     row, cell = values.strides
-    windows = as_strided(values, (tall, reach, values.shape[1]), (jump * row, row, cell))
+    windows = np.ndarray((tall, reach, values.shape[1]), float, values, 0, (jump * row, row, cell))
     half = np.empty((tall, _OUTPUTS, values.shape[1]))
     for left in range(0, values.shape[1], _LONGEST_PRODUCT):
         columns = np.s_[..., left : left + _LONGEST_PRODUCT]
@@ -112,5 +130,6 @@ def _filtered(values: Plane, taps: Taps, step: int) -> Plane:
     half = half.reshape(tall * _OUTPUTS, -1)
     row, cell = half.strides
     result = np.empty((len(half), wide, _OUTPUTS))
-    np.matmul(as_strided(half, (wide, len(half), reach), (jump * cell, row, cell)), across, out=result.swapaxes(0, 1))
+    windows = np.ndarray((wide, len(half), reach), float, half, 0, (jump * cell, row, cell))
+    np.matmul(windows, across, out=result.swapaxes(0, 1))
     return result.reshape(len(half), -1)

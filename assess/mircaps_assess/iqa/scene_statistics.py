@@ -14,7 +14,8 @@ from mircaps_core.images.reading import Pixels
 
 NIQE_BLOCK = 96
 
-_NEIGHBOURS = ((0, 1), (1, 0), (1, 1), (1, -1))
+# The coefficients, and their products with each of four neighbours.
+_PLANES = 5
 # MATLAB's `imresize(image, 0.5)`: bicubic, antialiased.
 HALVING = tuple(weight / 256 for weight in (-3, -9, 29, 111, 111, 29, -9, -3))
 
@@ -39,7 +40,7 @@ def parameters(name: str) -> dict[str, Floats]:
 
 
 def moments(rows: Coefficients) -> Floats:
-    """For each row: the count and the sum of squares below zero, the same above, and the sum of magnitudes.
+    """A column for each row: the count and sum of squares below zero, the same above, and the sum of magnitudes.
 
     They add up, so the moments of an image are the sum of those of its rows.
     """
@@ -47,12 +48,25 @@ def moments(rows: Coefficients) -> Floats:
     above = rows - below
     squares = [row_squares(below), row_squares(above)]
     magnitudes = np.einsum("ij->i", np.subtract(above, below, out=above))
-    return np.stack([_count(rows < 0), squares[0], _count(rows > 0), squares[1], magnitudes], axis=1, dtype=np.float64)
+    return np.array([_count(rows < 0), squares[0], _count(rows > 0), squares[1], magnitudes], np.float64)
 
 
-def fit(sums: Floats, count: int) -> Fit:
-    """`sums` has `moments` along its last axis, each over `count` values."""
-    below, squares_below, above, squares_above, magnitudes = np.moveaxis(sums, -1, 0)
+def _planes(own: Coefficients, row_above: Coefficients) -> Coefficients:
+    """The `_PLANES` along a new first axis. Rows wrap around."""
+    wrapped = np.empty((*own.shape[:-2], own.shape[-2] + 1, own.shape[-1] + 1), np.float32)
+    wrapped[..., 0, 1:], wrapped[..., 1:, 1:] = row_above, own
+    wrapped[..., 0] = wrapped[..., -1]
+    left, above, diagonal = wrapped[..., 1:, :-1], wrapped[..., :-1, 1:], wrapped[..., :-1, :-1]
+    planes = np.empty((_PLANES, *own.shape), np.float32)
+    planes[0] = own
+    for plane, pair in zip(planes[1:], ((own, left), (own, above), (own, diagonal), (above, left)), strict=True):
+        np.multiply(*pair, out=plane)
+    return planes
+
+
+def fit(sums: Floats, count: Floats) -> Fit:
+    """`sums` has `moments` along its first axis, each over `count` values."""
+    below, squares_below, above, squares_above, magnitudes = sums
     with np.errstate(all="ignore"):
         left, right = np.sqrt(squares_below / below), np.sqrt(squares_above / above)
         skew = left / right
@@ -60,7 +74,7 @@ def fit(sums: Floats, count: int) -> Fit:
         ratio *= (skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2
     shapes, midpoints, to_scale, to_mean = _shape_table()
     # The authors' search gives the first shape for NaN, and NIQE averages it in.
-    at = np.searchsorted(midpoints, np.nan_to_num(ratio))
+    at = np.searchsorted(midpoints, np.fmax(ratio, 0))
     return Fit(shapes[at], left, right, to_scale[at], (right - left) * to_scale[at] * to_mean[at])
 
 
@@ -83,9 +97,11 @@ def niqe_score(grey: Pixels, coefficients: Coefficients) -> float:
     `grey` is a whole number of blocks, and `coefficients` are its own, with the edge repeated beyond it.
     """
     half = halved(grey, (grey.shape[0] // 2, grey.shape[1] // 2), HALVING, "symmetric")
-    features = np.hstack(
-        [_niqe_features(coefficients, NIQE_BLOCK), _niqe_features(normalised(half, "edge"), NIQE_BLOCK // 2)]
-    )
+    scales = {NIQE_BLOCK: coefficients, NIQE_BLOCK // 2: normalised(half, "edge")}
+    sums = np.stack([_block_moments(own, side) for side, own in scales.items()], axis=-1)
+    fitted = fit(sums, np.square(list(scales)))
+    left, right = fitted.left * fitted.to_scale, fitted.right * fitted.to_scale
+    features = _features([fitted.shape, (left + right) / 2], [fitted.shape, fitted.mean, left, right])
     complete = features[~np.isnan(features).any(axis=1)]
     if len(complete) < 2:
         return np.nan
@@ -95,20 +111,14 @@ def niqe_score(grey: Pixels, coefficients: Coefficients) -> float:
     return float(np.sqrt(offset @ np.linalg.solve(covariance, offset)))
 
 
-def _niqe_features(coefficients: Coefficients, side: int) -> Floats:
-    """18 for each block."""
+def _block_moments(coefficients: Coefficients, side: int) -> Floats:
+    """By moment, plane and block."""
     height, width = coefficients.shape
     sums = []
-    for band in bands(height, width, side):
-        blocks = coefficients[band].reshape(-1, side, width // side, side).swapaxes(1, 2).reshape(-1, side, side)
-        planes = (
-            blocks if shift is None else blocks * np.roll(blocks, shift, (1, 2)) for shift in (None, *_NEIGHBOURS)
-        )
-        sums.append(np.stack([moments(plane.reshape(len(blocks), -1)) for plane in planes], axis=1))
-    fitted = fit(np.concatenate(sums), side * side)
-    left, right = fitted.left * fitted.to_scale, fitted.right * fitted.to_scale
-    of_products = np.stack([fitted.shape, fitted.mean, left, right], axis=2)[:, 1:].reshape(len(left), -1)
-    return np.column_stack([fitted.shape[:, 0], (left[:, 0] + right[:, 0]) / 2, of_products])
+    for band in bands(height, _PLANES * width, side):
+        blocks = coefficients[band].reshape(-1, side, width // side, side).swapaxes(1, 2)
+        sums.append(moments(_planes(blocks, blocks[..., -1, :]).reshape(-1, side * side)).reshape(5, _PLANES, -1))
+    return np.concatenate(sums, axis=2)
 
 
 def brisque_score(grey: Pixels, coefficients: Coefficients) -> float:
@@ -116,26 +126,32 @@ def brisque_score(grey: Pixels, coefficients: Coefficients) -> float:
     if min(grey.shape) < 4:
         return np.nan
     half = halved(grey, (-(-grey.shape[0] // 2), -(-grey.shape[1] // 2)), HALVING, "symmetric")
-    features = np.concatenate([_brisque_features(coefficients), _brisque_features(normalised(half, "constant"))])
+    scales = (coefficients, normalised(half, "constant"))
+    sums, counts = np.stack(list(map(_image_moments, scales)), axis=-1), np.array([own.size for own in scales])
+    # The coefficients themselves get a symmetric fit.
+    sums[[0, 2], 0], sums[[1, 3], 0] = counts / 2, (sums[1, 0] + sums[3, 0]) / 2
+    fitted = fit(sums, counts)
+    (features,) = _features(
+        [fitted.shape, fitted.left**2], [fitted.shape, fitted.mean, fitted.left**2, fitted.right**2]
+    )
     model = parameters("brisque")
     scaled = 2 * (features - model["lowest"]) / (model["highest"] - model["lowest"]) - 1
     likeness = np.exp(-model["gamma"] * np.square(model["vectors"] - scaled).sum(axis=1))
     return float(model["weights"] @ likeness - model["rho"])
 
 
-def _brisque_features(coefficients: Coefficients) -> Floats:
-    """Two of the coefficients, and four of their products with each of four neighbours."""
+def _image_moments(coefficients: Coefficients) -> Floats:
+    """As `_block_moments`, with the image as the only block."""
     height, width = coefficients.shape
-    sums = np.zeros((5, 5))
-    for band in bands(height, width):
-        own, above = coefficients[band], coefficients[np.arange(band.start, band.stop) - 1]
-        left = np.roll(own, 1, axis=1)
-        pairs = ((own, left), (own, above), (own, np.roll(above, 1, axis=1)), (above, left))
-        sums[0] += moments(own).sum(axis=0)
-        for total, (first, second) in zip(sums[1:], pairs, strict=True):
-            total += moments(first * second).sum(axis=0)
-    # The coefficients themselves get a symmetric fit.
-    sums[0, [0, 2]], sums[0, [1, 3]] = height * width / 2, sums[0, [1, 3]].mean()
-    fitted = fit(sums, height * width)
-    of_products = np.column_stack([fitted.shape, fitted.mean, fitted.left**2, fitted.right**2])[1:]
-    return np.array([fitted.shape[0], fitted.left[0] ** 2, *of_products.ravel()])
+    sums = np.zeros((5, _PLANES, 1))
+    for band in bands(height, _PLANES * width):
+        rows = _planes(coefficients[band], coefficients[band.start - 1]).reshape(-1, width)
+        sums += moments(rows).reshape(5, _PLANES, -1).sum(axis=2, keepdims=True)
+    return sums
+
+
+def _features(of_coefficients: list[Floats], of_products: list[Floats]) -> Floats:
+    """A row for each block, with 18 for each scale, from figures by plane, block and scale."""
+    products = np.array(of_products)[:, 1:].swapaxes(0, 1)
+    features = np.concatenate([np.array(of_coefficients)[:, 0], *products])
+    return features.transpose(1, 2, 0).reshape(features.shape[1], -1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mircaps_assess.iqa import quality_scores
-from mircaps_assess.iqa.coefficients import bands, row_squares
+from mircaps_assess.iqa.coefficients import bands, pad, row_squares
 from mircaps_assess.pixels.memory import reuse_freed_memory, room_for
 from mircaps_build.executors import Announce
 from mircaps_core.boxes import Floats
@@ -108,7 +108,7 @@ def colour_and_grey(rgb: Pixels) -> tuple[list[float], Pixels]:
 def sharpness(grey: Pixels) -> float:
     """The variance of the Laplacian, which is OpenCV's with `ksize=1`."""
     height, width = grey.shape
-    padded, step = np.pad(grey, 1, "reflect"), width + 2
+    padded, step = pad(grey, 1, (1, 1), "reflect"), width + 2
     sums = np.zeros(2)
     for band in bands(height, width):
         # Sums run faster over one long row. What lands in the padding is wiped afterwards.

@@ -10,7 +10,7 @@ from mircaps_core.folder.files import read_small
 from mircaps_core.images.reading import Pixels, decode, peek_header
 
 # Measuring takes about 10 bytes a pixel. One image of 7200 x 10800 fits, but not two.
-_MOST_PIXELS_AT_ONCE = 80_000_000
+MOST_PIXELS_AT_ONCE = 80_000_000
 _LARGEST_REUSED_BLOCK = 30_000_000
 
 _turn = threading.Lock()
@@ -23,7 +23,7 @@ def room_for(pixels: int) -> Iterator[None]:
     """Wait until the image fits beside those that other threads hold. One over the whole budget runs alone."""
     global _pixels_in_use
     with _turn, _freed:
-        _freed.wait_for(lambda: not _pixels_in_use or _pixels_in_use + pixels <= _MOST_PIXELS_AT_ONCE)
+        _freed.wait_for(lambda: not _pixels_in_use or _pixels_in_use + pixels <= MOST_PIXELS_AT_ONCE)
         _pixels_in_use += pixels
     try:
         yield

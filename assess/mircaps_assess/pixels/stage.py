@@ -1,7 +1,7 @@
 """The measures of a folder's images, from the cache where it has them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +9,20 @@ import pyarrow as pa
 
 from mircaps_assess.pixels.batch import ImageTask, Measured, MeasureStep
 from mircaps_assess.pixels.cache import Cache, keys_of
+from mircaps_assess.pixels.memory import MOST_PIXELS_AT_ONCE
 from mircaps_build.executors import Executor, Needs
 from mircaps_core.assessment import PLAIN_MEASURES, QUALITY_MEASURES
 from mircaps_core.boxes import Floats
 from mircaps_core.columns import Mask, numbers
+from mircaps_core.parallel import thread_count
 from mircaps_core.progress import progress
 
 # Raise a number when the same image would give other values.
 _PLAIN_CACHE = "plain-1.bin"
 _QUALITY_CACHE = "quality-2.bin"
 _BATCH = (256, 256)
+# Fewer do not make up for the second that it takes to start and end a process.
+_IMAGES_A_PROCESS = 1000
 
 
 def file_stamp(path: str) -> str:
@@ -67,14 +71,27 @@ def measure(
                     table[at] = values
                     cache.put(keys[at : at + 1], table[at])
 
-        if places:
-            needs = Needs(items=len(places), gpu=False, paths=shared, batch=_BATCH)
-            with (
-                executor.start(MeasureStep(), needs) as workers,
-                progress("Measuring images", len(places)) as advance,
-            ):
-                workers.run(places, keep, lambda _: advance(1))
+        with progress("Measuring images", len(places)) as advance:
+            for tasks, processes in _groups(places):
+                needs = Needs(items=len(tasks), gpu=False, paths=shared, batch=_BATCH, processes=processes)
+                with executor.start(MeasureStep(), needs) as workers:
+                    workers.run(tasks, keep, lambda _: advance(1))
     names = PLAIN_MEASURES + QUALITY_MEASURES if quality else PLAIN_MEASURES
     columns = np.full((len(names), len(images)), np.nan)
     columns[:, rows] = (np.hstack([plain, scores]) if quality else plain).T
     return dict(zip(names, columns, strict=True)), damage
+
+
+def _groups(tasks: Collection[ImageTask]) -> Iterator[tuple[list[ImageTask], int]]:
+    """The tasks, and how many processes they get.
+
+    The quality scores take hundreds of short NumPy calls, so threads queue for the interpreter's lock. But only threads
+    can take turns with memory, which the largest images need.
+    """
+    most_pixels = MOST_PIXELS_AT_ONCE // thread_count()
+    spread = [task for task in tasks if task.quality and task.pixels <= most_pixels]
+    if (processes := min(thread_count(), len(spread) // _IMAGES_A_PROCESS)) > 1:
+        yield spread, processes
+        tasks = [task for task in tasks if not task.quality or task.pixels > most_pixels]
+    if tasks:
+        yield list(tasks), 1

@@ -37,6 +37,7 @@ class Needs:
         paths: What a worker must be able to see.
         batch: The weight of the items that it works on at once, on a CPU and on a GPU.
         weigh: An item's share of that.
+        processes: How many are worth starting on this machine, for a step without a model.
     """
 
     items: int
@@ -44,6 +45,7 @@ class Needs:
     paths: Sequence[Path]
     batch: tuple[int, int]
     weigh: Callable[[Any], int] = lambda _: 1
+    processes: int = 1
 
 
 class Workers(Protocol[Item, _Result_co]):

@@ -1,4 +1,4 @@
-"""The executor without Ray: this process, or one for each GPU."""
+"""The executor without Ray: this process, or one for each GPU or core."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Machine:
-    """A step runs in this process, unless it has use for a GPU, there are several, and the user chose no `device`."""
+    """A step runs in this process, unless it asks for several, or has use for several GPUs and no `device` is set."""
 
     device: str | None = None
 
@@ -43,7 +43,9 @@ class Machine:
         gpus = visible_gpus()[: needs.items] if needs.gpu and self.device is None else []
         if len(gpus) > 1:
             announce(f"Starting a process on each of {len(gpus)} GPUs.")
-            with TOKENS_USED.announced(announce), _ProcessPool(step, needs, announce, opened, gpus) as pool:
+        workers = {f"GPU {gpu}": gpu for gpu in gpus} or {f"process {n + 1}": "" for n in range(needs.processes)}
+        if len(workers) > 1:
+            with TOKENS_USED.announced(announce), _ProcessPool(step, needs, announce, opened, workers) as pool:
                 yield pool
         else:
             opened(step.open(announce))
@@ -78,8 +80,9 @@ class _Subprocess(WorkerHandle):
     A worker leaves when its input closes, so none outlives the command, even after a kill.
     """
 
-    def __init__(self, gpu: str, threads: int, inbox: SimpleQueue[Message]) -> None:
-        super().__init__(gpu, inbox)
+    def __init__(self, name: str, gpu: str, threads: int, inbox: SimpleQueue[Message]) -> None:
+        super().__init__(name, inbox)
+        self._advice = ", with --device or CUDA_VISIBLE_DEVICES for fewer processes" if gpu else ""
         environment = {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
         # -P and the path: a worker imports what this process does, and nothing from the working directory besides.
         self._process = subprocess.Popen(
@@ -113,7 +116,7 @@ class _Subprocess(WorkerHandle):
         finally:
             cause = (
                 f"A worker's process ended with status {self._process.wait()}, perhaps for lack of memory. "
-                "Run the command again to resume, with --device or CUDA_VISIBLE_DEVICES for fewer processes."
+                f"Run the command again to resume{self._advice}."
             )
             self.deliver(Message(error=MircapsError(cause)))
 
@@ -122,18 +125,19 @@ class _ProcessPool(Pool[Item, Result, _Subprocess]):
     """The others take over from a worker that fails, as on a GPU that is smaller than the first or is in use."""
 
     def __init__(
-        self, step: Step[Item, Result], needs: Needs, announce: Announce, opened: Opened, gpus: Sequence[str]
+        self, step: Step[Item, Result], needs: Needs, announce: Announce, opened: Opened, gpus: Mapping[str, str]
     ) -> None:
-        super().__init__(step, needs, announce, opened, threads=max(1, core_count() // len(gpus)), on_gpus=True)
+        """`gpus` has each worker's name, and its GPU if it has one."""
+        super().__init__(step, needs, announce, opened, threads=max(1, core_count() // len(gpus)), on_gpus=needs.gpu)
         self._gpus = gpus
 
     def _launch(self) -> None:
-        for gpu in self._gpus:
-            self._workers[gpu] = _Subprocess(gpu, self._assignment.threads, self._inbox)
+        for name, gpu in self._gpus.items():
+            self._workers[name] = _Subprocess(name, gpu, self._assignment.threads, self._inbox)
         for worker in self._workers.values():
             worker.send(self._assignment)
 
     def _failed(self, worker: _Subprocess, error: Exception) -> None:
         if not self._workers:
             raise error
-        _log.warning("Going on without GPU %s. %s", worker.name, error)
+        _log.warning("Going on without %s. %s", worker.name, error)

@@ -186,7 +186,7 @@ def _portable(error: BaseException) -> Exception:
 
 
 def main() -> None:
-    """The program of a GPU's process: shards on standard input, messages on standard output."""
+    """The program of a worker on this machine: shards on standard input, messages on standard output."""
     # What a library prints must not get among the messages.
     messages, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
