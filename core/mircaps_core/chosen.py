@@ -25,6 +25,7 @@ from mircaps_core.folder.manifest import Shard
 from mircaps_core.folder.store import Folder, Root, digest
 from mircaps_core.images.files import FILE_COLUMNS, ImageFiles
 from mircaps_core.licences import stated_licence
+from mircaps_core.printable import first_few
 from mircaps_core.schemas import CONFIGS, DOMAINS, ROWS, SPLITS
 from mircaps_core.selection import COMMERCIAL, ORIGINS, Matcher, passing_captions
 from mircaps_core.shards import content_digest
@@ -316,7 +317,7 @@ def unlabelled_warnings(labelled: Iterable[tuple[str, Sequence[str]]], boxed: se
     """One line, if any source does not label all of the `boxed` categories. `labelled` gives each source's."""
     if not (lacking := sorted({source for source, own in labelled if boxed.difference(own)})):
         return []
-    names = ", ".join(lacking[:3]) + (f" and {len(lacking) - 3:,} more" if len(lacking) > 3 else "")
+    names = first_few(lacking, 3)
     return [
         f"Warning: not all {len(boxed):,} categories are labelled in {names}, so a detector takes the others for "
         "background there. See the rows' labelled_categories."

@@ -1,5 +1,6 @@
 """Small helpers for working on whole Arrow columns at once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -65,6 +66,17 @@ def is_in(values: Column | NDArray[Any], among: Column | NDArray[Any]) -> Mask:
     return positions(values, among) >= 0
 
 
+def equals(column: Column, value: object) -> Mask:
+    """Which rows hold this value. A null holds none."""
+    return numbers(pc.equal(column, value).fill_null(False))
+
+
+def value_counts(column: Column) -> Counter[Any]:
+    """How many rows hold each value."""
+    values, counts = pc.value_counts(column).flatten()
+    return Counter(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
+
+
 def distinct(column: Column) -> tuple[list[Any], Indices]:
     """The different values, and for each row which of them it holds."""
     heads, run = runs(column)
@@ -96,6 +108,12 @@ def first_of_each(keys: NDArray[Any]) -> Mask:
 def offsets_of(owners: Indices, owner_count: int) -> Indices:
     """Where the rows of each owner start, and the last ones end, once rows are sorted by owner."""
     return np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=owner_count))]).astype(np.int64)
+
+
+def concatenated_ranges(starts: Indices, counts: Indices) -> Indices:
+    """`range(start, start + count)` for each pair, one after another: `[5, 0], [2, 3]` gives `5, 6, 0, 1, 2`."""
+    ranges: Indices = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return ranges
 
 
 def lists(offsets: Indices, values: Column) -> pa.Array:

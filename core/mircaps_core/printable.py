@@ -26,6 +26,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if abs(count) == 1 else plural}"
 
 
+def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """`a, b and 7 more`."""
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
 def count_lines(counts: Mapping[str, int]) -> Iterator[str]:
     """Counts by reason. One that starts with a plural, as `images left out` does, agrees with a count of 1."""
     for reason, count in counts.items():

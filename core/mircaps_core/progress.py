@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from rich import filesize
@@ -31,7 +31,7 @@ def progress(description: str, total: int | None, *, in_bytes: bool = False) -> 
         show = format_bytes if in_bytes else "{:,}".format
         return show(done) if total is None else f"{show(done)} of {show(total)}"
 
-    with _bar(description, total) if sys.stderr.isatty() else _no_bar() as redraw:
+    with _bar(description, total) if sys.stderr.isatty() else nullcontext() as redraw:
 
         def advance(step: int) -> None:
             nonlocal done, logged_at
@@ -49,11 +49,6 @@ def progress(description: str, total: int | None, *, in_bytes: bool = False) -> 
 def format_bytes(count: float) -> str:
     """`1536000` gives `1.5 MB`."""
     return filesize.decimal(round(count))
-
-
-@contextmanager
-def _no_bar() -> Iterator[None]:
-    yield None
 
 
 @contextmanager

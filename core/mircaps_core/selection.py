@@ -390,5 +390,5 @@ def _tagged(folder: Folder, tags: Sequence[str]) -> IdList:
 
 def _restricted_ids(folder: Folder) -> frozenset[str]:
     """The images that `publish` would withhold, whatever licence their own row states."""
-    ids = pa.concat_tables(folder.table(source, "images", ["image_id"]) for source in folder.manifest.sources)[0]
+    ids = folder.of_all_sources("images", ["image_id"])[0]
     return frozenset(ids.filter(are_restricted(folder, ids)).to_pylist())

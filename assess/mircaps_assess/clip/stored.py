@@ -6,7 +6,6 @@ Each is kept under the pixels and the words that it scored, so no change to the 
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -28,8 +27,7 @@ class StoredScores:
         # Changes when scores are added, or another model's take over.
         self.stamp = (path.name, status.st_size)
         self._known = KnownValues(path, 1, np.float32)
-        sources = folder.manifest.sources
-        self._images = pa.concat_tables(folder.table(source, "images", FILE_COLUMNS) for source in sources)
+        self._images = folder.of_all_sources("images", FILE_COLUMNS)
         self._content = visible_content(self._images)
 
     def of(self, subjects: Column, captions: Column) -> NDArray[np.float32]:

@@ -147,7 +147,7 @@ def _summary(assessment: Assessment, folder: Folder) -> Content:
         )
     if assessment.selection:
         remarks.insert(0, f"Only the rows chosen by {' '.join(assessment.selection)}.")
-    if any(entry.kind == "sample" for entry in folder.manifest.sources.values()):
+    if folder.manifest.is_demo:
         remarks.insert(0, "This is the demo's model-labelled sample, not MIRCaps.")
     return [
         note(

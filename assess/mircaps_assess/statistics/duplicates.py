@@ -28,11 +28,11 @@ from mircaps_core.columns import (
     texts,
 )
 from mircaps_core.errors import MircapsError
-from mircaps_core.folder.duplicates import leaking_images
+from mircaps_core.folder.duplicates import duplicate_pairs, leaking_images
 from mircaps_core.folder.files import sha256_of
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.duplicates import pairs_among
-from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint, fingerprint_matrix
 from mircaps_core.images.reading import IMAGE_SUFFIXES, BadImage, Pixels
 from mircaps_core.parallel import in_parallel
 
@@ -86,7 +86,7 @@ def duplicates_of(folder: Folder, images: pa.Table, everyone: pa.Table) -> Dupli
 
 def _links(folder: Folder, hashes: Column) -> tuple[Indices, Indices]:
     """Pairs are stored by hash, so each image's first copy stands for it. Returns those, and the pairs among them."""
-    stored = pa.concat_tables(folder.table(source, "twins") for source in folder.manifest.sources)
+    stored = duplicate_pairs(folder)
     links = np.sort(np.column_stack([positions(stored[side], hashes) for side in ("sha256", "twin")]), axis=1)
     links = links[(links[:, 0] >= 0) & (links[:, 0] != links[:, 1])]
     return positions(hashes, hashes), links[first_of_each(links[:, 0] << 32 | links[:, 1])]
@@ -224,13 +224,10 @@ def _fingerprint_or_problem(path: str) -> bytes | str:
 def _stored_fingerprints(folder: Folder, images: pa.Table) -> Pixels:
     """A row for each row of `images`."""
     prints = np.zeros((len(images), FINGERPRINT_BYTES), np.uint8)
-    for entry in folder.manifest.sources.values():
-        if "fingerprints" in entry.tables:
-            with folder.parquet(entry.tables["fingerprints"]) as file:
-                for batch in file.iter_batches(16_384):
-                    rows = np.frombuffer(b"".join(batch["fingerprint"].to_pylist()), np.uint8)
-                    at = positions(images["sha256"], batch["sha256"])
-                    prints[at >= 0] = rows.reshape(-1, FINGERPRINT_BYTES)[at[at >= 0]]
+    for source in folder.manifest.sources:
+        for rows in folder.row_groups(source, "fingerprints"):
+            at = positions(images["sha256"], rows["sha256"])
+            prints[at >= 0] = fingerprint_matrix(rows["fingerprint"])[at[at >= 0]]
     return prints
 
 

@@ -13,7 +13,7 @@ from mircaps_core.assessment import Counts
 from mircaps_core.boxes import frames_of
 from mircaps_core.categories import CATEGORIES
 from mircaps_core.chosen import Filters
-from mircaps_core.columns import Column, distinct, numbers, positions, texts
+from mircaps_core.columns import Column, distinct, numbers, positions, texts, value_counts
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import GROUNDED, SPLITS
@@ -40,7 +40,7 @@ class CaptionTally:
         self.characters += pc.sum(pc.utf8_length(captions)).as_py()
         self.sentences += len(captions) + pc.sum(pc.count_substring_regex(captions, _SENTENCE_BREAK)).as_py()
         self.words.append(numbers(pc.list_value_length(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(captions)))))
-        self.origins += _counted(origins.fill_null("unknown"))
+        self.origins += value_counts(origins.fill_null("unknown"))
 
 
 @dataclass
@@ -66,7 +66,7 @@ class SourceTally:
         self.captions["image"].add(of_images["text"], of_images["origin"], len(np.unique(described)))
         self.captions["region"].add(of_boxes["text"], of_boxes["origin"], len(np.unique(boxes)))
 
-        self.labelled += _counted(images["input"].filter(images["labelled"]))
+        self.labelled += value_counts(images["input"].filter(images["labelled"]))
         splits = positions(images["split"], texts(SPLITS))
         has_metadata = positions(images["metadata"].fill_null(""), texts(["", "{}"])) < 0
         owners = (
@@ -132,8 +132,3 @@ def unlabelled(folder: Folder, source: str, tally: SourceTally) -> dict[str, int
         category: images - sum(count for key, count in tally.labelled.items() if category in label_sets.get(key, ()))
         for category in CATEGORIES
     }
-
-
-def _counted(column: Column) -> Counter[str]:
-    counts: pa.StructArray = pc.value_counts(column)
-    return Counter(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))

@@ -17,6 +17,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.manifest import Manifest, Shard
 from mircaps_core.folder.store import Folder
 from mircaps_core.parallel import on_threads
+from mircaps_core.printable import listed
 from mircaps_core.schemas import CONFIGS, IMAGE_FACTS
 
 _PLURALS = {"image": "images", "box": "boxes", "caption": "captions", "region caption": "region captions"}
@@ -146,10 +147,8 @@ def _items(config: str, rows: pa.Table) -> Iterator[tuple[str, Indices, Column |
             return
         yield "captions", owners, None, [captions]
     objects = whole(rows["objects"])
-    owners, flat = (
-        owners_of(objects.field("region_id")),
-        {f.name: objects.field(f.name).flatten() for f in objects.type},
-    )
+    owners = owners_of(objects.field("region_id"))
+    flat = {each.name: objects.field(each.name).flatten() for each in objects.type}
     if config == "image":
         # Format 1 has no tags. Its shards are compared in a dry run, and where migrating changes an image.
         tagged = "tags" in flat
@@ -171,5 +170,4 @@ def _tags(column: Column) -> Column:
 
 def _listing(counts: dict[str, int]) -> str:
     singulars = {plural: singular for singular, plural in _PLURALS.items()}
-    *others, last = (f"{count:,} {singulars[kind] if count == 1 else kind}" for kind, count in counts.items())
-    return f"{', '.join(others)} and {last}" if others else last
+    return listed([f"{count:,} {singulars[kind] if count == 1 else kind}" for kind, count in counts.items()])

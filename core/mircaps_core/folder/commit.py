@@ -106,14 +106,7 @@ def state_before(folder: Folder, change: Commit) -> Path:
 
 def stored_state(manifest: Manifest, *, with_edits: bool = True) -> str:
     """A digest of all that is not derived."""
-    sources = {
-        name: (
-            entry.domain,
-            entry.inputs,
-            [entry.tables.get(table) for table in ("images", "boxes", "captions", "unmatched")],
-        )
-        for name, entry in sorted(manifest.sources.items())
-    }
+    sources = {name: (entry.domain, entry.inputs, entry.imported) for name, entry in sorted(manifest.sources.items())}
     uses = {name: (each.use, each.order) for name, each in manifest.caption_sets.items() if each.use}
     generated = {name: parts for name, parts in manifest.generated.items() if parts}
     edits = {name: file for name in sorted(manifest.lasting) if with_edits and (file := manifest.edits(name))}

@@ -144,9 +144,8 @@ def put_transparent_on_white(folder: Folder, source: str) -> None:
 
     def new_fingerprint(row: int) -> bytes | None:
         with suppress(BadImage, OSError):  # `verify` names such files
-            return (
-                fingerprint(decode(data)) if read_header(data := read_small(f"{directory}/{names[row]}")).deep else None
-            )
+            if read_header(data := read_small(f"{directory}/{names[row]}")).deep:
+                return fingerprint(decode(data))
         return None
 
     rows = [row for row, name in enumerate(names) if not deep[row] and not name.lower().endswith((".jpg", ".jpeg"))]

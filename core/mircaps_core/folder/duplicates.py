@@ -15,7 +15,7 @@ from mircaps_core.folder.edits import dropped_images
 from mircaps_core.folder.in_use import shown_images
 from mircaps_core.folder.store import ROWS_PER_TABLE_GROUP, Folder, digest
 from mircaps_core.images.duplicates import pairs_among
-from mircaps_core.images.fingerprint import FINGERPRINT_BYTES
+from mircaps_core.images.fingerprint import FINGERPRINT_BYTES, fingerprint_matrix
 from mircaps_core.schemas import TABLES
 
 Label = TypeVar("Label")
@@ -23,8 +23,7 @@ Label = TypeVar("Label")
 
 def duplicate_pairs(folder: Folder) -> pa.Table:
     """The `twins` tables of all sources."""
-    tables = (folder.table(source, "twins") for source in folder.manifest.sources)
-    return pa.concat_tables([TABLES["twins"].empty_table(), *tables])
+    return folder.of_all_sources("twins")
 
 
 def duplicates_of_absent(folder: Folder, absent: pa.Table, sources: Iterable[str]) -> pa.Table:
@@ -35,7 +34,7 @@ def duplicates_of_absent(folder: Folder, absent: pa.Table, sources: Iterable[str
     )
     if not len(existing):
         return TABLES["twins"].empty_table()
-    pairs = pairs_among(_matrix(absent["fingerprint"]), _matrix(existing["fingerprint"]))
+    pairs = pairs_among(fingerprint_matrix(absent["fingerprint"]), fingerprint_matrix(existing["fingerprint"]))
     everyone = pa.concat_tables([absent, existing])["sha256"]
     return table_of(TABLES["twins"], sha256=everyone.take(pairs[:, 0]), twin=everyone.take(pairs[:, 1]))
 
@@ -56,10 +55,6 @@ def spread(seeds: Mapping[str, Label], pairs: pa.Table) -> dict[str, Label]:
                 reached[duplicate] = reached[sha256]
                 queue.append(duplicate)
     return reached
-
-
-def _matrix(fingerprints: Column) -> NDArray[np.uint8]:
-    return np.frombuffer(b"".join(fingerprints.to_pylist()), np.uint8).reshape(-1, FINGERPRINT_BYTES)
 
 
 def add_fingerprints(folder: Folder, source: str, hashes: Column, new: Mapping[str, bytes]) -> None:
@@ -142,8 +137,7 @@ def _fingerprints(folder: Folder, sources: list[str]) -> tuple[Column, NDArray[n
     owners, filled = [], 0
     for source in sources:
         for batch in folder.row_groups(source, "fingerprints"):
-            rows = np.frombuffer(b"".join(batch["fingerprint"].to_pylist()), np.uint8)
-            prints[filled : (filled := filled + len(batch))] = rows.reshape(len(batch), -1)
+            prints[filled : (filled := filled + len(batch))] = fingerprint_matrix(batch["fingerprint"])
             owners += batch["sha256"].chunks
     release_memory()
     return pa.chunked_array(owners, pa.string()), prints

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from mircaps_core.boxes import Keys, anchors_of, bbox_lists, bbox_of, bbox_or, only_nudged
 from mircaps_core.columns import (
     Column,
+    equals,
     is_in,
     joined,
     numbers,
@@ -102,7 +103,7 @@ def with_edited_boxes(chunk: Chunk, edits: pa.Table) -> Chunk:
     shown = (numbers(captions["box"]) == 0) | is_in(captions["box"], fitting)
     if shown.all():
         return chunk
-    shown |= numbers(pc.equal(captions["origin"], HUMAN).fill_null(False)) & is_in(captions["box"], chunk.boxes["box"])
+    shown |= equals(captions["origin"], HUMAN) & is_in(captions["box"], chunk.boxes["box"])
     return replace(chunk, captions=captions.filter(shown), aside=captions.filter(~shown))
 
 

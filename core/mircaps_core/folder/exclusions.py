@@ -155,10 +155,8 @@ def bring_back(folder: Folder) -> list[str]:
     """Put back the images that are no longer listed, if `clean` has not deleted them. Returns their ids."""
     returned = []
     for source in folder.manifest.sources:
-        images, present = (
-            folder.table(source, "excluded_images"),
-            folder.table(source, "images", ["image_id", "sha256"]),
-        )
+        images = folder.table(source, "excluded_images")
+        present = folder.table(source, "images", ["image_id", "sha256"])
         on_disk = [(folder.images_dir(source) / name).is_file() for name in images["file_name"].to_pylist()]
         taken = is_in(images["image_id"], present["image_id"]) | is_in(images["sha256"], present["sha256"])
         images = images.filter(np.array(on_disk, bool) & ~taken & ~is_excluded(folder, images))

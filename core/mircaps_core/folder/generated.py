@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_core.boxes import Keys, anchors_of, box_keys, hashes_of
-from mircaps_core.columns import Column, Indices, is_in, numbers, positions, runs, sorted_positions
+from mircaps_core.columns import Column, Indices, concatenated_ranges, is_in, numbers, positions, runs, sorted_positions
 from mircaps_core.folder.journal import whole_lines
 from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
@@ -161,8 +161,7 @@ class Generated:
         images, parts = self._folder.remembered(_images_in_parts, self.parts)
         wanted = hashes_of(hashes)
         first, end = (np.searchsorted(images, wanted, side) for side in ("left", "right"))
-        counts = end - first
-        return list(np.unique(parts[np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())]).tolist())
+        return list(np.unique(parts[concatenated_ranges(first, end - first)]).tolist())
 
     def _store(self, rows: pa.Table) -> StoredFile:
         return self._folder.store(f"generated/{self.name}/part", self.schema, [rows])

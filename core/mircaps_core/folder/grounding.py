@@ -19,6 +19,7 @@ from mircaps_core.columns import (
     Column,
     Indices,
     Mask,
+    concatenated_ranges,
     is_in,
     numbers,
     positions,
@@ -104,10 +105,6 @@ class Grounding(dict[Kind, GroundingResults]):
             parts = [store.parts[number] for number in chunk.parts.get(store.name, [])] if chunk else store.parts
             self[kind] = GroundingResults(store, store.pieces() if with_logs else list(parts))
         self.published_runs = [at for at, run in enumerate(folder.manifest.grounding.runs) if "published" in run]
-
-    @property
-    def is_empty(self) -> bool:
-        return not any(map(len, self.values()))
 
 
 class GroundedChunk:
@@ -196,7 +193,7 @@ def duplicates(found: pa.Table, owners: Indices, known: pa.Table, known_offsets:
     """Which found boxes repeat a known box of their image. Both tables have a `category` and coordinates."""
     counts = np.diff(known_offsets)[owners]
     one = np.repeat(np.arange(len(found)), counts)
-    other = np.arange(len(one)) + np.repeat(known_offsets[owners] - (np.cumsum(counts) - counts), counts)
+    other = concatenated_ranges(known_offsets[owners], counts)
     overlap = box_iou(corners_of(bbox_of(found))[one], corners_of(bbox_of(known))[other])
     close = overlap > _SAME_KIND_IOU
     one, other, overlap = one[close], other[close], overlap[close]

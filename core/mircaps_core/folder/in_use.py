@@ -6,9 +6,8 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from mircaps_core.columns import Column, conformed, first_of_each, is_in, joined, numbers, table_of, texts
+from mircaps_core.columns import Column, conformed, equals, first_of_each, is_in, joined, numbers, table_of, texts
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, in_order_of, read_chunk
 from mircaps_core.folder.edits import dropped_images, edits_of, with_edited_boxes, with_edited_captions
@@ -27,9 +26,9 @@ IMPORTED = "(imported)"
 def content_digest(folder: Folder, source: str, *, with_edits: bool = True) -> str:
     """Changes whenever anything that is derived from the source's own tables would."""
     entry, sets = folder.source(source), folder.manifest.caption_sets
-    tables = [entry.tables.get(name) for name in ("images", "boxes", "captions", "unmatched")]
     used = [(sets[name].origin, sets[name].parts, use) for name, use in sets_in_use(folder, source).items()]
-    return digest(ROWS_VERSION, tables, used, entry.inputs, entry.domain, with_edits and folder.manifest.edits(source))
+    edits = with_edits and folder.manifest.edits(source)
+    return digest(ROWS_VERSION, entry.imported, used, entry.inputs, entry.domain, edits)
 
 
 def sets_in_use(folder: Folder, source: str) -> dict[str, CaptionUse]:
@@ -81,7 +80,7 @@ class Layers:
             generated = self._generated(chunk, name, parts)
             if use == "replace":
                 # A published version brings people's edits as imported captions.
-                by_people = numbers(pc.equal(captions["origin"], HUMAN).fill_null(False))
+                by_people = equals(captions["origin"], HUMAN)
                 captions = captions.filter(by_people | ~is_in(chunk.owners(captions), chunk.owners(generated)))
             else:
                 generated = generated.filter(~is_in(chunk.owners(generated), chunk.owners(captions)))

@@ -37,11 +37,8 @@ def write_sidecars(folder: Folder, source: str, *, restore: bool = False) -> lis
     entry, classes = folder.source(source), folder.manifest.class_names
     if sidecars_are_current(folder, source) and not restore:
         return []
-    writer, directory, layers = (
-        _SidecarWriter(folder, source, restore),
-        folder.layout_dir(source),
-        Layers(folder, source),
-    )
+    writer, directory = _SidecarWriter(folder, source, restore), folder.layout_dir(source)
+    layers = Layers(folder, source)
     writer.put(CLASS_FILE, class_lines(classes))
     makers = {f"{directory.name.lower()}_{ending}": make for ending, make in CAPTION_TABLES.items()}
     makers[UNMATCHED_TABLE] = _set_aside
@@ -211,9 +208,8 @@ class _SidecarWriter:
         for name in (self._recorded.keys() & self._present) - self._written.keys():
             self._make_way(name, None)
             (self._directory / name).unlink(missing_ok=True)
-        return table_of(TABLES["layout"], name=list(self._written), checksum=list(self._written.values())).sort_by(
-            "name"
-        )
+        written = table_of(TABLES["layout"], name=list(self._written), checksum=list(self._written.values()))
+        return written.sort_by("name")
 
     def _make_way(self, name: str, checksum: int | None, data: bytes = b"") -> bool:
         """Whether the file has to change; if so, and it is not as we wrote it, it is moved aside."""

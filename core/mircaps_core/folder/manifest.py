@@ -59,6 +59,11 @@ class SourceEntry(msgspec.Struct):
     # Whatever the command that brought the source wants to remember.
     facts: dict[str, Any] = {}
 
+    @property
+    def imported(self) -> list[StoredFile | None]:
+        """The tables that hold what the source brought."""
+        return [self.tables.get(name) for name in ("images", "boxes", "captions", "unmatched")]
+
 
 class CaptionSet(msgspec.Struct):
     """Generated captions. They outlive the sources that they describe."""
@@ -125,6 +130,10 @@ class Manifest(msgspec.Struct):
     @property
     def labelled_categories(self) -> set[str]:
         return {name for entry in self.sources.values() for own in entry.inputs.values() for name in own}
+
+    @property
+    def is_demo(self) -> bool:
+        return any(entry.kind == "sample" for entry in self.sources.values())
 
     @property
     def class_names(self) -> list[str]:

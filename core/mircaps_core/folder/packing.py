@@ -177,10 +177,8 @@ class _Packer:
             (config, split), before = item, former.get(item, [])
             if split not in splits:
                 return before, False
-            rows, new = (
-                self._folder.rows(before[0]) if before else ROWS[config].empty_table(),
-                _of_split(made[config], split),
-            )
+            rows = self._folder.rows(before[0]) if before else ROWS[config].empty_table()
+            new = _of_split(made[config], split)
             edited = is_in(rows["image_id"], image_ids)
             if (old := rows.filter(edited)).equals(new):
                 return before, False
@@ -197,13 +195,8 @@ class _Packer:
         if not len(rows):  # a shard without rows would break its whole config
             return []
         stem = f"shards/{config}/{self._source}-{split}"
-        return [
-            Shard(
-                config,
-                split,
-                self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=_FILTERED_BY),
-            )
-        ]
+        file = self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=_FILTERED_BY)
+        return [Shard(config, split, file)]
 
 
 def _builder(folder: Folder, source: str, place: ChunkPlace, chunk: Chunk) -> RowBuilder:

@@ -85,7 +85,7 @@ def _body(folder: Folder) -> str:
     for name, entry in sorted(manifest.sources.items()):
         counts = " | ".join(f"{sum(manifest.row_counts(config, name).values()):,}" for config in CONFIGS)
         lines.append(f"| `{name}` | {entry.domain} | {counts} |")
-    if any(entry.kind == "sample" for entry in manifest.sources.values()):
+    if manifest.is_demo:
         lines += ["", "This is the demo's model-labelled sample, not MIRCaps. The first real source replaces it."]
     for config in CONFIGS:
         if not manifest.shards(config):

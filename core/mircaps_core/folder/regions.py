@@ -22,7 +22,7 @@ from mircaps_core.boxes import (
     hashes_of,
     only_nudged,
 )
-from mircaps_core.columns import Indices, Mask, is_in, numbers, positions, table_of, with_column
+from mircaps_core.columns import Indices, Mask, concatenated_ranges, is_in, numbers, positions, table_of, with_column
 from mircaps_core.folder.chunks import image_rows
 from mircaps_core.folder.edits import edits_of
 from mircaps_core.folder.store import Folder
@@ -178,4 +178,4 @@ def _nearby(owners: Indices, bbox: Floats, other_owners: Indices, others: Floats
     batches = np.flatnonzero(np.diff((end - first).cumsum() // _PAIRS_AT_ONCE)) + 1
     for rows in np.split(np.arange(len(bbox)), batches):
         counts = (end - first)[rows]
-        yield np.repeat(rows, counts), order[np.repeat(end[rows] - counts.cumsum(), counts) + np.arange(counts.sum())]
+        yield np.repeat(rows, counts), order[concatenated_ranges(first[rows], counts)]

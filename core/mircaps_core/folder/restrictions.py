@@ -96,9 +96,7 @@ def restricted_hashes(folder: Folder) -> set[str]:
 
 def are_restricted(folder: Folder, image_ids: Column) -> Mask:
     """Which of these images are among `restricted_hashes`."""
-    images = pa.concat_tables(
-        folder.table(source, "images", ["image_id", "sha256"]) for source in folder.manifest.sources
-    )
+    images = folder.of_all_sources("images", ["image_id", "sha256"])
     restricted = is_in(images["sha256"], texts(list(restricted_hashes(folder))))
     return is_in(image_ids, images["image_id"].filter(restricted))
 

@@ -14,6 +14,7 @@ from mircaps_core.categories import CLASS_LABELS
 from mircaps_core.columns import (
     Column,
     Indices,
+    equals,
     is_in,
     joined,
     lists,
@@ -82,14 +83,8 @@ class RowBuilder:
         ]
         label_set = positions(chunk.images["input"], texts(list(self._entry.inputs)))
         label_set = np.where(numbers(chunk.images["labelled"]), label_set, len(label_sets) - 1)
-        by_people = numbers(pc.equal(chunk.boxes["origin"], HUMAN).fill_null(False))
-        named = np.flatnonzero(
-            by_people
-            | (
-                vast[label_set[chunk.image_of_box]]
-                & numbers(pc.equal(chunk.boxes["origin"], "source").fill_null(False))
-            )
-        )
+        of_vast_set = vast[label_set[chunk.image_of_box]] & equals(chunk.boxes["origin"], "source")
+        named = np.flatnonzero(equals(chunk.boxes["origin"], HUMAN) | of_vast_set)
         categories = chunk.boxes["category"].take(named).to_pylist()
         for image, category in zip(chunk.image_of_box[named], categories, strict=True):
             if category not in (own := label_sets[label_set[image]]):

@@ -101,6 +101,11 @@ class Folder:
         stored = self.stored(source, name)
         return conformed(self.read(stored, columns) if stored else pa.table({}), TABLES[name], columns)
 
+    def of_all_sources(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """Every source's `table` of this name, one after another."""
+        tables = [self.table(source, name, columns) for source in self.manifest.sources]
+        return pa.concat_tables(tables) if tables else conformed(pa.table({}), TABLES[name], columns)
+
     def row_groups(self, source: str, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The table a part at a time."""
         if stored := self.stored(source, name):

@@ -12,7 +12,7 @@ from mircaps_core.folder.edit_files import EditRecord
 from mircaps_core.folder.editing import edit_records
 from mircaps_core.folder.exclusions import bring_back, excluded, lift_ids, list_ids
 from mircaps_core.folder.store import Folder, Root
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, first_few
 
 _DUPLICATES_SHOWN = 20
 
@@ -70,7 +70,7 @@ def exclude(ids: Names = None, root: Root = None, *, undo: bool = False) -> Take
     with writing(root) as folder, folder.committing():
         records = [EditRecord("exclude", each, "restore" if undo else "drop", "", "") for each in regions]
         folder.manifest.set_edits(edit_records(folder, records).tables)
-        command = f"exclude {'--undo ' * undo}{_some([*images, *regions])}"
+        command = f"exclude {'--undo ' * undo}{first_few([*images, *regions], 3, ' ')}"
         return (_lift if undo else _take_down)(folder, images, command)
 
 
@@ -105,19 +105,13 @@ def _images_and_regions(ids: Names) -> tuple[list[str], list[str]]:
     return [each for each in given if "#" not in each], [each for each in given if "#" in each]
 
 
-def _some(ids: list[str]) -> str:
-    return " ".join(ids[:3]) + f" and {len(ids) - 3:,} more" * (len(ids) > 3)
-
-
 def _ids_in(folder: Folder, table: str) -> set[str]:
-    tables = (folder.table(source, table, ["image_id"]) for source in folder.manifest.sources)
-    return {image_id for own in tables for image_id in own["image_id"].to_pylist()}
+    return set(folder.of_all_sources(table, ["image_id"])[0].to_pylist())
 
 
 def _require(ids: list[str], known: set[str], complaint: str) -> None:
     if unknown := [image_id for image_id in ids if image_id not in known]:
-        more = f" (and {len(unknown) - 5:,} more)" * (len(unknown) > 5)
         raise MircapsError(
-            f"{complaint} the id {', '.join(map(repr, unknown[:5]))}{more}, so nothing was changed. "
+            f"{complaint} the id {first_few(list(map(repr, unknown)), 5)}, so nothing was changed. "
             "An id is as in the image_id column: the source, `/`, and the file name without its extension."
         )

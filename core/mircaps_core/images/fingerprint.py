@@ -7,6 +7,8 @@ Dataset folders keep fingerprints for ever, so the layout is frozen: 32 x 32 byt
 import numpy as np
 from numpy.typing import NDArray
 
+from mircaps_core.columns import Column
+
 LUMA_SIDE = 32
 CHROMA_SIDE = 8
 FINGERPRINT_BYTES = LUMA_SIDE**2 + 2 * CHROMA_SIDE**2
@@ -37,3 +39,8 @@ def fingerprint(rgb: NDArray[np.uint8]) -> bytes:
     differences = differences.reshape(2, CHROMA_SIDE, block, LUMA_SIDE).sum(axis=2).reshape(2, -1, block).sum(axis=2)
     chroma = np.minimum(128 + ((differences * [[144], [182]] + (1 << 17)) >> 18), 255)
     return bytes(((luma + (1 << 13)) >> 14).astype(np.uint8).tobytes() + chroma.astype(np.uint8).tobytes())
+
+
+def fingerprint_matrix(column: Column) -> NDArray[np.uint8]:
+    """A column of fingerprints as an array with a row for each."""
+    return np.frombuffer(b"".join(column.to_pylist()), np.uint8).reshape(-1, FINGERPRINT_BYTES)

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.catalogue import IN_PAPER
-from mircaps_core.columns import Column
-from mircaps_core.printable import counted
+from mircaps_core.columns import Column, value_counts
+from mircaps_core.printable import counted, listed
 from mircaps_core.published import DUPLICATE, Release, local_config
 from mircaps_core.schemas import CONFIGS
 
@@ -118,10 +118,6 @@ def privacy_of(release: Release) -> str:
     )
 
 
-def listed(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
-
-
 def page_of(release: Release) -> str:
     return f"https://huggingface.co/datasets/{release.repo}"
 
@@ -178,5 +174,5 @@ class Tally(defaultdict[str, Counter[str]]):
         return {origin.partition(":")[0] for origin in self["origins"]}
 
     def _count(self, topic: str, values: Column) -> None:
-        for found in pc.value_counts(values).to_pylist():
-            self[topic][found["values"] or "unknown"] += found["counts"]
+        for value, count in value_counts(values).items():
+            self[topic][value or "unknown"] += count

@@ -16,7 +16,7 @@ from mircaps_card.card.markup import counts_table, paragraph, plain, table, unli
 from mircaps_core.assessment import Assessment, Figure
 from mircaps_core.catalogue import CATALOGUE, IN_PAPER
 from mircaps_core.folder.store import digest
-from mircaps_core.printable import counted
+from mircaps_core.printable import counted, listed
 from mircaps_core.published import COUNTS, RESTRICTIONS, Release, count_name
 from mircaps_core.schemas import SPLITS
 
@@ -239,7 +239,7 @@ def _restrictions(release: Release, reasons: Counter[str]) -> str:
     text = table(["`restriction`", "An image is here without pixels because", "Images"], rows)
     if five := [f"`{name}`" for name in release.sources if name in CATALOGUE and CATALOGUE[name].restricted]:
         text += (
-            f"\n\nAs in the paper, the boxes of {facts.listed(five)} are withheld too: `bbox` is null, and no "
+            f"\n\nAs in the paper, the boxes of {listed(five)} are withheld too: `bbox` is null, and no "
             "grounded caption is composed from them. Only someone who has the image can match a `region_id` to its box."
         )
     return text

@@ -66,7 +66,7 @@ class Clearance:
 def choose_sources(folder: Folder, include: Iterable[str], filters: Filters) -> tuple[str, ...]:
     """The paper's sources in its order, then the included ones. Refuses at once what the user has to put right."""
     existing, included = folder.manifest.sources, sorted({*include, *(filters.sources or ())})
-    if any(entry.kind == "sample" for entry in existing.values()):
+    if folder.manifest.is_demo:
         raise MircapsError(
             f"{folder.root} holds the demo's model-labelled sample, which is never published. "
             "Run `mircaps fetch` for the real sources, or `mircaps add` for your own."

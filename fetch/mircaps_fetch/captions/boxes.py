@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.boxes import Floats, corners_of
-from mircaps_core.columns import Column, Indices, Mask, joined, positions
+from mircaps_core.columns import Column, Indices, Mask, concatenated_ranges, joined, positions
 from mircaps_core.errors import MircapsError
 from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.targets import LabelRows, StatedCategories, Targets
@@ -78,9 +78,8 @@ def rows_by_index(
                 f"{np.count_nonzero(theirs >= 0):,} with `{rival.option}`. Nothing was added. Give the right one."
             )
     surprising = len(results) > 1 and best != _Reading(0, False)
-    return results[
-        best
-    ], f"{file}: the data shows that its boxes are counted as by {best.option}." if surprising else None
+    note = f"{file}: the data shows that its boxes are counted as by {best.option}."
+    return results[best], note if surprising else None
 
 
 def _read_as(reading: _Reading, rows: LabelRows, images: Indices, index: Indices, stated: StatedCategories) -> Indices:
@@ -176,6 +175,4 @@ def _candidates(
     counts = np.searchsorted(edges, wanted + tolerance, "right") - first
     batches = np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1
     for batch in np.split(np.arange(len(images)), batches):
-        own = counts[batch]
-        records = np.repeat(batch, own)
-        yield records, listed[first[records] + np.arange(len(records)) - np.repeat(np.cumsum(own) - own, own)]
+        yield np.repeat(batch, counts[batch]), listed[concatenated_ranges(first[batch], counts[batch])]

@@ -28,8 +28,7 @@ class Miss(IntEnum):
     SEVERAL_BOXES = -6
     OTHER_CATEGORY = -7
     BOX_DROPPED = -8
-    BOX_GONE = -9
-    ORDER_UNKNOWN = -10
+    ORDER_UNKNOWN = -9
 
 
 # Stored with each unmatched caption, so their wording stays.
@@ -42,7 +41,6 @@ REASONS = {
     Miss.SEVERAL_BOXES: "it fits several boxes",
     Miss.OTHER_CATEGORY: "its category is not that box's",
     Miss.BOX_DROPPED: "its box was dropped",
-    Miss.BOX_GONE: "its box is no longer in the labels",
     Miss.ORDER_UNKNOWN: "the order of the boxes that it counts is unknown",
 }
 

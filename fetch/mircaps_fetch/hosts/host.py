@@ -10,6 +10,7 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from mircaps_core.errors import MircapsError
+from mircaps_core.printable import first_few
 from mircaps_core.progress import format_bytes
 from mircaps_fetch.hosts.client import Client
 from mircaps_fetch.hosts.link import Link
@@ -147,8 +148,7 @@ def _fits(path: str, pattern: str) -> bool:
 
 
 def _names(files: list[RemoteFile]) -> str:
-    more = f" and {len(files) - _NAMES_SHOWN:,} more" if len(files) > _NAMES_SHOWN else ""
-    return ", ".join(repr(file.name) for file in files[:_NAMES_SHOWN]) + more
+    return first_few([repr(file.name) for file in files], _NAMES_SHOWN)
 
 
 def _test_file(client: Client, file: RemoteFile) -> str:

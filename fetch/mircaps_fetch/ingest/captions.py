@@ -16,6 +16,7 @@ from mircaps_core.columns import (
     Column,
     Indices,
     Mask,
+    equals,
     first_of_each,
     is_in,
     numbers,
@@ -98,7 +99,7 @@ def keep_on_regions(new: Resolved, stored: StoredCaptions, image_ids: Column, re
     def earlier(*more: str) -> Iterator[pa.Table]:
         """What a file of this name has said about boxes."""
         for own in stored(["origin", *(columns := ["image_id", "box", "key", *more])]):
-            ours = numbers(pc.equal(own["origin"], rows.file.origin).fill_null(False))
+            ours = equals(own["origin"], rows.file.origin)
             yield own.select(columns).filter(ours & (numbers(own["box"]) != 0))
 
     if not (pieces := list(earlier())):
@@ -216,7 +217,7 @@ def merged_captions(
                 arriving.append(said := _cleansed(each, own, image_ids.take(own_rows[own]), text.take(own), report))
                 file = each.joined.rows.file
                 column = "box" if file.level == "region" and file.origin not in corrected else "image_id"
-                again = numbers(pc.equal(earlier["origin"], file.origin).fill_null(False))
+                again = equals(earlier["origin"], file.origin)
                 again &= (numbers(earlier["box"]) != 0) == (file.level == "region")
                 earlier = earlier.filter(~(again & is_in(earlier[column], said[column]))) if again.any() else earlier
         merged = pa.concat_tables([earlier, *arriving])

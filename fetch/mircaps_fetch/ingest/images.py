@@ -20,6 +20,7 @@ from mircaps_core.columns import Column, Indices, numbers, positions, table_of, 
 from mircaps_core.folder.files import names_in, sha256_of
 from mircaps_core.folder.store import Folder
 from mircaps_core.licences import UNKNOWN, is_open
+from mircaps_core.printable import first_few
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
 from mircaps_fetch.captions.metadata import apply_metadata
@@ -87,14 +88,11 @@ def read_incoming(folder: Folder, spec: SourceSpec, labelled: Labelled, staging:
 
 
 def _note_classes(rows: LabelRows, report: Report) -> None:
-    def listing(names: list[str]) -> str:
-        return ", ".join(sorted(names)[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
-
     used = [(rows.class_names[code], rows.categories[code]) for code in np.unique(rows.class_codes[rows.kept])]
     if mapped := [f"{name!r} as {category}" for name, category in used if name.lower() != category]:
-        report.notes.append(f"Classes read: {listing(mapped)}.")
-    if others := list({str(category) for _, category in used} - set(CATEGORIES)):
-        report.notes.append(f"Classes kept beside the 15 (see --map): {listing(others)}.")
+        report.notes.append(f"Classes read: {first_few(sorted(mapped), 12)}.")
+    if others := sorted({str(category) for _, category in used} - set(CATEGORIES)):
+        report.notes.append(f"Classes kept beside the 15 (see --map): {first_few(others, 12)}.")
 
 
 def _images_table(
@@ -148,10 +146,10 @@ def choose_keepers(images: Sequence[LabelledImage], probes: Sequence[Probe], rep
     """For each image, the one that stands for its bytes: the copy with the most boxes, then the first; or -1."""
     best: dict[str, int] = {}
     for at, probe in enumerate(probes):
-        if not probe.dropped and len(images[at].boxes or ()) > len(
-            images[best.setdefault(probe.sha256, at)].boxes or ()
-        ):
-            best[probe.sha256] = at
+        if not probe.dropped:
+            rival = best.setdefault(probe.sha256, at)
+            if len(images[at].boxes or ()) > len(images[rival].boxes or ()):
+                best[probe.sha256] = at
     keepers = [-1 if probe.dropped else best[probe.sha256] for probe in probes]
     for at, keeper in enumerate(keepers):
         if keeper < 0:

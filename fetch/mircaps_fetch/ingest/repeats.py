@@ -50,8 +50,7 @@ class LastAdd:
     def _key(self) -> str:
         """A second `add` also brings back an image whose file was deleted, or whose takedown was lifted."""
         folder, entry = self._folder, self._folder.source(self._source)
-        tables = [entry.tables.get(name) for name in ("images", "boxes", "captions", "unmatched")]
         takedowns = folder.list_path("excluded")
         on_disk = os.fsencode("/".join(sorted(names_in(folder.images_dir(self._source)))))
-        state = (entry.domain, entry.reading, tables, on_disk, takedowns.exists() and takedowns.stat().st_mtime_ns)
-        return digest(self._input, state)
+        listed_at = takedowns.exists() and takedowns.stat().st_mtime_ns
+        return digest(self._input, entry.domain, entry.reading, entry.imported, on_disk, listed_at)

@@ -26,7 +26,7 @@ from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.duplicates.overlap import overlaps, turned_copies
 from mircaps_core.images.duplicates.sketches import Bytes, batches
-from mircaps_core.images.fingerprint import FINGERPRINT_BYTES
+from mircaps_core.images.fingerprint import fingerprint_matrix
 from mircaps_core.parallel import in_parallel
 from mircaps_core.report import Report
 from mircaps_core.schemas import TABLES
@@ -187,7 +187,7 @@ def _checked(
     wanted = images["sha256"].take(pairs.ravel()).combine_chunks()
     groups = (group for source in sources for group in folder.row_groups(source, "fingerprints"))
     found = pa.concat_tables(group.filter(is_in(group["sha256"], wanted)) for group in groups)
-    prints = np.frombuffer(b"".join(found["fingerprint"].to_pylist()), np.uint8).reshape(-1, FINGERPRINT_BYTES)
+    prints = fingerprint_matrix(found["fingerprint"])
     rows = positions(wanted, found["sha256"]).reshape(-1, 2)
 
     def work(batch: slice) -> Mask:

@@ -12,6 +12,7 @@ import msgspec
 from mircaps_core.lenient_json import decode_json
 from mircaps_core.licences import UNKNOWN, own_licence
 from mircaps_core.masks import Rle
+from mircaps_core.printable import first_few
 from mircaps_core.report import Report
 from mircaps_core.splits import split_named_in
 from mircaps_fetch.tree import Member
@@ -114,7 +115,7 @@ NO_OPTIONS = ReadOptions()
 def note_unread(report: Report, where: str, names: Iterable[str], option: str = "") -> None:
     """Name columns or fields that may hold labels or captions, with the option that reads them if there is one."""
     if listed := sorted(set(names)):
-        shown = ", ".join(name[:200] for name in listed[:12]) + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
+        shown = first_few([name[:200] for name in listed], 12)
         report.note_once(f"Not read{where and f' in {where}'}: {shown}." + (f" To read: {option}" if option else ""))
 
 

@@ -36,10 +36,8 @@ class GroundingRestorer:
     """For a source whose `images`, `boxes` and `captions` tables are set. `published_keys` name its boxes."""
 
     def __init__(self, folder: Folder, version: Version, source: str, published_keys: Keys, report: Report) -> None:
-        self._published_keys, self._origin = (
-            published_keys,
-            f"published:{version.release.repo}@v{version.release.version}",
-        )
+        self._published_keys = published_keys
+        self._origin = f"published:{version.release.repo}@v{version.release.version}"
         self._folder, self._version, self._source, self._report = folder, version, source, report
         self._images, self._boxes = folder.table(source, "images"), folder.table(source, "boxes")
         self._owners = positions(self._boxes["image_id"], self._images["image_id"])
@@ -65,13 +63,11 @@ class GroundingRestorer:
 
         either = np.stack([self._scene_subjects, self._quoting])
         own_scenes = either[:, is_own("scenes", either[0]) | is_own("scenes", either[1])]
+        needed = ["image_id", "caption", "spans", "objects", "method"]
         for config in (GROUNDED.name, restricted_name(GROUNDED.name)):
-            for rows in self._version.groups(
-                self._source, config, ["image_id", "caption", "spans", "objects", "method"]
-            ):
-                for kind, columns in self._results(
-                    rows.filter(is_in(rows["image_id"], self._images["image_id"]))
-                ).items():
+            for rows in self._version.groups(self._source, config, needed):
+                rows = rows.filter(is_in(rows["image_id"], self._images["image_id"]))
+                for kind, columns in self._results(rows).items():
                     # The latest run counts, so a published result would hide the user's own for good.
                     own = is_own(kind, columns["subject"]) | np.isin(columns["subject"], own_scenes)
                     results = table_of(GROUNDING[kind], **same | columns)

@@ -258,3 +258,16 @@ def test_the_sources_own_masks_are_exported(root, tmp_path):
         sum(export(format, tmp_path / format).written[what].values())
         for format, what in (("coco", "masks"), ("glamm", "grounded"))
     ] == [1, 1]
+
+
+@pytest.mark.parametrize("former", ["coco", "mircaps"])
+def test_the_papers_layout_has_its_labels_when_it_replaces_another_export(streets, tmp_path, former):
+    def labels(directory):
+        return {path.relative_to(directory): path.read_bytes() for path in directory.glob("*/**/*.txt")}
+
+    fresh = labels(export("mircaps", tmp_path / "fresh", Filters(streets)).directory)
+    export(former, tmp_path / "out", Filters(streets), link=True)
+
+    export("mircaps", tmp_path / "out", Filters(streets), overwrite=True)
+
+    assert fresh and labels(tmp_path / "out") == fresh

@@ -24,7 +24,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from mircaps_core.columns import Indices
+from mircaps_core.columns import Indices, concatenated_ranges
 from mircaps_core.images.duplicates.check import align
 from mircaps_core.images.duplicates.sketches import (
     CROPS,
@@ -156,7 +156,7 @@ def _look_up(
         starts = starts[hits]
         overfull = (index.take(starts + CROWD, mode="clip") & ~_LOW == buckets[hits]) & (starts + CROWD < len(index))
         sizes = np.where(overfull, 1, _search(index, buckets[hits] | _LOW) - starts)
-        members = index[np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())] & _LOW
+        members = index[concatenated_ranges(starts, sizes)] & _LOW
         meetings.append(np.repeat((asked[hits] & _LOW) << 33 | overfull, sizes) | members << 1)
     met = np.sort(np.concatenate(meetings))
     met = met[run_starts(met)]
