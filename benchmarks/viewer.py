@@ -106,7 +106,7 @@ def editing(page, ids):
     script = """async () => {
         const start = performance.now();
         await ACTION;
-        if (!byId("unsaved").hidden) throw new Error(byId("unsaved").textContent);
+        if (byId("unsaved").about) throw new Error(byId("unsaved").textContent);
         await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
         return (performance.now() - start) / 1000;
     }"""

@@ -115,7 +115,7 @@ class PageEditor:
         summary = edit(records, pack=pack, root=self._live.root)
         if pack:
             self._packed_at_once[summary.commit] = images
-        answer = {"commit": summary.commit, "regions": summary.new_regions}
+        answer = {"commit": summary.commit, "regions": summary.new_regions, "note": _set_aside(summary.changes)}
         return self._answer(asked, (summary.commit, summary.changes), answer)
 
     def _answer(self, asked: _PageWrite, latest: tuple[int | None, Changes], answer: dict[str, Any]) -> Response:
@@ -156,6 +156,14 @@ class PageEditor:
                 release_memory()
                 catch_up(self._live.root)
                 self._is_behind = False
+
+
+def _set_aside(changes: Changes) -> str:
+    """Whoever moves or relabels a box does not expect to lose anything."""
+    lost = {kind: count for kind, count in changes.removed.items() if kind in ("region captions", "masks")}
+    if not (lost and "boxes" in changes.changed):
+        return ""
+    return f"{Changes(removed=lost)} Captions and masks belong to the box as it was. Undo brings them back."
 
 
 def _decoded(body: bytes, kind: type[_Request]) -> _Request:

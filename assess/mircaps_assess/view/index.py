@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +17,12 @@ from mircaps_assess.view.rows import MemoryRows
 from mircaps_assess.view.server import Refused
 from mircaps_core.boxes import Keys, hashes_of
 from mircaps_core.chosen import Filters
-from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, texts, whole
+from mircaps_core.columns import Column, Indices, Mask, is_in, numbers, positions, sorted_positions, texts, whole
 from mircaps_core.folder.duplicates import duplicate_pairs
+from mircaps_core.folder.restrictions import are_restricted
 from mircaps_core.folder.store import Folder
 from mircaps_core.schemas import ROWS, TABLES
-from mircaps_core.selection import IdList
+from mircaps_core.selection import COMMERCIAL, IdList
 
 SCORE_TITLES = {"clip": "CLIPScore", "caption": "Caption score"}
 # The page's facets that commands have too, with their keywords.
@@ -47,11 +49,12 @@ class Place(NamedTuple):
 
 
 class ImageContents:
-    """What is known of images by their hashes: near-duplicates, and CLIPScores."""
+    """What is known of images by their hashes: near-duplicates, who may pass them on, and CLIPScores."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.scores = stored_scores(folder)
+        self._open = WeakKeyDictionary[IndexPart, Mask]()
 
     @cached_property
     def _images(self) -> pa.Table:
@@ -73,6 +76,17 @@ class ImageContents:
         first = positions(hashes, hashes)
         having = (np.bincount(first, minlength=1)[first] > 1) | is_in(hashes, one.filter(is_in(other, hashes)))
         return hashes_of(self._images["image_id"].filter(having))
+
+    @cached_property
+    def _restricted(self) -> Keys:
+        ids = self._images["image_id"]
+        return np.sort(hashes_of(ids.filter(are_restricted(self._folder, ids))))
+
+    def open_in(self, part: IndexPart) -> Mask:
+        """The images that `license="commercial"` keeps. That depends on other sources too, so no part knows it."""
+        if part not in self._open:
+            self._open[part] = sorted_positions(part.keys, self._restricted) < 0
+        return self._open[part]
 
     def duplicates_of(self, image_id: str) -> list[str]:
         if hashes_of(texts([image_id]))[0] not in self.duplicated:
@@ -187,7 +201,9 @@ class FolderIndex:
 
     @cached_property
     def image_values(self) -> dict[str, Values]:
-        return {name: _all([part.image_values[name] for part in self.parts], self.first_image) for name in KEYWORDS}
+        pieces = {name: [part.image_values[name] for part in self.parts] for name in KEYWORDS}
+        pieces["license"].append(self.codes.flags({COMMERCIAL: self.joined(self.contents.open_in, bool)}))
+        return {name: _all(own, np.append(self.first_image[:-1], 0)) for name, own in pieces.items()}
 
     @cached_property
     def region_values(self) -> dict[str, Values]:

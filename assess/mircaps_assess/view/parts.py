@@ -31,9 +31,8 @@ from mircaps_core.columns import (
 )
 from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.store import Folder
-from mircaps_core.licences import is_open
 from mircaps_core.schemas import GROUNDED
-from mircaps_core.selection import COMMERCIAL, IdList
+from mircaps_core.selection import IdList
 
 Numbers = NDArray[np.int32]
 # NaN where there is none.
@@ -124,9 +123,6 @@ class IndexPart:
             items_of(self.object_tags),
         )
         inherited, heirs = items_of(self.image_tags.take(image_of) if len(image_tags) else self.image_tags)
-        licences, licence_of = distinct(table["license"])
-        by_licence = {name: licence_of == number for number, name in enumerate(licences)}
-        by_licence[COMMERCIAL] = np.array(list(map(is_open, licences)), bool)[licence_of]
         self.image_values = {
             "source": Values(codes.of(table["source"])),
             "split": Values(codes.of(table["split"])),
@@ -136,7 +132,7 @@ class IndexPart:
                 np.append(tagged_images, image_of[tagged_objects]),
             ),
             "domain": Values(codes.of(table["domain"])),
-            "license": codes.flags(by_licence),
+            "license": Values(codes.of(table["license"]), np.arange(len(table), dtype=np.int32)),
         }
         self.region_values = {
             "category": Values(self.categories),

@@ -84,16 +84,19 @@ def test_captions_by_keyboard(opened):
 def test_boxes_by_keyboard(opened):
     keys(opened, "j", "Enter", "ArrowRight", "ArrowRight", "Shift+ArrowDown", "Enter")
     saved(opened, "box moved")
+    expect(opened.locator("#unsaved")).to_be_hidden()
     keys(opened, "l")
     opened.keyboard.type("truck\n")
     saved(opened, "box relabelled truck")
     expect(opened.locator(".entry.lit b")).to_have_text("truck")
+    expect(opened.locator("#unsaved")).to_contain_text("Took out 1 region caption.")
 
     keys(opened, "n", "ArrowUp", "Enter")
     opened.keyboard.type("road sign\n")
     expect(opened.locator(".entry.lit b")).to_have_text("road sign")
     keys(opened, "k", "Delete")
     saved(opened, "box dropped")
+    expect(opened.locator("#unsaved")).to_be_hidden()
 
     assert boxes() == {"truck": [10, 8, 24, 17], "road sign": [36, 23, 24, 16]}
 
@@ -142,6 +145,8 @@ def test_tagging_and_dropping_one_some_or_all(opened, root):
     keys(opened, "t")
     opened.keyboard.type("night\n")
     expect(opened.locator(".tags .tag")).to_contain_text("night")
+    keys(opened, "t", "Enter")
+    expect(opened.locator("#saved")).to_have_text("Nothing to change")
     keys(opened, "x")
     expect(opened.locator("#heading b")).to_have_text("street/p1")
     assert stored() is None

@@ -165,6 +165,17 @@ def test_the_command_says_that_export_leaves_leaks_out(tmp_path, root):
         assert "leaves out" not in get(server, "commands", split="train")["note"]
 
 
+def test_commercial_leaves_out_the_open_copy_of_a_restricted_image_as_commands_do(tmp_path, root):
+    add(write(tmp_path / "open", {"copy.jpg": jpeg(0), "other.jpg": jpeg(1)}), "open", license="CC-BY-4.0")
+    with view(browser=False) as server:
+        assert get(server, "ids", license="commercial") == ["open/copy", "open/other"]
+        add(write(tmp_path / "closed", {"a.jpg": jpeg(0)}), "closed", license="CC-BY-NC-4.0")
+
+        assert get(server, "ids", license="commercial") == ["open/other"]
+    with view(browser=False, license="commercial") as server:
+        assert found(server) == list(mircaps.load_dataset("image", "all", license="commercial")["image_id"])
+
+
 def test_any_row_is_found_by_its_id_or_file_name(viewer):
     region_id = get(viewer, "details", id="street/p3")["objects"][0]["region_id"]
 

@@ -22,7 +22,7 @@ function write(route, body, label, seconds = 5) {
       else if (answer.commit != null) changes.push({ commit: answer.commit, label, seconds });
       sessionStorage.setItem(location.pathname, JSON.stringify(changes.slice(-200)));
       // That another save failed stays said.
-      if ([about, undefined].includes(byId("unsaved").about)) showUnsaved("");
+      if ([about, undefined].includes(byId("unsaved").about)) showUnsaved(answer.note ?? "", undefined, "note");
       await render({ answer, query, id });
       return answer;
     } catch (error) {
@@ -33,7 +33,7 @@ function write(route, body, label, seconds = 5) {
   };
   return (saves = saves.then(send).then((answer) => {
     savesWaiting -= 1;
-    showSaveState(answer ? `Saved: ${label}` : "Not saved");
+    showSaveState(!answer ? "Not saved" : answer.commit === null ? "Nothing to change" : `Saved: ${label}`);
     return answer;
   }));
 }
@@ -45,8 +45,8 @@ function showSaveState(text) {
   Object.assign(byId("undo"), { disabled: !changes.length, title: changes.length ? `Undo: ${changes.at(-1).label} (U)` : "" });
 }
 
-function showUnsaved(message, about) {
-  byId("unsaved").about = about;
+function showUnsaved(message, about, className = "") {
+  Object.assign(byId("unsaved"), { about, className });
   byId("unsaved").firstChild.textContent = message;
   byId("unsaved").hidden = !message;
 }
