@@ -21,7 +21,7 @@ from mircaps_assess.statistics.figures import Evidence, choose, figures_of, wors
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
 from mircaps_build.runs.storage import shared_paths
-from mircaps_core.arguments import FilterKeywords, with_keywords
+from mircaps_core.arguments import File, FilterKeywords, with_keywords
 from mircaps_core.assessment import ASSESSMENT_VERSION, MOST_LISTED, Assessment, Sample, assessment_dir, rows_described
 from mircaps_core.chosen import Filters
 from mircaps_core.columns import Mask, is_in, joined, numbers, release_memory
@@ -42,13 +42,13 @@ def assess(
     *,
     sample: int | None = None,
     seed: int = 0,
-    against: str | os.PathLike[str] | None = None,
+    against: File | None = None,
     quality: bool = True,
     clip: bool = True,
     clip_model: str | None = None,
     device: str | None = None,
     ray: str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: File | None = None,
     **filters: Unpack[FilterKeywords],
 ) -> Assessed:
     """Measure the dataset, and write a report and its figures to `assessment/` in the folder.
@@ -112,10 +112,8 @@ def assess(
 
         width, height = (numbers(images[side]) for side in ("width", "height"))
         measures = {"width": width, "height": height, "aspect_ratio": width / height, **measures}
-        evidence, everything = (
-            Evidence(measures, chosen, damaged, scored.pairs if scored else None),
-            total(tallies.values()),
-        )
+        evidence = Evidence(measures, chosen, damaged, scored.pairs if scored else None)
+        everything = total(tallies.values())
         overall = figures_of(everything, evidence, slice(0, len(images)))
         assessment = Assessment(
             version=ASSESSMENT_VERSION,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ModelOptions", "caption", "ground", "use_caption_set"]
 
-# Or transformers would fetch compiled layers from the Hub and run them. Every model loader imports this package.
+# Otherwise transformers would fetch compiled layers from the Hub and run them. Every model loader imports this package.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 # Loaded on first use, so that the engines can be used without the dataset folder's libraries.

@@ -27,6 +27,7 @@ UseOption = Annotated[
 ]
 
 _option = in_panel("Masks and discovery")
+SegmenterOption = Annotated[str | None, _option(metavar="ID", help="A SAM model. Default: by the device.")]
 
 
 @app.command()
@@ -46,7 +47,7 @@ def caption(
     ] = None,
     detector: Annotated[str | None, _option(metavar="ID", help="DETR (default), OWLv2 or Grounding DINO.")] = None,
     boxes_only: Annotated[bool, _option("--boxes-only", help="Make no masks for crowded boxes.")] = False,
-    segmenter: Annotated[str | None, _option(metavar="ID", help="A SAM model. Default: by the device.")] = None,
+    segmenter: SegmenterOption = None,
     **shared: Any,
 ) -> None:
     """Write up to seven checked captions for each image and box. Run it again to resume."""
@@ -96,7 +97,7 @@ def ground(
         ),
     ] = None,
     boxes_only: Annotated[bool, _option("--boxes-only", help="Make no masks.")] = False,
-    segmenter: Annotated[str | None, _option(metavar="ID", help="A SAM model. Default: by the device.")] = None,
+    segmenter: SegmenterOption = None,
     detector: Annotated[str | None, _option(metavar="ID", help="OWLv2 (default), Grounding DINO or DETR.")] = None,
     threshold: Annotated[float | None, _option(metavar="SCORE", help="The least score of a detection.")] = None,
     drc: Annotated[str | None, typer.Option(metavar="DIR", help="Describe objects with a `train drc` model.")] = None,

@@ -10,6 +10,8 @@ from mircaps_cli.options import KeepLeaksOption, ModelBoxesOption, filter_option
 
 app = typer.Typer()
 
+QwenPixels = Annotated[int, typer.Option(metavar="N", help="As in your Qwen2.5-VL training.")]
+
 
 @app.command()
 @with_options(filter_options)
@@ -29,8 +31,8 @@ def export(
     link: Annotated[bool, typer.Option("--link/--copy", help="Link to the dataset's images, or copy them.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a different export in DIR.")] = False,
     qwen_version: Annotated[str, typer.Option(metavar="2.5|3", help="Whose box coordinates qwen writes.")] = "2.5",
-    min_pixels: Annotated[int, typer.Option(metavar="N", help="As in your Qwen2.5-VL training.")] = 3136,
-    max_pixels: Annotated[int, typer.Option(metavar="N", help="As in your Qwen2.5-VL training.")] = 12_845_056,
+    min_pixels: QwenPixels = 3136,
+    max_pixels: QwenPixels = 12_845_056,
     shard_megabytes: Annotated[float, typer.Option(metavar="N", help="The size of a WebDataset shard.")] = 500,
     keep_leaks: KeepLeaksOption = False,
     **shared: Any,

@@ -38,8 +38,10 @@ def in_panel(title: str, *, show_default: bool = False) -> Callable[..., Any]:
 
 
 def with_options(*groups: Command, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Typer has no groups of options. A group is a function: its parameters, but for those `without`, take the place
-    of the command's `**shared`."""
+    """Replace a command's `**shared` by the parameters of the `groups`, except those named in `without`.
+
+    Typer has no groups of options, so each group is declared as a function that does nothing.
+    """
 
     def decorate(command: Command) -> Command:
         *own, _ = signature(command).parameters.values()
@@ -53,7 +55,7 @@ def with_options(*groups: Command, without: tuple[str, ...] = ()) -> Callable[[C
 
 
 def keywords(options: dict[str, Any], *but: str) -> dict[str, Any]:
-    """A command's `locals()` as the keywords of its function: those that have a value, `but` for the named ones."""
+    """A command's `locals()` as keywords for its function. Those without a value, and those in `but`, are left out."""
     flat = options | options.get("shared", {})
     return {name: value for name, value in flat.items() if value not in (None, []) and name not in ("shared", *but)}
 

@@ -28,7 +28,6 @@ app.add_typer(kinds, name="train")
 
 _option = in_panel("Training", show_default=True)
 
-MaxPixels = Annotated[int | None, typer.Option(metavar="N", help="The most pixels shown of an image.")]
 TrainVision = Annotated[bool, typer.Option("--train-vision", help="Train the vision encoder too.")]
 
 
@@ -68,7 +67,7 @@ def captioner(
     ] = None,
     level: Annotated[str, typer.Option(metavar="NAME", help="image, region or dense.")] = "image",
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="One prompt for every caption.")] = None,
-    max_pixels: MaxPixels = None,
+    max_pixels: MaxPixelsOption = None,
     train_vision: TrainVision = False,
     **shared: Any,
 ) -> None:
@@ -99,7 +98,7 @@ def drc(
     model: Annotated[
         str | None, typer.Option(metavar="ID", help="qwen2.5-vl (default), smolvlm, a Hub id or a folder.")
     ] = None,
-    max_pixels: MaxPixels = None,
+    max_pixels: MaxPixelsOption = None,
     train_vision: TrainVision = False,
     **shared: Any,
 ) -> None:
@@ -114,7 +113,7 @@ def scm(
         str | None, typer.Option(metavar="ID", help="A Hub id or a folder. Default: InternVL3-8B.")
     ] = None,
     composed: Annotated[bool, typer.Option("--composed", help="Also learn from scenes made by rules.")] = False,
-    max_pixels: MaxPixels = None,
+    max_pixels: MaxPixelsOption = None,
     train_vision: TrainVision = False,
     **shared: Any,
 ) -> None:
@@ -222,10 +221,7 @@ def grounded(
 
 @tasks.command()
 @with_options(_scoring, filter_options, without=("device",))
-def referring(
-    predictions: Predictions,
-    **shared: Any,
-) -> None:
+def referring(predictions: Predictions, **shared: Any) -> None:
     """cIoU and gIoU of referring segmentation."""
     _evaluate("referring", locals())
 

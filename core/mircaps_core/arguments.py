@@ -136,7 +136,7 @@ def _described(group: Any) -> list[str]:
 
 
 def changed_keywords(function: Callable[..., Any], values: dict[str, Any], *but: str) -> dict[str, Any]:
-    """Those of a function's `locals()` that are parameters and not at their default, `but` for the named ones."""
+    """From a function's `locals()`: the parameters that are not at their default, except those in `but`."""
     defaults = {name: each.default for name, each in signature(function).parameters.items() if name not in but}
     return {name: value for name, value in values.items() if name in defaults and value != defaults[name]}
 

@@ -8,6 +8,7 @@ import msgspec
 
 # Strings are stepped over, so that a NaN in a caption stays a word.
 _UP_TO_A_NON_NUMBER = re.compile(rb'((?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+)(?:NaN|-?Infinity)')
+_FIRST_LINE = re.compile(rb"\s*+[^\r\n]*+")
 _BYTES_AT_ONCE = 100_000
 _POSITION = re.compile(r"\(byte (\d+)\)")
 
@@ -26,6 +27,14 @@ def decode_json(data: bytes | msgspec.Raw, kind: Any = Any, *, first_line: int =
         raise ValueError("it nests too deeply") from None
     except msgspec.DecodeError as error:
         raise ValueError(_POSITION.sub(lambda at: _line_of(bytes(data), int(at[1]), first_line), str(error))) from None
+
+
+def starts_with_a_record(data: bytes) -> bool:
+    """Whether the first line is a whole JSON object, as in JSON Lines."""
+    try:
+        return bool((line := _FIRST_LINE.match(data)) and decode_json(line[0], dict[str, msgspec.Raw]))
+    except ValueError:
+        return False
 
 
 def json_lines(data: bytes, kind: Any = Any) -> Iterator[Any]:

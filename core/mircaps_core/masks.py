@@ -72,7 +72,7 @@ def edges_of(rle: Rle) -> Indices:
     last = np.flatnonzero(codes & _MORE == 0)
     lengths = np.diff(last, prepend=-1)
     if not len(last) or last[-1] != len(codes) - 1 or (codes >> 6).any() or lengths.max() > _MOST_CHARACTERS:
-        raise MircapsError("A mask's counts are not compressed COCO RLE. Encode it with mircaps_core.masks.encode.")
+        raise MircapsError("A mask's counts are not compressed COCO RLE. Encode it with mircaps.masks.encode.")
     first = last - lengths + 1
     runs = np.add.reduceat((codes & 0x1F) << 5 * (np.arange(len(codes)) - np.repeat(first, lengths)), first)
     runs -= (codes[last] & _SIGN > 0).astype(np.int64) << 5 * lengths

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # The paper names no model. This is the one that CLIPScore was defined with.
 DEFAULT_MODEL = "openai/clip-vit-base-patch32"
 
-# An image that the scorer reads on its own threads.
+# The documented name of an image that the scorer reads on its own threads.
 PictureFile = ImageFile
 
 _MODEL_FILES = (".json", ".txt", ".safetensors", ".bin")

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mircaps_assess.evaluation.files import CocoImage, Id, Rows, read_object
-from mircaps_assess.evaluation.result import File, Scoring
+from mircaps_assess.evaluation.result import Scoring
 from mircaps_assess.evaluation.shapes import Segmentation, rle_of
+from mircaps_core.arguments import File
 from mircaps_core.boxes import crop_windows
 from mircaps_core.chosen import LEAKING, Filters
 from mircaps_core.errors import MircapsError

@@ -17,10 +17,10 @@ from mircaps_assess.evaluation.files import Id, read_records
 from mircaps_assess.evaluation.meteor import meteor, meteor_scores
 from mircaps_assess.evaluation.ngrams import are_tokenized, bleu, ngram_scores, tokenize
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_captions
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation, mean, summed
+from mircaps_assess.evaluation.result import USUAL, Evaluation, Measure, Scoring, evaluation, mean, summed
 from mircaps_build.extras import require_extra
 from mircaps_build.verification.chair import Chair
-from mircaps_core.arguments import Names, one_or_many
+from mircaps_core.arguments import File, Names, one_or_many
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
 from mircaps_core.progress import progress

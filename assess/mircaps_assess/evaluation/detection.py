@@ -11,8 +11,9 @@ import numpy as np
 from mircaps_assess.evaluation.files import CocoImage, Id, Rows, read_object, read_records
 from mircaps_assess.evaluation.precision import MOST_PREDICTIONS, Objects, best_confidence, detection_measure, match
 from mircaps_assess.evaluation.predicting import ModelRun, check_one_of, predict_boxes
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation
+from mircaps_assess.evaluation.result import USUAL, Evaluation, Measure, Scoring, evaluation
 from mircaps_assess.evaluation.shapes import Segmentation, rle_of
+from mircaps_core.arguments import File
 from mircaps_core.categories import category_of
 from mircaps_core.chosen import LEAKING, class_names, coco_id
 from mircaps_core.columns import Mask, positions, texts

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from mircaps_assess.evaluation.result import File
+from mircaps_core.arguments import File
 from mircaps_core.chosen import coco_id
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import decode_json, json_lines
+from mircaps_core.lenient_json import decode_json, json_lines, starts_with_a_record
 
 T = TypeVar("T")
 Id: TypeAlias = int | str
@@ -61,8 +61,8 @@ def _records(data: bytes, kind: Any) -> Any:
         return decode_json(data, list[kind])
     try:
         document = decode_json(data, dict[str, msgspec.Raw])
-    except ValueError as error:
-        if "trailing characters" not in str(error):
+    except ValueError:
+        if not starts_with_a_record(data):
             raise
         return list(json_lines(data, kind))
     return decode_json(document["annotations"], list[kind]) if "annotations" in document else [decode_json(data, kind)]

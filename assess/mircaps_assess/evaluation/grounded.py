@@ -13,18 +13,9 @@ from mircaps_assess.evaluation.captions import open_encoder, word_measures
 from mircaps_assess.evaluation.detection import INSTANCES_SHAPE, CocoInstances, in_coco_order
 from mircaps_assess.evaluation.files import Id, Rows, read_object, read_records
 from mircaps_assess.evaluation.precision import Objects, detection_measure, match
-from mircaps_assess.evaluation.result import (
-    USUAL,
-    Evaluation,
-    File,
-    Measure,
-    Scoring,
-    Statistic,
-    evaluation,
-    mean,
-    summed,
-)
+from mircaps_assess.evaluation.result import USUAL, Evaluation, Measure, Scoring, Statistic, evaluation, mean, summed
 from mircaps_assess.evaluation.shapes import GivenRle, mask_ious, rle_of, size_of
+from mircaps_core.arguments import File
 from mircaps_core.boxes import Floats
 from mircaps_core.chosen import LEAKING, coco_id
 from mircaps_core.columns import Indices

@@ -9,7 +9,7 @@ import hotcoco
 import numpy as np
 
 from mircaps_assess.evaluation.result import Measure, Statistic, Weights
-from mircaps_core.boxes import Floats, corners_of
+from mircaps_core.boxes import Floats, box_iou, corners_of
 from mircaps_core.columns import Indices, Mask
 from mircaps_core.masks import Rle
 from mircaps_core.masks import iou as mask_iou
@@ -61,12 +61,12 @@ def match(truth: Objects, predicted: Objects, images: int) -> Matches:
     )
     # Most predictions have no object of their category in the image, and need no matching.
     contested = np.flatnonzero(np.isin(pair_of(predicted), pair_of(truth)))
-    partner = np.zeros((THRESHOLDS, len(pairs := predicted.image)), np.int32)
+    partner = np.zeros((THRESHOLDS, len(predicted.image)), np.int32)
     if len(contested):
         partner[:, contested] = _partners(truth, predicted.take(contested), images)
     ignored = np.append(False, truth.crowd)[partner]
     found = (partner > 0) & ~ignored
-    iou, hits = np.zeros(len(pairs)), np.flatnonzero(found[0])
+    iou, hits = np.zeros(len(predicted.image)), np.flatnonzero(found[0])
     iou[hits] = _ious(predicted.take(hits), truth.take(partner[0, hits].astype(np.int64) - 1))
     return Matches(predicted, found, ignored, iou)
 
@@ -100,10 +100,7 @@ def _partners(truth: Objects, predicted: Objects, count: int) -> Indices:
 def _ious(one: Objects, other: Objects) -> Floats:
     if one.masks is not None and other.masks is not None:
         return np.array(list(map(mask_iou, one.masks, other.masks)))
-    first, second = corners_of(one.bbox), corners_of(other.bbox)
-    shared = (np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])).prod(axis=1)
-    ious: Floats = shared / (one.bbox[:, 2:].prod(axis=1) + other.bbox[:, 2:].prod(axis=1) - shared)
-    return ious
+    return box_iou(corners_of(one.bbox), corners_of(other.bbox))
 
 
 def best_confidence(truth: Objects, matches: Matches) -> float:

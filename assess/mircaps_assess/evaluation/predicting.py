@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 
 from mircaps_assess.evaluation.caption_truth import CaptionTruth, RegionInImage, regions_in_dataset
-from mircaps_assess.evaluation.result import File, Scoring
+from mircaps_assess.evaluation.result import Scoring
 from mircaps_build.extras import require_extra
+from mircaps_core.arguments import File
 from mircaps_core.columns import texts
 from mircaps_core.conversations import prompt_for
 from mircaps_core.errors import MircapsError, check_number
@@ -32,17 +33,7 @@ _LEAST_CONFIDENCE = 0.001
 
 @dataclass(frozen=True)
 class ModelRun:
-    """A model to score in place of a predictions file.
-
-    Attributes:
-        model: A Hub id, a folder such as `mircaps train` writes, or a server's name for a model.
-        endpoint: An OpenAI-compatible server that runs the captioner, or several replicas.
-        prompt: By default the one that the model was trained with, or the one for a caption without an aspect.
-        max_new_tokens: 50 in the paper.
-        max_pixels: The most pixels of an image that the captioner is shown; by default as in its training.
-        save: Where the predictions go; by default `predictions/` in the dataset folder.
-        send_restricted: Send images without an open licence even to a server on another machine.
-    """
+    """A model to score in place of a predictions file. `mircaps.evaluate` describes the fields."""
 
     model: str | None = None
     endpoint: str | Sequence[str] | None = None
@@ -75,13 +66,10 @@ def predict_captions(run: ModelRun, scoring: Scoring, level: str, truth: Caption
             raise MircapsError(f"{run.model} is a DRC, which describes regions. Give --level region, and no --prompt.")
         regions = truth.regions or regions_in_dataset(scoring, ids)
         shown = [(os.fspath(each.file.path), *each[1:]) for each in regions]
-        return _predicted(
-            "region-captions", run, scoring, ids, shown, partial(_by_drc, run, scoring, ids, regions), notes
-        )
-    prompt, max_pixels = (
-        run.prompt or trained.get("prompt") or prompt_for(level),
-        run.max_pixels or trained.get("max_pixels"),
-    )
+        by_drc = partial(_by_drc, run, scoring, ids, regions)
+        return _predicted("region-captions", run, scoring, ids, shown, by_drc, notes)
+    prompt = run.prompt or trained.get("prompt") or prompt_for(level)
+    max_pixels = run.max_pixels or trained.get("max_pixels")
 
     def predict(places: list[int]) -> Iterator[tuple[int, Records]]:
         options = (run.model, run.endpoint, scoring.device, max_pixels)
@@ -204,11 +192,9 @@ def _predict_into(
 
 def _weights_stamp(model: str | None) -> list[tuple[str, int]]:
     """Changes when a folder's model is trained again."""
-    return (
-        sorted((each.name, each.stat().st_mtime_ns) for each in os.scandir(model))
-        if model and os.path.isdir(model)
-        else []
-    )
+    if not (model and os.path.isdir(model)):
+        return []
+    return sorted((each.name, each.stat().st_mtime_ns) for each in os.scandir(model))
 
 
 def _refuse_to_send_restricted(run: ModelRun, scoring: Scoring, image_ids: Sequence[str]) -> None:

@@ -7,9 +7,10 @@ import msgspec
 import numpy as np
 
 from mircaps_assess.evaluation.files import Id, Rows, read_records
-from mircaps_assess.evaluation.result import USUAL, Evaluation, File, Measure, Scoring, evaluation, mean, summed
+from mircaps_assess.evaluation.result import USUAL, Evaluation, Measure, Scoring, evaluation, mean, summed
 from mircaps_assess.evaluation.shapes import Segmentation, rle_of, size_of
 from mircaps_core import masks
+from mircaps_core.arguments import File
 from mircaps_core.chosen import AMBIGUOUS, LEAKING
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError

@@ -1,6 +1,5 @@
 """What every evaluation takes and gives. Intervals resample whole images, as the regions of one are not independent."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from mircaps_core.arguments import File
 from mircaps_core.boxes import Floats
 from mircaps_core.chosen import EVERYTHING, Filters
 from mircaps_core.columns import Indices
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.printable import Printable, count_lines, counted
 
-File: TypeAlias = str | os.PathLike[str]
 Interval: TypeAlias = tuple[float, float]
 
 MOST_RESAMPLES = 100_000
@@ -33,18 +32,7 @@ _WEIGHTS_AT_ONCE = 250_000
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """What to score against, and how.
-
-    Attributes:
-        references: A file of ground truth. Without one, the dataset's rows are the truth.
-        filters: The dataset folder, and which of its rows.
-        splits: By default `test`.
-        keep_leaks: Also score rows that have a near-duplicate in a training split.
-        baseline: Other predictions for the same rows. Each score then comes with its gain over them.
-        resamples: Of the images, for the 95% intervals; 0 for none.
-        seed: Chooses the resamples.
-        device: For the models that score: `cuda`, `cuda:N`, `mps` or `cpu`.
-    """
+    """What to score against, and how. `mircaps.evaluate` describes the fields. `splits` is `test` by default."""
 
     references: File | None = None
     filters: Filters = EVERYTHING

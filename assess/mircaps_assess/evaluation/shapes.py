@@ -37,10 +37,6 @@ def rle_of(given: Segmentation | None, size: tuple[int, int] | None, row: str) -
         raise MircapsError(f"{row}: {error}") from None
 
 
-def empty_mask(size: tuple[int, int]) -> Rle:
-    return masks.from_edges(np.empty(0, np.int64), size)
-
-
 def size_of(rle: Rle) -> tuple[int, int]:
     return rle["size"][0], rle["size"][1]
 

@@ -34,13 +34,13 @@ def _summary_lines(assessment: Assessment) -> Iterator[str]:
         f"{counted(counts.region_captions, 'region caption')}"
     )
     heading = f"  95% interval, from {counted(assessment.sample.size, 'image')}" if assessment.sample else ""
-    yield (f"  {'':<20}{'mean':>10}{'paper':>10}{heading}")
+    yield f"  {'':<20}{'mean':>10}{'paper':>10}{heading}"
     for name, title in _SUMMARISED.items():
         yield from _figure_line(title, overall.measures.get(name), paper["measures"][name])
     for level in ("image", "region"):
         yield from _figure_line(f"CLIPScore, {level}", overall.clip_score.get(level), paper["clip_score"][level])
     advice = " Run: mircaps verify" if overall.integrity.corrupted else ""
-    yield (f"Corrupted: {overall.integrity.corrupted:,} of {counted(overall.integrity.checked, 'image')}.{advice}")
+    yield f"Corrupted: {overall.integrity.corrupted:,} of {counted(overall.integrity.checked, 'image')}.{advice}"
     yield (
         f"Images with a near-duplicate: {duplicates.pictures_with_twin:,}. "
         f"Validation or test images with one in train: {sum(duplicates.leaks.values()):,}."
@@ -52,10 +52,10 @@ def _summary_lines(assessment: Assessment) -> Iterator[str]:
             + (f" ({splits}); see against.csv." if splits else ".")
         )
         if own.unreadable:
-            yield (f"Your files that could not be read, and were not checked: {len(own.unreadable):,}; see the report.")
+            yield f"Your files that could not be read, and were not checked: {len(own.unreadable):,}; see the report."
 
 
 def _figure_line(title: str, figure: Figure | None, paper: float) -> Iterator[str]:
     if figure:
         interval = f"  {figure.interval[0]:,.2f} to {figure.interval[1]:,.2f}" if figure.interval else ""
-        yield (f"  {title:<20}{figure.mean:>10,.2f}{paper:>10,.2f}{interval}")
+        yield f"  {title:<20}{figure.mean:>10,.2f}{paper:>10,.2f}{interval}"

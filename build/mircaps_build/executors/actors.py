@@ -21,9 +21,9 @@ from mircaps_core.printable import counted
 
 # Long enough for an autoscaler to bring a machine up.
 _SECONDS_OF_PATIENCE = 600
-_SECONDS_BEFORE_A_WORD = 30
+_SECONDS_BEFORE_WARNING = 30
 _SECONDS_OF_SILENCE = 45
-# Or an image that kills its worker would be tried for ever.
+# Without a limit, an image that kills its worker would be tried for ever.
 _MOST_RESTARTS_IN_VAIN = 5
 # Beyond this, a second process gains more than further threads.
 _MOST_CPUS = 8
@@ -86,7 +86,7 @@ class _Wait:
                 f"For {waited:.0f} seconds the Ray cluster has had no room for a worker with {self._slot}. "
                 "See what holds it with `ray status`, or add a machine, and run the command again to resume."
             )
-        if waited > _SECONDS_BEFORE_A_WORD and not self._told:
+        if waited > _SECONDS_BEFORE_WARNING and not self._told:
             self._told = True
             _log.warning(
                 "Waiting up to %d seconds for Ray to start a worker with %s.", _SECONDS_OF_PATIENCE, self._slot

@@ -33,7 +33,7 @@ def joined_cluster(address: str, device: str | None) -> Iterator["Cluster"]:
         return
     try:
         if address != "auto":
-            _knock(address)
+            _check_reachable(address)
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
@@ -44,7 +44,7 @@ def joined_cluster(address: str, device: str | None) -> Iterator["Cluster"]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would try a wrong address for minutes, and start a cluster of its own for some words."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or parts.path or parts.port is None:

@@ -33,24 +33,7 @@ from mircaps_core.errors import MircapsError
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """Plain values, so that another process can open the same models from them.
-
-    Attributes:
-        model: A Hub id, a folder or a server's name for a model. By default the server's only model, or else the
-            best that fits the device.
-        endpoint: An OpenAI-compatible server, such as `http://localhost:8000/v1`, or a list of replicas. Its key goes
-            in MIRCAPS_API_KEY.
-        revision: A commit, branch or tag of `model` on the Hub.
-        device: `cuda`, `cuda:N`, `mps` or `cpu`, for the models that run here. By default every GPU is used.
-        dtype: `bfloat16`, `float16` or `float32`, for the same.
-        max_pixels: The most pixels of an image that a model is shown.
-        concurrency: The most requests in flight to each server, or images in flight, for each worker.
-        verify: Check what is written against the pixels.
-        verifier: Another model for those checks. It runs in this process unless it has an endpoint of its own.
-        verifier_endpoint: The verifier's server or replicas. Unless they are among `endpoint`, their key goes in
-            MIRCAPS_VERIFIER_API_KEY.
-        send_restricted: Send images without an open licence even to a server on another machine.
-    """
+    """`arguments.StageKeywords` describes the fields. They are plain values, so that any worker can open the models."""
 
     model: str | None = None
     endpoint: Endpoints | None = None

@@ -127,10 +127,8 @@ class RegionFormat:
         cut = {"type": "text", "text": _CUT}
         turn = {"role": "user", "content": [cut, {"type": "image"}, cut]}
         before, self._image, after = processor.apply_chat_template([turn], add_generation_prompt=True).split(_CUT)
-        self._before, self._after = (
-            self._tokens(f"{before}Picture:"),
-            self._tokens(f"\nDescribe each object.{after}"),
-        )
+        self._before = self._tokens(f"{before}Picture:")
+        self._after = self._tokens(f"\nDescribe each object.{after}")
 
     def encode(self, regions: Regions, ids: Sequence[int]) -> EncodedRegions:
         """`ids` are the objects' tokens."""

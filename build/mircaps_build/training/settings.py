@@ -1,10 +1,10 @@
 """What every kind of training takes and gives."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
+from mircaps_core.arguments import File
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.printable import Printable, counted
 
@@ -13,7 +13,7 @@ from mircaps_core.printable import Printable, counted
 class Training:
     """What is left at None is the kind's own default. `mircaps.train` describes each setting."""
 
-    out: str | os.PathLike[str]
+    out: File
     model: str | None = None
     steps: int | None = None
     epochs: float | None = None

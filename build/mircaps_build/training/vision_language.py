@@ -57,10 +57,8 @@ def padded(examples: Sequence[Inputs], pad_token: int) -> Inputs:
     """One batch. Tokens are padded on the right; an image with fewer tiles gets blank ones, which models skip."""
     batch = {}
     for name in examples[0]:
-        tensors, filler = (
-            [example[name] for example in examples],
-            {"input_ids": pad_token, "labels": IGNORED}.get(name, 0),
-        )
+        tensors = [example[name] for example in examples]
+        filler = {"input_ids": pad_token, "labels": IGNORED}.get(name, 0)
         shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
         whole = [tensor.new_full((len(tensor), *shape), filler) for tensor in tensors]
         for frame, tensor in zip(whole, tensors, strict=True):

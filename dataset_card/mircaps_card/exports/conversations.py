@@ -28,9 +28,6 @@ _QWEN_PATCH = 28
 _GROUNDED_PROMPT = "Describe the image in detail, and give the boxes of the objects that you name."
 
 
-# Millions are made, so none is a dict or is tracked by the garbage collector.
-
-
 class Dialect(Protocol):
     def corners(self, bbox: Sequence[float], frame: Frame) -> Corners: ...
 
@@ -109,6 +106,7 @@ def _scaled(bbox: Sequence[float], frame: Frame, size: Frame) -> Corners:
     ]
 
 
+# Millions are made, so none is a dict or is tracked by the garbage collector.
 class _Exchange(msgspec.Struct, gc=False):
     image_id: str
     question: str

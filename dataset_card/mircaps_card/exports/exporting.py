@@ -1,6 +1,5 @@
 """`mircaps export`."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from mircaps_card.exports.job import ExportJob, Options
 from mircaps_card.exports.paper import write_paper
 from mircaps_card.exports.webdataset import write_webdataset
 from mircaps_card.exports.yolo import write_yolo
-from mircaps_core.arguments import FilterKeywords, Names, one_or_many, with_keywords
+from mircaps_core.arguments import File, FilterKeywords, Names, one_or_many, with_keywords
 from mircaps_core.chosen import EVERYTHING, LEAKING, Filters
 from mircaps_core.columns import whole
 from mircaps_core.errors import MircapsError, check_number
@@ -67,7 +66,7 @@ class Export(Printable):
 @with_keywords
 def export(
     format: str,
-    directory: str | os.PathLike[str],
+    directory: File,
     filters: Filters = EVERYTHING,
     *,
     tasks: Names = None,

@@ -12,7 +12,7 @@ from typing import Unpack
 from mircaps_card.publishing.clearance import choose_sources, clear
 from mircaps_card.publishing.plan import SHARD_BYTES
 from mircaps_card.publishing.staging import Heading, StagedVersion, plain_version
-from mircaps_core.arguments import FilterKeywords, Names, one_or_many, with_keywords
+from mircaps_core.arguments import File, FilterKeywords, Names, one_or_many, with_keywords
 from mircaps_core.catalogue import IN_PAPER
 from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
@@ -78,7 +78,7 @@ def publish(
     gated: bool = False,
     review_requests: bool = False,
     dry_run: bool = False,
-    out: str | os.PathLike[str] | None = None,
+    out: File | None = None,
     shard_bytes: int = SHARD_BYTES,
     root: Root = None,
     **selection: Unpack[FilterKeywords],

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from mircaps_core.columns import texts
 from mircaps_core.errors import MircapsError
-from mircaps_core.lenient_json import as_list, decode_json, json_lines
+from mircaps_core.lenient_json import as_list, decode_json, json_lines, starts_with_a_record
 from mircaps_fetch.tables.headers import image_column, names_an_image, names_captions
 from mircaps_fetch.tree import LARGEST_FILE, Member
 
@@ -24,7 +24,6 @@ MOST_CELLS_OF_A_SMALL_FILE = 20_000_000
 Record = dict[str, Any]
 
 _TEXT = frozenset([str])
-_FIRST_LINE = re.compile(rb"\s*+[^\r\n]*+")
 _SENTENCE_FIELDS = ("raw", "sent", "sentence", "caption", "text")
 _VERBS = "descri|caption|summar|explain|explanation|elaborate|analy[sz]e|account|narrat|interpretation"
 _WHOLE = "image|picture|photo|photograph|scene|snapshot"
@@ -108,7 +107,7 @@ def _records(file: Member, data: bytes) -> Iterable[Any]:
     try:
         document = decode_json(data, dict[str, msgspec.Raw] | list[msgspec.Raw])
     except ValueError:
-        if not _starts_with_a_record(data):
+        if not starts_with_a_record(data):
             raise
         return json_lines(data)
     if isinstance(document, list):
@@ -125,13 +124,6 @@ def _records(file: Member, data: bytes) -> Iterable[Any]:
     if len(lists) == 1 and not names_an_image(lists[0]):
         return list(record[lists[0]])
     return ({"file_name": key} | (own if isinstance(own, dict) else {"caption": own}) for key, own in record.items())
-
-
-def _starts_with_a_record(data: bytes) -> bool:
-    try:
-        return bool((line := _FIRST_LINE.match(data)) and decode_json(line[0], dict[str, msgspec.Raw]))
-    except ValueError:
-        return False
 
 
 def _coco_records(file: Member, document: dict[str, msgspec.Raw]) -> Iterator[Any]:
