@@ -110,8 +110,13 @@ class GroundingRun(Stage[GroundingImage, Result]):
         self.summary = summary = GroundSummary(images=sum(int((plan.costs() > 0).sum()) for plan in self._plans))
         for kind in KINDS:
             summary.wanted[kind] = sum(int(plan.wants[kind].sum()) for plan in self._plans)
-        summary.notes += notes_on_other_settings(folder, self._plans, models.identity)
-        settings = models.settings
+        settings, asked = models.settings, dict(models.identity)
+        # A run that says nothing of discovery does not disagree with an earlier `--look-for`.
+        if not (
+            settings.discover or settings.categories or settings.threshold or settings.detector != DEFAULT_DETECTOR
+        ):
+            asked.pop("discoveries", None)
+        summary.notes += notes_on_other_settings(folder, self._plans, asked)
         asks = settings.stages != ("masks",) or (settings.discover is not False and settings.discovery_asks_the_model)
         if asks and any(plan.withheld.any() for plan in self._plans):
             if not summary.images and all((plan.withheld == plan.chosen).all() for plan in self._plans):

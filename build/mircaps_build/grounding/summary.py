@@ -66,12 +66,12 @@ class GroundSummary(RunSummary):
             yield "Repaired or turned down on the way:"
             yield from count_lines(dict(sorted(self.rejected.items())))
         yield (
-            f"There are now {counted(self.objects, 'object')} ({self.discovered:,} discovered), "
+            f"That makes {counted(self.objects, 'object')} ({self.discovered:,} discovered), "
             f"{self.masks:,} with a mask and {self.descriptions:,} with a description."
         )
         for method, count in sorted(self.methods.items()):
             share = count.mentioned / count.objects
-            yield f"{count.images:>11,}  scenes by method {method}, which mention {share:.0%} of their objects"
+            yield from count_lines({f"scenes by method {method}, mentioning {share:.0%} of the objects": count.images})
         if self.missing:
             yield from count_lines(dict(sorted(self.missing.items())))
             yield f"Each is listed in {self.report}"
@@ -100,7 +100,7 @@ def notes_on_other_settings(folder: Folder, plans: Sequence[ChunkPlan], identity
         kept = (plan.covers[kind] & ~plan.wants[kind] & np.isin(plan.results.runs(kind), others) for plan in plans)
         if count := sum(int(own.sum()) for own in kept):
             notes.append(
-                f"{count:,} {kind} were made with other settings and are kept. "
+                f"Kept {count:,} of the {kind}, which had other settings. "
                 f"To replace them, add: --stage {_STAGE_OF[kind]} --redo"
             )
     return notes

@@ -84,11 +84,19 @@ def test_redoing_one_stage_replaces_it_and_the_next_run_rewrites_the_scene(tmp_p
     models.answers["detail"] = lambda call: good_model(call).replace("notch", "dent")
 
     kept = models.ground(model="another")
-    assert any("6 descriptions were made with other settings" in note for note in kept.notes)
+    assert any("Kept 6 of the descriptions, which had other settings" in note for note in kept.notes)
     assert models.ground(stages="objects", redo=True).made == {"descriptions": 6}
     assert "has a dent" in packed(root)[0]["objects"]["description"][0]
     assert models.ground().made == {"scenes": 2}
     assert "has a dent" in models.calls("scene")[-1].prompt
+
+
+def test_only_a_run_that_looks_for_something_else_is_told_to_redo_the_discoveries(tmp_path, root, models):
+    add_blocks(tmp_path / "in", root, labelled=None, seeds=[0])
+    models.ground(stages="masks", look_for="car")
+
+    assert "--redo" not in str(models.ground())
+    assert "Kept 1 of the discoveries" in str(models.ground(look_for="person"))
 
 
 def test_a_redo_that_fails_keeps_the_old_results_and_then_resumes(tmp_path, root, models):
@@ -331,4 +339,4 @@ def test_the_command_counts_each_method_and_fails_when_answers_are_missing(tmp_p
     assert "2  scenes by method composed" in failed.stdout
     assert "run the command again" in failed.stderr
     assert done.returncode == 0
-    assert "2  scenes by method model, which mention 100% of their objects" in done.stdout
+    assert "2  scenes by method model, mentioning 100% of the objects" in done.stdout
