@@ -86,10 +86,16 @@ def distinct(column: Column) -> tuple[list[Any], Indices]:
 
 def runs(column: Column) -> tuple[Column, Indices]:
     """The first of each run of equal rows, and each row's run. Comparing neighbours is far cheaper than hashing."""
+    starts = run_starts(column)
+    return column.filter(starts), np.cumsum(starts, dtype=np.int64) - 1
+
+
+def run_starts(column: Column) -> Mask:
+    """Which rows differ from the one before."""
     starts = np.ones(len(column), bool)
     if len(column) > 1:
         starts[1:] = numbers(pc.not_equal(column[1:], column[:-1]).fill_null(True))
-    return column.filter(starts), np.cumsum(starts, dtype=np.int64) - 1
+    return starts
 
 
 def map_distinct(column: Column, function: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:

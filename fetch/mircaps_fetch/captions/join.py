@@ -13,10 +13,11 @@ from mircaps_core.columns import Column, Indices, distinct, joined, numbers, tex
 from mircaps_core.errors import MircapsError
 from mircaps_core.report import Report
 from mircaps_fetch.captions.boxes import Counting, rows_by_coordinates, rows_by_index, rows_by_number
-from mircaps_fetch.captions.names import Miss, parse_crop_name
+from mircaps_fetch.captions.crops import parse_crop_names
+from mircaps_fetch.captions.names import Miss
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
 from mircaps_fetch.captions.targets import StatedCategories, Targets
-from mircaps_fetch.tables.headers import coordinates_in
+from mircaps_fetch.tables.headers import ROWS_SAMPLED, coordinates_in
 
 _BOX_KEYS = ("crop", "index", "annotation", "bbox", "x", "y", "width", "height", "right", "bottom", "category")
 
@@ -73,7 +74,7 @@ class FileCaptions:
             "image" not in rows.keys
             or rows.headers.get("index") == "boxindex"
             or rows.headers.get("annotation") == "annid"
-            or coordinates_in(rows.keys, rows.headers)
+            or _has_coordinates(rows)
         ):
             raise MircapsError(
                 f"{self.file.member.path} has columns that name boxes, so its captions are not of whole images. "
@@ -84,6 +85,10 @@ class FileCaptions:
 
 def find_images(rows: CaptionRows, targets: Targets) -> Indices:
     return targets.names.find_all(rows.keys["image"], rows.file.within, rows.headers["image"].endswith("id"))
+
+
+def _has_coordinates(rows: CaptionRows) -> bool:
+    return bool(coordinates_in({key: column[:ROWS_SAMPLED] for key, column in rows.keys.items()}, rows.headers))
 
 
 def region_keys(rows: CaptionRows, targets: Targets) -> tuple[Indices, Indices, dict[str, Column]]:
@@ -102,25 +107,18 @@ def _spelled_out(rows: CaptionRows, targets: Targets) -> tuple[Indices, dict[str
     images = find_images(rows, targets) if "image" in keys else None
     # If none of the names is an image's, they may be crops'.
     named = images is not None and (images != Miss.UNKNOWN_IMAGE).any()
-    if images is not None and named and ("index" in keys or "annotation" in keys or coordinates_in(keys, rows.headers)):
+    if images is not None and named and ("index" in keys or "annotation" in keys or _has_coordinates(rows)):
         return images, keys
     classes = {category_of(name) for name in (*targets.rows.class_names, *filter(None, targets.rows.categories))}
-    names, codes = distinct(keys.get("crop", keys.get("image")))
-    found: dict[str, int] = {}
-
-    def find(name: str) -> int:
-        if name not in found:
-            found[name] = targets.names.find(name, rows.file.within)
-        return found[name]
-
-    crops = [parse_crop_name(name, find, lambda name: category_of(name) in classes) for name in names]
-    of_crops = np.array([crop.image for crop in crops], np.int64)[codes]
+    of_crops, spelled = parse_crop_names(
+        keys.get("crop", keys.get("image")),
+        lambda names: targets.names.find_all(names, rows.file.within),
+        lambda name: category_of(name) in classes,
+    )
     # Crop names that are all of an unknown form say nothing, and an image's only box still joins.
     if images is not None and (of_crops >= 0).sum() <= (0 if "crop" in keys else (images >= 0).sum()):
         return images, keys
-    for meaning in ("index", "category", "bbox"):
-        if meaning not in keys and any(spelled := [getattr(crop, meaning) for crop in crops]):
-            keys[meaning] = texts(spelled).take(codes)
+    keys = spelled | keys
     if "crop" in keys and images is not None:
         return np.where((images == of_crops) | (images < 0), images, Miss.NO_KEY), keys
     return of_crops, keys

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Indices, distinct, numbers, positions, runs, texts
@@ -15,6 +15,7 @@ from mircaps_core.images.reading import IMAGE_SUFFIXES
 from mircaps_core.splits import without_roboflow_suffix
 from mircaps_fetch.labels.model import LabelledImage
 from mircaps_fetch.labels.pairing import Namesakes, folded, place_of
+from mircaps_fetch.tables.headers import IMAGE_EXTENSIONS
 
 
 class Miss(IntEnum):
@@ -45,7 +46,15 @@ REASONS = {
 }
 
 
+IMAGE_SUFFIX = rf"(?i)\.({IMAGE_EXTENSIONS})$"
+
 _CAPTION_NUMBER = re.compile(r"#\d+$")
+# A key without any of this is an image's name or stem, or names none.
+_NOT_PLAIN = rf"[^ -~]|[/\\#]|{IMAGE_SUFFIX}"
+_UNDECIDED = Miss.SEVERAL_IMAGES
+
+# Keys in lower case, and for each its image or _UNDECIDED. The last is for a key that is not among them.
+_Table = tuple[Column, Indices]
 
 
 class ImageNames:
@@ -59,12 +68,17 @@ class ImageNames:
         self._namesakes = Namesakes[int](lambda at: images[at].member.directory)
 
     def find_all(self, keys: Column, within: str = "", by_number: bool = False) -> Indices:
-        """`find` for each row. Keys that spell an image's own name never become Python strings."""
+        """`find` for each row. Keys that are an image's own name or stem never become Python strings."""
         heads, run = runs(keys)
-        names, owners = self._unshared_names
-        found = np.full(len(heads), -1, np.int64) if within else owners[positions(heads, names)]
-        others, codes = distinct(heads.filter(found < 0))
-        found[found < 0] = np.array([self.find(key, within, by_number) for key in others], np.int64)[codes]
+        names, owners = self._name_table
+        found = owners[positions(lower := pc.ascii_lower(heads), names)]
+        if len(rest := lower.filter(no_name := found == Miss.UNKNOWN_IMAGE)):
+            stems, owners = self._stem_table
+            odd = pc.match_substring_regex(rest, _NOT_PLAIN + r"|^\d+$" * by_number)
+            found[no_name] = np.where(numbers(odd), _UNDECIDED, owners[positions(rest, stems)])
+        undecided = found != Miss.UNKNOWN_IMAGE if within else found == _UNDECIDED
+        others, codes = distinct(heads.filter(undecided))
+        found[undecided] = np.array([self.find(key, within, by_number) for key in others], np.int64)[codes]
         return found[run]
 
     def find(self, key: str, within: str = "", by_number: bool = False) -> int:
@@ -112,18 +126,21 @@ class ImageNames:
         return by_name
 
     @cached_property
-    def _unshared_names(self) -> tuple[Column, Indices]:
-        """The names that mean one image whatever their letter case, and those images, followed by -1."""
-        renamed = [at for at, image in enumerate(self._images) if image.renamed]
+    def _name_table(self) -> _Table:
         own = [image.member.path.rpartition("/")[2] for image in self._images]
-        renamed = [at for at in renamed if self._images[at].renamed != own[at]]
+        renamed = [at for at, image in enumerate(self._images) if image.renamed and image.renamed != own[at]]
         own += [self._images[at].renamed for at in renamed]
-        names = texts(own)
-        alike = pc.ascii_lower(names) if "".join(own).isascii() else texts(list(map(folded, own)))
-        codes = numbers(alike.dictionary_encode().indices)
-        unshared = np.bincount(codes)[codes] == 1
-        owners = np.concatenate([np.arange(len(self._images)), np.array(renamed, np.int64)])
-        return names.filter(unshared), np.append(owners[unshared], -1)
+        names = pc.ascii_lower(texts(own)) if "".join(own).isascii() else texts(list(map(folded, own)))
+        return _look_up_table(names, np.concatenate([np.arange(len(self._images)), np.array(renamed, np.int64)]))
+
+    @cached_property
+    def _stem_table(self) -> _Table:
+        names, owners = self._name_table
+        stems = pc.replace_substring_regex(names, r"\.[^.]*$|^[^.]*$", "")
+        exported = stems.filter(pc.match_substring(stems, ".rf.")).to_pylist()
+        former = texts(list(map(without_roboflow_suffix, exported)))
+        owners = np.append(owners[:-1], np.full(len(former), _UNDECIDED))
+        return _look_up_table(pa.concat_arrays([stems, former]), owners)
 
     @cached_property
     def _directories(self) -> set[str]:
@@ -157,49 +174,6 @@ class ImageNames:
         return numbers
 
 
-_SEPARATOR = re.compile(r"[_#.-]")
-_FILLER = r"(?:crop|region|box|bbox|obj|object|roi|det|id|idx)"
-_WORDS = r"[^\W\d_]+(?:[ _-][^\W\d_]+){0,3}"
-_TAILS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})(?:[_-]{_FILLER})?",
-        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})[_-](?:class|cls)[_-]?(?P<category>\d+)",
-        rf"(?:class|cls)[_-]?(?P<category>\d+)[_-](?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})",
-        rf"(?:{_FILLER}[_-]?)?(?P<index>\d{{1,9}})[_-](?P<category>{_WORDS})",
-        rf"(?:{_FILLER}[_-])?(?P<category>{_WORDS}?)(?:[_-]{_FILLER})?[_-]?(?P<index>\d{{1,9}})",
-        rf"(?:{_FILLER}[_-])?(?P<bbox>\d+(?:[_-]\d+){{3}})",
-    )
-]
-_LONGEST_TAIL = 80
-
-
-@dataclass(frozen=True)
-class CropName:
-    image: int
-    index: str = ""
-    category: str = ""
-    bbox: str = ""
-
-
-def parse_crop_name(name: str, find_image: Callable[[str], int], is_class: Callable[[str], bool]) -> CropName:
-    """Split the name where the start names an image and the rest a box. Two such places make it ambiguous."""
-    stem, dot, suffix = name.rpartition(".")
-    stem = stem if dot + suffix.lower() in IMAGE_SUFFIXES else name
-    readings = set()
-    for separator in _SEPARATOR.finditer(stem, max(0, len(stem) - _LONGEST_TAIL)):
-        rest = stem[separator.end() :]
-        if not (tail := next(filter(None, (pattern.fullmatch(rest) for pattern in _TAILS)), None)):
-            continue
-        parts = tail.groupdict()
-        category = parts.get("category", "")
-        if category and not category.isdecimal():
-            # Names with spaces are saved with underscores.
-            category = next(filter(is_class, (category, category.replace("_", " "))), "")
-            if not category:
-                continue
-        if (image := find_image(stem[: separator.start()])) != Miss.UNKNOWN_IMAGE:
-            readings.add(CropName(image, parts.get("index", ""), category, re.sub("[_-]", " ", parts.get("bbox", ""))))
-    if len(readings) == 1:
-        return readings.pop()
-    return CropName(Miss.SEVERAL_IMAGES if readings else Miss.UNKNOWN_IMAGE)
+def _look_up_table(keys: Column, owners: Indices) -> _Table:
+    codes = numbers(keys.dictionary_encode().indices)
+    return keys, np.append(np.where(np.bincount(codes)[codes] == 1, owners, _UNDECIDED), Miss.UNKNOWN_IMAGE)

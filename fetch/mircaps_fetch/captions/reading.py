@@ -163,8 +163,9 @@ def _one_per_row(cells: Cells, found: Meanings, file: CaptionFile) -> tuple[Indi
             listed = pa.array(map(_listed_captions, column.to_pylist()), pa.list_(pa.string()))
             column, record = listed.flatten(), owners_of(listed)
         # A blank cell of a wide row, or a blank row, is no caption. A lone blank caption is reported later.
-        beside = column if len(found.captions) > 1 else cells.columns[next(iter(found.columns.values()))].take(record)
-        present = numbers(pc.or_(pc.not_equal(column, ""), pc.not_equal(beside, "")))
+        present = numbers(pc.not_equal(column, ""))
+        if len(found.captions) == 1 and not present.all():
+            present |= numbers(pc.not_equal(cells.columns[next(iter(found.columns.values()))], ""))[record]
         records.append(record[present])
         columns.append(column if present.all() else column.filter(present))
         aspects.append(pa.repeat(pa.scalar(aspect, pa.string()), len(records[-1])))

@@ -15,7 +15,7 @@ from mircaps_fetch.labels.model import Box
 
 @dataclass(frozen=True)
 class References:
-    """The different (image, index, category) of a file's records: a box has about seven captions."""
+    """The different (image, index, category) of a file's records."""
 
     images: Indices
     # -1 where there is none.
@@ -46,15 +46,9 @@ def misfits(found: Indices) -> Mask:
 
 def references(images: Indices, index: Indices, category: Column | None) -> References:
     values, codes = ([""], np.zeros(len(images), np.int64)) if category is None else distinct(category)
-    subjects = images * len(values) + codes
-    # A box's captions mostly stand together, and only the first of such a run needs sorting.
-    starts = (np.diff(subjects, prepend=-1) != 0) | (np.diff(index, prepend=-1) != 0)
-    heads = np.flatnonzero(starts)
-    groups = np.unique(subjects[heads], return_inverse=True)[1]
-    _, first, of_run = np.unique(groups << 31 | index[heads] + 1, return_index=True, return_inverse=True)
-    own = heads[first]
-    stated = None if category is None else category.take(own)
-    return References(images[own], index[own], stated, groups[first], of_run[np.cumsum(starts) - 1])
+    groups = np.unique(images * len(values) + codes, return_inverse=True)[1]
+    _, own, of_record = np.unique(groups << 31 | index + 1, return_index=True, return_inverse=True)
+    return References(images[own], index[own], None if category is None else category.take(own), groups[own], of_record)
 
 
 @dataclass(frozen=True)

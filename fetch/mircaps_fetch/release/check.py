@@ -13,12 +13,11 @@ from mircaps_fetch.download_cache import DownloadCache, Downloads
 from mircaps_fetch.hosts import Client, Invenio
 from mircaps_fetch.hosts.remote_file import fit_to_show
 from mircaps_fetch.release.finding import Finder, ReleaseFiles
-from mircaps_fetch.release.paper import read_release_file
+from mircaps_fetch.release.paper import LEVELS, read_release_file
 from mircaps_fetch.release.regions import JoinSettings
 from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member, file_member
 
-_LEVELS: tuple[Literal["image", "region"], ...] = ("image", "region")
 _START_BYTES = 4096
 _FILES_SHOWN = 40
 # Zenodo allows 60 requests a minute, and the directory of each zip takes three.
@@ -53,7 +52,7 @@ class ReleaseLayout(Invenio):
             understood = [
                 self._read_header(cache, member, level, Path(scratch))
                 for files in found[:_SOURCES_WITH_HEADERS_READ]
-                for member, level in zip((files.captions, files.region_captions), _LEVELS, strict=True)
+                for member, level in zip((files.captions, files.region_captions), LEVELS, strict=True)
                 if member
             ]
         outcome = f"the captions of {len(found)} of {counted(len(results), 'source')} were found"

@@ -1,7 +1,7 @@
 """The authors' release, on Zenodo or as a copy on disk."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mircaps_core.catalogue import RELEASE_RECORD
-from mircaps_core.columns import runs
+from mircaps_core.columns import run_starts
 from mircaps_core.errors import MircapsError
+from mircaps_core.parallel import on_threads
 from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions, Joined, find_images
 from mircaps_fetch.captions.reading import CaptionFile, CaptionRows, read_captions
@@ -26,6 +27,7 @@ from mircaps_fetch.sources.declaration import Source
 from mircaps_fetch.tree import Member
 
 ORIGIN = f"zenodo:{RELEASE_RECORD}"
+LEVELS: tuple[Literal["image", "region"], ...] = ("image", "region")
 
 
 class PaperRelease:
@@ -56,12 +58,13 @@ class ReleasePart:
     def __init__(self, source: Source, files: ReleaseFiles, settings: JoinSettings, report: Report) -> None:
         assert files.captions
         self._source, self._files, self._settings, self._report = source, files, settings, report
-        self._captions = read_release_file(files.captions, "image", settings)
-        self._region_rows = files.region_captions and read_release_file(files.region_captions, "region", settings)
+        given = zip(filter(None, (files.captions, files.region_captions)), LEVELS, strict=False)
+        self._captions, *regions = on_threads(lambda file: read_release_file(*file, settings), given, 1)
+        self._region_rows = next(iter(regions), None)
         self._regions: RegionCaptions | None = None
         self._mistake: faults.Mistake = {}
         self.metadata = files.metadata
-        self.names: list[str] = list(filter(None, pc.unique(runs(self._captions.keys["image"])[0]).to_pylist()))
+        self.names: list[str] = list(filter(None, pc.unique(self._captions.keys["image"]).to_pylist()))
         if not self.names:
             raise MircapsError(f"{files.captions.path} has no captions. Download the release again.")
         report.notes += [*self._captions.notes, *(self._region_rows.notes if self._region_rows else ())]
@@ -122,7 +125,16 @@ def read_release_file(member: Member, level: Literal["image", "region"], setting
         raise MircapsError(
             f"No column of {member.path} is understood to name the image. Name it with --columns image=NAME."
         )
-    return rows
+    # An image or a box has about seven captions on neighbouring rows. As one record, they are joined once.
+    keys = {meaning: column for meaning, column in rows.keys.items() if meaning != "aspect"}
+    starts = np.any([run_starts(column) for column in (*keys.values(), rows.split) if column is not None], axis=0)
+    return replace(
+        rows,
+        keys={meaning: column.filter(starts) for meaning, column in keys.items()},
+        record=(np.cumsum(starts) - 1)[rows.record],
+        passed_over=(),
+        split=None if rows.split is None else rows.split.filter(starts),
+    )
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from mircaps_core.schemas import ASPECTS
 
 BBOX_FORMATS = ("xywh", "xyxy", "cxcywh")
 IMAGE_EXTENSIONS = "|".join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))
+# The first rows, which show whether a column holds coordinates.
+ROWS_SAMPLED = 100
 
 # By preference. Compared without case, spaces or punctuation.
 _NAMES = {
@@ -159,7 +161,7 @@ def coordinates_in(keys: Mapping[str, Column], headers: Mapping[str, str]) -> tu
     # A column named `box` or `region` may hold either a number or four.
     for meaning in ("bbox", "index"):
         if meaning in keys and (
-            meaning == "bbox" or pc.any(pc.match_substring_regex(keys[meaning][:100], _FOUR_NUMBERS)).as_py()
+            meaning == "bbox" or pc.any(pc.match_substring_regex(keys[meaning][:ROWS_SAMPLED], _FOUR_NUMBERS)).as_py()
         ):
             parts = pc.extract_regex(keys[meaning], _FOUR_NUMBERS)
             return floats_of([pc.struct_field(parts, name).fill_null("") for name in "abcd"]), BBOX_FORMATS
