@@ -8,11 +8,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from mircaps_core.columns import Column, Mask, joined, lists, numbers
-from mircaps_core.schemas import BBOX
+from mircaps_core.columns import Column, Mask, joined, lists, numbers, table_of
+from mircaps_core.schemas import BBOX, TABLES
 
 Floats = NDArray[np.float64]
 Keys = NDArray[np.uint64]
+Bbox = tuple[float, float, float, float]
 
 # Normalised labels are rounded, so a box on the edge often pokes out by a sliver.
 _ROUNDING_NOISE = 0.05
@@ -131,3 +132,10 @@ def region_ids(boxes: pa.Table) -> Column:
     """`<image_id>#<box key in hex>` for each row of a table with `image_id` and `box`."""
     digits = np.frombuffer(numbers(boxes["box"]).astype(">u8").tobytes().hex().encode(), "S16")
     return joined(boxes["image_id"], "#", pa.array(digits, pa.binary()))
+
+
+def model_boxes(image_ids: Column, found: pa.Table) -> pa.Table:
+    """Rows of a `boxes` table for what a detector `found`, which has a category and a bbox for each image id."""
+    keys = box_keys(image_ids, found["category"], bbox_of(found))
+    own = {name: found[name] for name in (*BBOX, "category")}
+    return table_of(TABLES["boxes"], image_id=image_ids, box=keys, origin="model", **own)

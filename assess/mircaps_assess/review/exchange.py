@@ -113,9 +113,8 @@ def merge_ratings(paths: File | Iterable[File], root: Root = None, *, redraw: bo
     if not own:
         write_sample(folder, sample)
     raters = sorted(names_of(rating for file in files.values() for rating in file.ratings).values())
-    numbers = (counts[name] for name in ("new", "known", "corrected", "replaced", "outdated"))
-    new, known, corrected, replaced, outdated = numbers
-    return Merged(new, known, corrected, replaced, outdated, raters, not own, sample.compare)
+    numbers = {name: counts[name] for name in ("new", "known", "corrected", "replaced", "outdated")}
+    return Merged(**numbers, raters=raters, sample_adopted=not own, compare=sample.compare)
 
 
 def _read(path: Path) -> _Exported:

@@ -14,12 +14,12 @@ from PIL import Image
 from mircaps_assess.pixels.memory import opened
 from mircaps_assess.review.answers import LEVELS
 from mircaps_assess.view.pixels import image_file
-from mircaps_core.boxes import Floats, Keys, anchors_of, bbox_of, crop_windows, hashes_of, region_ids
+from mircaps_core.boxes import Bbox, Floats, Keys, anchors_of, bbox_of, crop_windows, hashes_of, region_ids
 from mircaps_core.chosen import Filters
 from mircaps_core.columns import Indices, is_in, numbers, positions, table_of, texts
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.in_use import IMPORTED, chunk_of, shown_images
-from mircaps_core.folder.ratings import Bbox, Rated
+from mircaps_core.folder.ratings import Rated
 from mircaps_core.folder.store import Folder, digest
 from mircaps_core.images.files import ImageFile
 from mircaps_core.schemas import BBOX

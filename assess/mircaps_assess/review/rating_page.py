@@ -22,6 +22,7 @@ from mircaps_assess.view.server import (
     Refused,
     Response,
     Site,
+    decoded,
     html_response,
     jpeg_response,
     json_response,
@@ -167,10 +168,7 @@ class _RatingPage:
         return html_response(report_html(results_of(study)))
 
     def save(self, body: bytes) -> Response:
-        try:
-            given = msgspec.json.decode(body, type=_Given)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Refused(HTTPStatus.BAD_REQUEST, f"That is not an answer: {error}") from None
+        given = decoded(body, _Given, "an answer")
         questions, name = self._study.sample.questions, _checked(given.rater)
         allowed = (None, _EARLIER, *(each[2] for each in self._choices))
         if not 0 < given.question <= len(questions) or given.answer not in allowed:

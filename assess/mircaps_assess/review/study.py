@@ -13,13 +13,13 @@ import pyarrow as pa
 from mircaps_assess.review.answers import LEVELS, QUESTIONS
 from mircaps_assess.review.items import NOUNS, Place, StudyItem, candidates_in, items_in
 from mircaps_core.arguments import OPTIONS, FilterKeywords, with_keywords
-from mircaps_core.boxes import bbox_of, box_keys
+from mircaps_core.boxes import Bbox, bbox_of, box_keys
 from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError, check_number
 from mircaps_core.folder.commit import open_folder
 from mircaps_core.folder.in_use import content_digest
 from mircaps_core.folder.locks import replace_output
-from mircaps_core.folder.ratings import PREFERENCE, Bbox, ratings_dir, read_ratings
+from mircaps_core.folder.ratings import PREFERENCE, ratings_dir, read_ratings
 from mircaps_core.folder.store import Folder, Root, digest
 from mircaps_core.published import Sha256, SourceName
 from mircaps_core.schemas import BBOX

@@ -154,7 +154,7 @@ def details_of(index: FolderIndex, place: Place) -> dict[str, Any]:
             objects.setdefault(own["region_id"], {"captions": captions.get(own["region_id"], [])}).update(own)
     first, end = place.part.first_object[place.image : place.image + 2].tolist()
     for region in range(first, end):
-        own = objects[f"{image_id}#{place.part.region_keys[region]:016x}"]
+        own = objects[place.part.region_id(region)]
         own |= {"proposed": bool(place.part.proposed[region]), "tags": own.get("tags") or []}
     number_of = {region_id: number for number, region_id in enumerate(objects)}
     duplicates = (index.image_number(each) for each in index.contents.duplicates_of(image_id)[:_MOST_DUPLICATES])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from urllib.parse import parse_qs
 
 import msgspec
@@ -15,7 +15,7 @@ import msgspec
 from mircaps_assess.view.cards import details_of
 from mircaps_assess.view.following import LiveIndex
 from mircaps_assess.view.grid import GridQuery, Shown
-from mircaps_assess.view.server import Query, Refused, Response, json_response
+from mircaps_assess.view.server import Query, Refused, Response, decoded, json_response
 from mircaps_core.columns import Column, release_memory, texts
 from mircaps_core.errors import MircapsError, explained, full_disk_behind
 from mircaps_core.folder import history
@@ -52,9 +52,6 @@ class _UndoRequest(_PageWrite):
     commit: int
 
 
-_Request = TypeVar("_Request", bound=_PageWrite)
-
-
 class PageEditor:
     def __init__(self, live: LiveIndex, grid: Callable[[Query], dict[str, Any]]) -> None:
         self._live, self._grid, self._lock = live, grid, threading.Lock()
@@ -71,19 +68,19 @@ class PageEditor:
         return json_response(self._live.version)
 
     def edit(self, body: bytes) -> Response:
-        asked = _decoded(body, _EditRequest)
+        asked = decoded(body, _EditRequest, "an edit")
         with self._writing():
             return self._stored(asked, asked.edits, [each.get("id", "") for each in asked.edits])
 
     def edit_all(self, body: bytes) -> Response:
-        asked = _decoded(body, _EditAllRequest)
+        asked = decoded(body, _EditAllRequest, "an edit")
         with self._writing():
             ids = self._ids_shown(asked)
             records = ({"id": each, "field": asked.field, "old": asked.old, "new": asked.new} for each in ids)
             return self._stored(asked, records, ids)
 
     def undo(self, body: bytes) -> Response:
-        asked = _decoded(body, _UndoRequest)
+        asked = decoded(body, _UndoRequest, "an edit")
         with self._writing():
             if (images := self._packed_at_once.get(asked.commit)) is not None:
                 self._live.make_room(images)
@@ -164,13 +161,6 @@ def _set_aside(changes: Changes) -> str:
     if not (lost and "boxes" in changes.changed):
         return ""
     return f"{Changes(removed=lost)} Captions and masks belong to the box as it was. Undo brings them back."
-
-
-def _decoded(body: bytes, kind: type[_Request]) -> _Request:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refused(HTTPStatus.BAD_REQUEST, f"That is not an edit: {error}") from None
 
 
 def _refusal(error: Exception) -> Refused:

@@ -21,6 +21,7 @@ from mircaps_core.columns import (
     Indices,
     Mask,
     distinct,
+    equals,
     is_in,
     numbers,
     offsets_of,
@@ -118,10 +119,8 @@ class IndexPart:
             self.image_tags, self.object_tags = whole(table["tags"]), items_of(table["objects"], "tags")[0]
         else:  # format 1
             self.image_tags, self.object_tags = (pa.nulls(len(of), pa.list_(pa.string())) for of in (table, region_ids))
-        (image_tags, tagged_images), (object_tags, tagged_objects) = (
-            items_of(self.image_tags),
-            items_of(self.object_tags),
-        )
+        image_tags, tagged_images = items_of(self.image_tags)
+        object_tags, tagged_objects = items_of(self.object_tags)
         inherited, heirs = items_of(self.image_tags.take(image_of) if len(image_tags) else self.image_tags)
         self.image_values = {
             "source": Values(codes.of(table["source"])),
@@ -204,7 +203,7 @@ class PartCaptions:
         if clip:
             paths = pc.struct_field(regions["image"], "path").take(of_regional)
             scores["clip"] = clip(images["image_id"].take(of_own), paths, pa.chunked_array([own, regional]))
-        is_human = np.concatenate([numbers(pc.equal(info.field("origin"), "human").fill_null(False)) for info in infos])
+        is_human = np.concatenate([equals(info.field("origin"), "human") for info in infos])
 
         described = of_regions(items_of(grounded["objects"], "region_id")[0])
         descriptions = items_of(grounded["objects"], "description")[0]

@@ -67,8 +67,7 @@ class SavedSample(Printable):
 
 def viewer_page(folder: Folder, source_script: str, notice: str, data: dict[str, Any]) -> str:
     """`source_script` tells the page where its images come from."""
-    is_demo = any(entry.kind == "sample" for entry in folder.manifest.sources.values())
-    notice = " · ".join(filter(None, ["model-labelled demo sample" * is_demo, notice]))
+    notice = " · ".join(filter(None, ["model-labelled demo sample" * folder.manifest.is_demo, notice]))
     data = {"name": folder.root.name, "notice": notice, "palette": PALETTE, "pageSizes": PAGE_SIZES, **data}
     scripts = [source_script, "stage.js", "details.js", "cards.js", "filters.js", "editing.js", "viewer.js"]
     return assemble("mircaps_assess.view", "viewer.html", ["viewer.css"], scripts, data)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qs
 
 import msgspec
@@ -20,6 +20,7 @@ import msgspec
 from mircaps_core.errors import MircapsError, explained
 from mircaps_core.printable import Printable
 
+T = TypeVar("T")
 Query = Mapping[str, list[str]]
 
 # Any port, because an SSH tunnel may change it. No other name: its owner could point it here (DNS rebinding).
@@ -67,6 +68,13 @@ def html_response(page: str) -> Response:
 
 def jpeg_response(image: bytes) -> Response:
     return Response(image, "image/jpeg", "private, max-age=60")
+
+
+def decoded(body: bytes, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refused(HTTPStatus.BAD_REQUEST, f"That is not {what}: {error}") from None
 
 
 def parameter(query: Query, name: str, default: str = "") -> str:

@@ -17,14 +17,14 @@ from mircaps_build.runs.models import ModelOptions
 from mircaps_build.runs.runner import Round, RunSummary, Stage, grounding_run
 from mircaps_build.runs.storage import shared_paths
 from mircaps_build.runs.views import SharedImage
-from mircaps_core.boxes import Keys, bbox_of, box_keys, fit_to_frame
+from mircaps_core.boxes import Keys, box_keys, fit_to_frame, model_boxes
 from mircaps_core.categories import CATEGORIES
-from mircaps_core.columns import table_of, whole
+from mircaps_core.columns import whole
 from mircaps_core.folder.generated import Generated, Row, grounding_results
 from mircaps_core.folder.grounding import GroundingResults, duplicates
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.files import ImageFile
-from mircaps_core.schemas import BBOX, TABLES
+from mircaps_core.schemas import BBOX
 
 # The paper's detectors know a fixed set of classes too. This one has COCO's 80.
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
@@ -152,7 +152,4 @@ def _subjects(images: pa.Table) -> Keys:
 def _boxes(images: pa.Table, results: GroundingResults) -> pa.Table:
     listed = whole(results.rows(_subjects(images), ["objects"])["objects"])
     found = pa.Table.from_struct_array(pc.list_flatten(listed))
-    image_ids = images["image_id"].take(pc.list_parent_indices(listed))
-    keys = box_keys(image_ids, found["category"], bbox_of(found))
-    own = {name: found[name] for name in (*BBOX, "category")}
-    return table_of(TABLES["boxes"], image_id=image_ids, box=keys, origin="model", **own)
+    return model_boxes(images["image_id"].take(pc.list_parent_indices(listed)), found)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mircaps_build.captioning.recipe import Recipe, filled
 from mircaps_build.verification.things import is_plural, things_in, with_article
+from mircaps_core.printable import listed
 from mircaps_core.text.nouns import noun_for
 
 _MOST_CATEGORIES = 6
@@ -84,7 +85,7 @@ def image_facts(recipe: Recipe, boxes: Sequence[BoxFacts], metadata: str | None)
     counts = Counter(names)
     facts = region_facts(recipe, boxes[0], metadata)
     plurals = {name: noun_for(name.lower()).plural for name in counts}
-    objects = _listed([_counted(name, count) for name, count in list(counts.items())[:_MOST_CATEGORIES]])
+    objects = listed([_counted(name, count) for name, count in list(counts.items())[:_MOST_CATEGORIES]])
     facts = replace(
         facts,
         largest=f"pair of {facts.name}" if is_plural(facts.name) else facts.name,
@@ -136,7 +137,3 @@ def _counted(name: str, count: int) -> str:
     if count == 1 or noun.unit:
         return with_article(name)
     return f"many {noun.plural}" if count > 8 else noun.plural
-
-
-def _listed(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

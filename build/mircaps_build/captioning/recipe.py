@@ -1,6 +1,5 @@
 """The recipe: every prompt and every choice about what is asked. `recipe.toml` is the default, and explains itself."""
 
-import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from xxhash import xxh32_intdigest
 from mircaps_build.engines import Sampling
 from mircaps_build.verification.things import stem
 from mircaps_build.verification.verifier import Calibration
+from mircaps_core.arguments import File
 from mircaps_core.boxes import Floats, visible_sides
 from mircaps_core.columns import Mask
 from mircaps_core.errors import MircapsError
@@ -221,7 +221,7 @@ def recipe() -> str:
     return files(__package__).joinpath("recipe.toml").read_text("utf-8")
 
 
-def load_recipe(path: str | os.PathLike[str] | None = None) -> Recipe:
+def load_recipe(path: File | None = None) -> Recipe:
     """The recipe in this TOML file, or the default one."""
     try:
         if path is not None and Path(path).expanduser().stat().st_size > _MOST_BYTES:

@@ -21,7 +21,7 @@ from mircaps_build.captioning.step import CaptionStep, NewMask, Result, Subject
 from mircaps_build.engines import EngineInfo
 from mircaps_build.executors import Announce, Executor, Needs
 from mircaps_build.runs.models import ModelOptions, Models, chosen_settings, origin_of
-from mircaps_build.runs.restricted import HOW_TO_SEND, WITHHELD, withheld_hashes
+from mircaps_build.runs.restricted import ALL_WITHHELD, HOW_TO_SEND, WITHHELD, withheld_hashes
 from mircaps_build.runs.runner import (
     Round,
     RunKeywords,
@@ -209,7 +209,7 @@ class Captioning(Stage[Subject, Result | NewMask]):
             plan.withhold(restricted)
         withheld = any(plan.withheld.any() for plan in plans)
         if withheld and not any(plan.askable.any() for plan in plans):
-            raise MircapsError(f"Every chosen image is restricted, and nothing was sent. {HOW_TO_SEND}")
+            raise MircapsError(ALL_WITHHELD)
         if limit is not None:
             share_limit(plans, limit)
         for plan in plans:

@@ -21,6 +21,7 @@ from mircaps_core.folder.in_use import choose_use, subjects_of
 from mircaps_core.folder.manifest import CaptionSet, CaptionUse
 from mircaps_core.folder.store import Folder, Root, digest
 from mircaps_core.printable import Printable, counted
+from mircaps_core.schemas import SOURCE_NAME
 
 _DEFAULT_RECIPE_OF_FORMAT_1 = "854b826b"
 _USES = {"replace": "replaces other captions", "fill": "fills gaps", "off": "off", None: "not in use"}
@@ -90,7 +91,7 @@ def sets(
     with writing(root) if use else nullcontext(open_folder(root)) as folder:
         changes = None
         if name is not None:
-            _check_set_exists(folder, name)
+            folder.caption_set(name)  # raises if there is none
         if name and use:
             caption_results(folder, name).compact()
             for source in chosen_sources(folder, sources) if sources else summarise_sets(folder, [name])[0].sources:
@@ -137,7 +138,7 @@ def set_for(folder: Folder, models: dict[str, Any], recipe: Recipe | None, asked
     Without a `recipe`, a set that began with the default one keeps that, whatever the default has become since.
     """
     sets, new = folder.manifest.caption_sets, recipe or load_recipe()
-    if asked is not None and not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", asked):
+    if asked is not None and not re.fullmatch(SOURCE_NAME, asked):
         raise MircapsError(f"{asked!r} cannot name a set: use up to 64 lower-case letters, digits, `_` and `-`.")
     stem = re.sub(r"[^a-z0-9]+", "-", public_name(models["model"]).rpartition("/")[2].lower()).strip("-")
     name = asked or f"{stem[:50] or 'model'}-{digest(models, new.digest)[:6]}"
@@ -176,9 +177,3 @@ def _recipe_to_continue(settings: dict[str, Any], asked: Recipe, *, is_default: 
 
 def check_use(use: str | None) -> None:
     check_choice("--use", use, get_args(CaptionUse))
-
-
-def _check_set_exists(folder: Folder, name: str) -> None:
-    if name not in folder.manifest.caption_sets:
-        names = ", ".join(folder.manifest.caption_sets) or "none; `mircaps caption` writes one"
-        raise MircapsError(f"{folder.root} has no caption set named {name!r}. Its sets: {names}.")

@@ -17,7 +17,7 @@ from mircaps_build.grounding.plan import ChunkPlan, Coverage, coverage_of, plan_
 from mircaps_build.grounding.summary import GroundSummary, notes_on_other_settings, take_stock
 from mircaps_build.perception import DEFAULT_DETECTOR
 from mircaps_build.runs.models import ModelOptions, chosen_settings
-from mircaps_build.runs.restricted import HOW_TO_SEND
+from mircaps_build.runs.restricted import ALL_WITHHELD, HOW_TO_SEND
 from mircaps_build.runs.runner import Round, RunKeywords, Scope, Stage, run_stage
 from mircaps_build.runs.storage import shared_paths
 from mircaps_core.arguments import File, Names, with_keywords
@@ -120,7 +120,7 @@ class GroundingRun(Stage[GroundingImage, Result]):
         asks = settings.stages != ("masks",) or (settings.discover is not False and settings.discovery_asks_the_model)
         if asks and any(plan.withheld.any() for plan in self._plans):
             if not summary.images and all((plan.withheld == plan.chosen).all() for plan in self._plans):
-                raise MircapsError(f"Every chosen image is restricted, and nothing was sent. {HOW_TO_SEND}")
+                raise MircapsError(ALL_WITHHELD)
             summary.notes.append(HOW_TO_SEND)
         if settings.categories and settings.discover is None:
             self._mind_labelled_images()

@@ -14,7 +14,7 @@ from mircaps_build.runs.models import chosen_settings
 from mircaps_build.runs.restricted import WITHHELD
 from mircaps_build.runs.runner import RunSummary, format_duration
 from mircaps_core.boxes import region_ids
-from mircaps_core.columns import Mask, numbers
+from mircaps_core.columns import Mask, equals, numbers
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.grounding import Kind
 from mircaps_core.folder.store import Folder
@@ -142,7 +142,7 @@ def _list_missing(plan: ChunkPlan, kinds: Sequence[Kind], report: Report) -> Non
         )
         has_brief = numbers(rows["brief"].is_valid()) if kind == "descriptions" else np.zeros(len(rows), bool)
         for reason in pc.unique(rows["reason"]).drop_null().to_pylist():
-            listed = numbers(pc.equal(rows["reason"], reason).fill_null(False))
+            listed = equals(rows["reason"], reason)
             for noun, own in ((_NOUNS[kind], listed & ~has_brief), ("description's details", listed & has_brief)):
                 report.add_all(
                     f"{noun} {explained(reason)}", items.filter(own), rows["detail"].filter(own).fill_null("")

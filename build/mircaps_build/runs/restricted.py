@@ -11,6 +11,7 @@ HOW_TO_SEND = (
     "Images without an open licence, and their near-duplicates, go only to a server on this machine. "
     "If their terms let you send them to this one, add --send-restricted."
 )
+ALL_WITHHELD = f"Every chosen image is restricted, and nothing was sent. {HOW_TO_SEND}"
 
 
 def withheld_hashes(folder: Folder, options: ModelOptions) -> Column:

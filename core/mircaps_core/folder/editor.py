@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mircaps_core.boxes import Floats, Keys, anchors_of, bbox_of, box_keys, corners_of, fit_to_frame, only_nudged
+from mircaps_core.boxes import Bbox, Floats, Keys, anchors_of, bbox_of, box_keys, corners_of, fit_to_frame, only_nudged
 from mircaps_core.categories import category_of
 from mircaps_core.columns import Mask, is_in, numbers, texts, with_column
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.chunks import Chunk, rows_about
 from mircaps_core.folder.edit_files import EditRecord
-from mircaps_core.folder.edits import Bbox, CaptionEdit, Edit, edits_table
+from mircaps_core.folder.edits import CaptionEdit, Edit, edits_table
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.folder.in_use import Layers
 from mircaps_core.folder.store import Folder

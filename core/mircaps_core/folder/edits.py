@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from mircaps_core.boxes import Keys, anchors_of, bbox_lists, bbox_of, bbox_or, only_nudged
+from mircaps_core.boxes import Bbox, Keys, anchors_of, bbox_lists, bbox_of, bbox_or, only_nudged
 from mircaps_core.columns import (
     Column,
     equals,
@@ -25,8 +25,6 @@ from mircaps_core.columns import (
 )
 from mircaps_core.folder.chunks import Chunk, image_rows, in_order_of
 from mircaps_core.schemas import BBOX, HUMAN, TABLES
-
-Bbox = tuple[float, float, float, float]
 
 
 class CaptionEdit(msgspec.Struct):

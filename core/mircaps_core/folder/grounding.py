@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.boxes import Keys, bbox_of, box_iou, box_keys, corners_of, hashes_of
+from mircaps_core.boxes import Keys, bbox_of, box_iou, corners_of, hashes_of, model_boxes
 from mircaps_core.columns import (
     Column,
     Indices,
@@ -24,7 +24,6 @@ from mircaps_core.columns import (
     numbers,
     positions,
     sorted_positions,
-    table_of,
     texts,
     whole,
     with_column,
@@ -34,7 +33,6 @@ from mircaps_core.folder.edits import first_boxes
 from mircaps_core.folder.generated import Generated, grounding_results
 from mircaps_core.folder.manifest import ChunkPlace, StoredFile
 from mircaps_core.folder.store import Folder
-from mircaps_core.schemas import BBOX, TABLES
 
 Kind = Literal["discoveries", "masks", "descriptions", "scenes"]
 
@@ -217,8 +215,5 @@ def _with_discovered(chunk: Chunk, discoveries: GroundingResults) -> Chunk:
     new = ~duplicates(found, owners, known.boxes, known.box_offsets)
     if not new.any():
         return chunk
-    found, image_ids = found.filter(new), images["image_id"].take(owners[new])
-    keys = box_keys(image_ids, found["category"], bbox_of(found))
-    own = {name: found[name] for name in (*BBOX, "category")}
-    added = table_of(TABLES["boxes"], image_id=image_ids, box=keys, origin="model", **own)
+    added = model_boxes(images["image_id"].take(owners[new]), found.filter(new))
     return replace(chunk, boxes=in_order_of(images, chunk.boxes, added))

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from mircaps_core.columns import Column, conformed, equals, first_of_each, is_in, joined, numbers, table_of, texts
-from mircaps_core.errors import MircapsError
 from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, in_order_of, read_chunk
 from mircaps_core.folder.edits import dropped_images, edits_of, with_edited_boxes, with_edited_captions
 from mircaps_core.folder.generated import Subjects, caption_results
@@ -53,9 +52,8 @@ class Layers:
     """
 
     def __init__(self, folder: Folder, source: str, caption_set: str | None = None, without: str = "") -> None:
-        if caption_set not in (None, IMPORTED, *folder.manifest.caption_sets):
-            existing = ", ".join(folder.manifest.caption_sets) or "none; `mircaps caption` writes one"
-            raise MircapsError(f"{folder.root} has no caption set named {caption_set!r}. Its sets: {existing}.")
+        if caption_set is not None and caption_set != IMPORTED:
+            folder.caption_set(caption_set)  # raises if there is none
         self._folder, self._source, self._alone = folder, source, caption_set
         self._sets = {caption_set: "fill"} if caption_set else dict(sets_in_use(folder, source))
         self._sets.pop(without, None)

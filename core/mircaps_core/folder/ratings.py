@@ -14,12 +14,12 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from filelock import FileLock
 
+from mircaps_core.boxes import Bbox
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.journal import appending, whole_lines
 from mircaps_core.folder.store import Folder
 from mircaps_core.published import Sha256
 
-Bbox: TypeAlias = tuple[float, float, float, float]
 Answer: TypeAlias = bool | Literal["tie"] | None
 RaterName = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]+\Z", max_length=200)]
 

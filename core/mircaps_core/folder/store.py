@@ -21,6 +21,7 @@ from mircaps_core.folder.files import PARTIAL, as_json, drafted, is_vacant, move
 from mircaps_core.folder.locks import holding, locked
 from mircaps_core.folder.manifest import (
     FORMAT_VERSION,
+    CaptionSet,
     Manifest,
     Shard,
     SourceEntry,
@@ -74,6 +75,12 @@ class Folder:
             existing = ", ".join(sorted(self.manifest.sources)) or "none"
             raise MircapsError(f"{self.root} has no source named {name!r}. Its sources: {existing}.")
         return self.manifest.sources[name]
+
+    def caption_set(self, name: str) -> CaptionSet:
+        if name not in self.manifest.caption_sets:
+            existing = ", ".join(self.manifest.caption_sets) or "none; `mircaps caption` writes one"
+            raise MircapsError(f"{self.root} has no caption set named {name!r}. Its sets: {existing}.")
+        return self.manifest.caption_sets[name]
 
     def layout_dir(self, source: str) -> Path:
         return self.root / "datasets" / self.manifest.folders[source]

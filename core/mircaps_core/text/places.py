@@ -5,6 +5,7 @@ from collections.abc import Sequence
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom, as fractions of the frame."""
 
+MOST_OF_THE_FRAME = "across most of the frame"
 _CELLS = (
     ("at the top left", "at the top", "at the top right"),
     ("on the left", "in the centre", "on the right"),
@@ -29,7 +30,7 @@ def place(box: Corners) -> str:
     if right - left < _WIDE:
         return _CELLS[_third(top, bottom)][_third(left, right)]
     large = (right - left) * (bottom - top) > _LARGE_AREA
-    return "across most of the frame" if large else _ROWS[_third(top, bottom)]
+    return MOST_OF_THE_FRAME if large else _ROWS[_third(top, bottom)]
 
 
 def shared_place(boxes: Sequence[Corners]) -> str:
