@@ -1,6 +1,8 @@
 """`add` and loading against their alternatives, side by side. Needs `pip install globox`.
 
 python -m benchmarks.add_and_load WORK_DIR [--images 5000] [--jobs labels,add,region,open,rows]
+
+`add`, `region` and `open` time whole processes, Python's start included. `labels` and `rows` time steps in this one.
 """
 
 import argparse
@@ -9,12 +11,10 @@ import os
 import random
 import shutil
 import statistics
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
-from benchmarks.timing import timed
+from benchmarks.timing import cost_of, timed
 from mircaps_core.schemas import TABLES
 
 os.environ |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
@@ -23,7 +23,6 @@ import datasets
 import numpy as np
 from PIL import Image
 
-import mircaps
 from benchmarks.generated_sources import write_sources
 from mircaps_core.folder.chunks import Chunk
 from mircaps_core.folder.commit import writing
@@ -37,6 +36,35 @@ from mircaps_fetch.ingest.images import read_incoming
 from mircaps_fetch.ingest.staging import Staging
 from mircaps_fetch.labels.formats import read_labels
 from mircaps_fetch.tree import open_tree
+
+ADD = ("-m", "mircaps_cli", "add")
+LOAD_REGIONS = "import datasets; assert len(datasets.load_dataset('mircaps', 'region', split='all')) == {count}"
+# What one would write without mircaps, from the same zip and CSV.
+FROM_GENERATOR = """
+import collections, csv, io, json, sys, zipfile, datasets
+from PIL import Image
+
+def crops(path, captions_path):
+    archive, boxes, captions = zipfile.ZipFile(path), collections.defaultdict(list), collections.defaultdict(list)
+    labels = json.loads(archive.read("instances.json"))
+    for each in labels["annotations"]:
+        boxes[each["image_id"]].append(each["bbox"])
+    for row in csv.DictReader(open(captions_path)):
+        captions[row["file_name"], int(row["box_index"])].append(row["caption"])
+    for each in labels["images"]:
+        image = Image.open(io.BytesIO(archive.read("images/" + each["file_name"]))).convert("RGB")
+        for index, (x, y, w, h) in enumerate(boxes[each["id"]]):
+            crop = image.crop((round(x), round(y), max(round(x + w), round(x) + 1), max(round(y + h), round(y) + 1)))
+            yield {"image": crop, "bbox": [x, y, w, h], "captions": captions[each["file_name"], index]}
+
+regions = datasets.Dataset.from_generator(crops, gen_kwargs={"path": sys.argv[1], "captions_path": sys.argv[2]})
+assert len(regions) == int(sys.argv[3])
+"""
+OPEN = {
+    "imagefolder": "import datasets; datasets.load_dataset('imagefolder', data_dir='mircaps/datasets/14_x/images')",
+    "datasets.load_dataset": "import datasets; datasets.load_dataset('mircaps', 'image')",
+    "mircaps.load_dataset": "import mircaps; mircaps.load_dataset('image')",
+}
 
 
 class Bench:
@@ -122,15 +150,9 @@ def whole_add(bench):
 
     def command(directory):
         files = ["--captions", bench.work / "captions.csv", "--region-captions", bench.work / "regions.csv"]
-        arguments = ["add", bench.work / "coco.zip", "--name", "x", *files, "--root", directory]
-        subprocess.run([sys.executable, "-m", "mircaps_cli", *arguments], check=True, stdout=subprocess.DEVNULL)
+        cost_of([*ADD, bench.work / "coco.zip", "--name", "x", *files], directory)
 
     show("the whole of `mircaps add`", bench.seconds(command), bench.seconds(decode_all, 1), "one Pillow decode")
-
-
-def boxes_by_image(root):
-    images = datasets.load_dataset(str(root), "image", split="all").cast_column("image", datasets.Image(decode=False))
-    return [(row["image"]["path"], row["objects"]["bbox"]) for row in images]
 
 
 def crop_of(image, bbox):
@@ -139,40 +161,28 @@ def crop_of(image, bbox):
 
 
 def region(bench):
-    """Ours: from a source without region captions to a loaded config, reading the CSV and cutting every crop."""
-    images = boxes_by_image(bench.built())
-    count, some = sum(len(boxes) for _, boxes in images), images[:480]
+    """From the zip and the CSV to a loaded dataset of every crop. Ours also builds the other two configs."""
+    archive, captions = bench.work / "coco.zip", bench.work / "regions.csv"
+    count = len(captions.read_text().splitlines()) - 1
 
-    def crops():
-        for path, boxes in some:
-            image = Image.open(path).convert("RGB")
-            for bbox in boxes:
-                yield {"image": crop_of(image, bbox), "bbox": bbox, "captions": ["The object is in the scene."]}
+    def add_then_load(directory):
+        cost_of([*ADD, archive, "--name", "x", "--region-captions", captions], directory)
+        cost_of(["-c", LOAD_REGIONS.format(count=count)], directory)
 
-    theirs = bench.seconds(lambda directory: datasets.Dataset.from_generator(crops, cache_dir=str(directory)), 1)
-    root = bench.fresh()
-    add(bench.work / "coco.zip", "x", root=root)
-
-    def build(cache):
-        add(bench.work / "coco.zip", "x", region_captions=bench.work / "regions.csv", root=root)
-        assert len(datasets.load_dataset(str(root), "region", split="all", cache_dir=str(cache))) == count
-
-    per_crop = theirs / sum(len(boxes) for _, boxes in some)
-    show("building `region`, per crop", bench.seconds(build, 1) / count * 1e3, per_crop * 1e3, "from_generator", "ms")
+    theirs = bench.seconds(lambda directory: cost_of(["-c", FROM_GENERATOR, archive, captions, count], directory), 1)
+    show(f"building `region`, {count:,} crops", bench.seconds(add_then_load), theirs, "from_generator")
 
 
 def open_again(bench):
-    root = bench.built()
-    loads = {
-        "imagefolder": lambda _: datasets.load_dataset("imagefolder", data_dir=str(root / "datasets/14_x/images")),
-        "datasets.load_dataset": lambda _: datasets.load_dataset(str(root), "image"),
-        "mircaps.load_dataset": lambda _: mircaps.load_dataset("image", root=root),
-    }
-    for load in loads.values():
-        load(None)
-    theirs = bench.seconds(loads.pop("imagefolder"))
-    for name, load in loads.items():
-        show(f"opening again, {name}", bench.seconds(load), theirs, "imagefolder")
+    def seconds(program):
+        cost_of(["-c", program], bench.work)
+        return statistics.median(cost_of(["-c", program], bench.work).seconds for _ in range(bench.repeats))
+
+    bench.built()
+    theirs = seconds(OPEN["imagefolder"])
+    for name in ("datasets.load_dataset", "mircaps.load_dataset"):
+        show(f"opening again, {name}", seconds(OPEN[name]), theirs, "imagefolder")
+    print(f"of each, `import datasets` takes {seconds('import datasets'):.3f} s")
 
 
 def random_rows(bench):

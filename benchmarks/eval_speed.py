@@ -2,7 +2,8 @@
 
 python -m benchmarks.eval_speed [--captions 5000] [--images 2000]
 
-Both sides must agree to 1e-6. Needs `pip install pycocoevalcap pycocotools`; no Java is used.
+Both sides must agree to 1e-6. Needs `pip install pycocoevalcap pycocotools`; no Java is used, so pycocoevalcap is
+spared its tokeniser.
 """
 
 import argparse
@@ -18,10 +19,24 @@ from pycocoevalcap.cider.cider import Cider
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from benchmarks.timing import timed
+from benchmarks.timing import cost_of, timed
 from mircaps_assess.evaluation import Scoring, evaluate_captions, evaluate_detection
 
 METRICS = Path(__file__).parents[2] / "shared" / "data" / "metrics"
+PYCOCOEVALCAP = """
+import collections, json
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+
+def by_image(records):
+    texts = collections.defaultdict(list)
+    for record in records:
+        texts[record["image_id"]].append(record["caption"].lower().removesuffix(" ."))
+    return texts
+
+said, truth = by_image(json.load(open("said.json"))), by_image(json.load(open("truth.json"))["annotations"])
+print([metric.compute_score(truth, said)[0] for metric in (Bleu(4), Cider())])
+"""
 
 
 def saved(path, content):
@@ -52,6 +67,12 @@ def captions(work, count, chance):
         ours, result = timed(evaluate_captions, files[0], scoring, metrics=["bleu", "cider"])
         assert np.allclose([result.overall.scores[name] for name in ("BLEU-4", "CIDEr-D")], [bleu[3], cider], 0, 1e-6)
         report(f"BLEU and CIDEr-D, {count:,} x 7, {resamples} resamples", ours, "pycocoevalcap", theirs)
+    options = ["said.json", "--references", "truth.json", "--metric", "bleu", "--metric", "cider"]
+    ours, theirs = (
+        np.median([cost_of(command, work).seconds for _ in range(3)])
+        for command in (["-m", "mircaps_cli", "eval", "captions", *options], ["-c", PYCOCOEVALCAP])
+    )
+    report("  the whole command, with intervals, against a script", ours, "pycocoevalcap", theirs)
 
 
 def generated_detections(work, count, chance):

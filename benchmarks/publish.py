@@ -2,8 +2,8 @@
 
 python benchmarks/publish.py WORK_DIR [--only staging|configs|memory|resend] [--images 10000]
 
-WORK_DIR keeps the generated folders between runs, and needs about 6 GB. Each timing is a new process, from after its
-imports, with the images in the page cache.
+WORK_DIR keeps the generated folders between runs, and needs about 6 GB. Each timing is a new process, with the images
+in the page cache. It is given for the whole command, and from after the imports.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from generated_sources import COCO, real_photos, write_sources
+from timing import cost_of, timed
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -116,14 +117,22 @@ def with_datasets(root, out, how):
 
 
 def measure(work, job, root, *arguments):
-    """Seconds, shards and peak megabytes."""
+    """Seconds after the imports, shards, peak megabytes, and seconds of the whole process."""
     shutil.rmtree(work / "out", ignore_errors=True)
     os.sync()
     command = [sys.executable, __file__, "--job", job.__name__, root, work / "out", *arguments]
     quiet = {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
-    output = subprocess.run(command, env=os.environ | quiet, stdout=subprocess.PIPE, check=True).stdout
+    seconds, ended = timed(subprocess.run, command, env=os.environ | quiet, stdout=subprocess.PIPE, check=True)
     shutil.rmtree(work / "out")
-    return json.loads(output)
+    return [*json.loads(ended.stdout), seconds]
+
+
+def command_seconds(work, root):
+    os.sync()
+    options = ["--version", "1.0.0", "--include", "photos", "--dry-run", "--out", "out", "--root", root]
+    seconds = cost_of(["-m", "mircaps_cli", "publish", REPO, *options], work).seconds
+    shutil.rmtree(work / "out")
+    return seconds
 
 
 def compare(work, title, root, how, repeats):
@@ -133,6 +142,8 @@ def compare(work, title, root, how, repeats):
         f"{title}: mircaps {ours[0]:.2f} s, {ours[2]:.0f} MB; datasets {theirs[0]:.2f} s, {theirs[2]:.0f} MB; "
         f"{theirs[0] / ours[0]:.1f}x"
     )
+    command = min(command_seconds(work, root) for _ in range(repeats))
+    print(f"  whole commands: mircaps {command:.2f} s; datasets {theirs[3]:.2f} s; {theirs[3] / command:.1f}x")
 
 
 def resend(work):
@@ -191,7 +202,7 @@ def main():
         compare(work, f"{SMALL:,} labelled images, three configs", labelled_images(work), "folder", options.repeats)
     if options.only in (None, "memory"):
         for images in (count // 4, count):
-            _, shards, peak = measure(work, with_mircaps, captioned_images(work / f"p{images}", images))
+            _, shards, peak, _ = measure(work, with_mircaps, captioned_images(work / f"p{images}", images))
             print(f"{images:,} images in {shards} shards: peak {peak:.0f} MB")
     if options.only in (None, "resend"):
         resend(work)
