@@ -166,5 +166,5 @@ def test_the_imported_captions_are_a_set_too(root):
 def test_a_grounded_caption_is_woven_from_the_chosen_captions_alone(built):
     first, second = loaded(built, "grounded", min_score=0.5)
 
-    assert first["caption"].startswith("It is grey.")
+    assert "is red" in second["caption"]
     assert not any(name in row["caption"] for row in (first, second) for name in ("p0", "p1"))
