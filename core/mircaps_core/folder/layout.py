@@ -213,10 +213,9 @@ class _SidecarWriter:
 
     def _make_way(self, name: str, checksum: int | None, data: bytes = b"") -> bool:
         """Whether the file has to change; if so, and it is not as we wrote it, it is moved aside."""
-        recorded, path = self._recorded.get(name), self._directory / name
-        if checksum == recorded and not self._restore:
+        if checksum == (recorded := self._recorded.get(name)) and not self._restore:
             return False
-        found = checksum_of(path)
+        found = checksum_of(path := self._directory / name)
         if found == checksum:
             return False
         if found != recorded and not self._left_by_us(name, found, data):
