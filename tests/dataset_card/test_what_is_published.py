@@ -290,12 +290,16 @@ def test_the_command_shows_changes_rows_and_what_was_withheld(mixed, tmp_path):
         assert expected in done.stdout
 
 
-def test_a_copy_of_one_of_the_five_gives_no_boxes_once_that_source_is_removed(root):
+@pytest.mark.parametrize(("reencoded", "removed"), [(False, True), (True, True), (True, False)])
+def test_a_copy_of_one_of_the_five_gives_no_boxes_even_reencoded_or_once_that_source_is_out(root, reencoded, removed):
     add_source(root, "mcships", 0, 1)
-    add_source(root, "copy", 0, 1, licence="CC0-1.0")
-    remove("mcships", root)
+    add_source(root, "copy", 0, 1, licence="CC0-1.0", files={"images/p0.jpg": copy_of(0)} if reencoded else {})
+    if removed:
+        remove("mcships", root)
 
-    assert [row["bbox"] for row in published_rows(dry_run(root, include=["copy"]), "region_restricted")] == [None] * 2
+    published = published_rows(dry_run(root, include=["copy"]), "region_restricted")
+
+    assert [row["bbox"] for row in published if row["source"] == "copy"] == [None] * 2
 
 
 def test_an_exported_copy_of_one_of_the_five_gives_no_boxes(root):

@@ -44,7 +44,7 @@ class Removal(Printable):
         lines = [f"{self.source} was already out." if self.images is None else f"Removed {self.source}."]
         if self.purged is not None:
             ratings = f", {counted(self.purged_ratings, 'rating')}" if self.purged_ratings else ""
-            lines.append(f"Purged its edits{ratings} and {self.purged:,} generated rows.")
+            lines.append(f"Purged its edits{ratings} and {counted(self.purged, 'generated row')}.")
         lines.append("Its files stay on disk for jobs that still read them. To free the space, run: mircaps clean")
         return [*lines, str(self.changes)]
 
@@ -56,7 +56,7 @@ class Cleaning(Printable):
     dry_run: bool = field(default=False, compare=False)
 
     def lines(self) -> list[str]:
-        freed = f"{format_bytes(self.bytes_freed)} in {self.files:,} file{'s' * (self.files != 1)}"
+        freed = f"{format_bytes(self.bytes_freed)} in {counted(self.files, 'file')}"
         return [f"Would free {freed}." if self.dry_run else f"Freed {freed}. No row changed."]
 
 

@@ -21,7 +21,7 @@ from mircaps_core.folder.in_use import Layers
 from mircaps_core.folder.manifest import FORMAT_VERSION, StoredFile
 from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE, edited_images, in_chunks, rows_of_images
 from mircaps_core.folder.store import Folder, Root, locked_for_edits
-from mircaps_core.printable import Printable
+from mircaps_core.printable import Printable, counted
 
 # An edit reads the same files three times, and keeps them if they are those of no more images than this.
 _FEW_IMAGES = 3
@@ -39,7 +39,7 @@ class EditSummary(Printable):
     dry_run: bool = False
 
     def lines(self) -> list[str]:
-        made = f"{'Would make' if self.dry_run else 'Made'} {self.made:,} edit{'s' * (self.made != 1)}"
+        made = f"{'Would make' if self.dry_run else 'Made'} {counted(self.made, 'edit')}"
         lines = [made + (f"; {self.already_made:,} had been made before." if self.already_made else ".")]
         lines += [f"New region: {region_id}" for region_id in self.new_regions[:10]]
         return [*lines, self.changes.told(self.dry_run)]

@@ -107,12 +107,13 @@ def boxless_hashes(folder: Folder) -> pa.Array:
     absent = folder.read_list("absent", ABSENT)
     removed = absent.filter(is_in(absent["source"], texts(five)))
     tables = [removed.select(["sha256"]), *(folder.table(name, "images", ["sha256"]) for name in five)]
-    # A copy from an export has lost its metadata, so it has other bytes and the same pixels.
-    if own := [name for name, entry in folder.manifest.sources.items() if entry.kind == "user"]:
-        theirs = [removed, *(folder.table(name, "fingerprints") for name in five)]
-        if len(prints := pa.concat_tables(each.select(["fingerprint"]) for each in theirs)[0].drop_null()):
-            for table in (folder.table(name, "fingerprints") for name in own):
-                tables.append(table.filter(is_in(table["fingerprint"], prints)).select(["sha256"]))
+    theirs = pa.concat_tables(tables)["sha256"]
+    # An export may resize or re-encode them. The paper's other sources drew their own boxes, which are not withheld.
+    if len(theirs) and (own := [name for name, entry in folder.manifest.sources.items() if entry.kind == "user"]):
+        pairs = pa.concat_tables([duplicate_pairs(folder), duplicates_of_absent(folder, removed, own)])
+        linked = texts(list(spread(dict.fromkeys(theirs.to_pylist()), pairs)))
+        for images in (folder.table(name, "images", ["sha256"]) for name in own):
+            tables.append(images.filter(is_in(images["sha256"], linked)))
     return whole(pa.concat_tables(tables)["sha256"])
 
 
