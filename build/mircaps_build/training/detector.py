@@ -125,7 +125,8 @@ def _mean_ap(model: Any, processor: Any, examples: BoxExamples, batch_size: int)
     shares: list[Any] = [(np.concatenate(true), np.concatenate(found))] * count
     if count > 1:
         processes.all_gather_object(shares, shares[0])
-    return _coco_ap(*map(np.concatenate, zip(*shares, strict=True)), len(examples))
+    all_true, all_found = map(np.concatenate, zip(*shares, strict=True))
+    return _coco_ap(all_true, all_found, len(examples))
 
 
 def _rows(image: int, corners: Floats, sizes: Floats, scores: Floats, classes: Indices) -> Floats:
