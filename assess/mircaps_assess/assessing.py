@@ -16,7 +16,8 @@ from mircaps_assess.pixels.stage import measure
 from mircaps_assess.report import REPORT, paper
 from mircaps_assess.report.outputs import CLIP_SCORES, copy_outputs, refuse_foreign_files, write_outputs
 from mircaps_assess.report.summary import Assessed
-from mircaps_assess.statistics.duplicates import check_against, duplicates_of, list_images
+from mircaps_assess.statistics.against import check_against, list_images
+from mircaps_assess.statistics.duplicates import duplicates_of
 from mircaps_assess.statistics.figures import Evidence, choose, figures_of, worst_images
 from mircaps_assess.statistics.tallies import BOX_SIZES, SourceTally, total, unlabelled
 from mircaps_build.executors import Executor, open_executor
