@@ -37,6 +37,9 @@ from mircaps_core.published import PUBLISHED, blinded_id, blinding_key, local_co
 from mircaps_core.schemas import IMAGE_CELL, ROWS
 
 PIXEL_COLUMNS = ("image.bytes", "original")
+# Either way a changed row leaves the other pages as they were, for Xet to find. The first hashes every byte.
+_PAGES_BY_CONTENT: dict[str, Any] = {"use_content_defined_chunking": True}
+_A_PAGE_AN_IMAGE: dict[str, Any] = {"data_page_size": 65_536, "write_batch_size": 1}
 
 
 class WrittenShard(msgspec.Struct):
@@ -56,7 +59,8 @@ def write_shard(
     schema, partial, written = PUBLISHED[plan.config], target.with_name(target.name + PARTIAL), WrittenShard()
     target.parent.mkdir(parents=True, exist_ok=True)
     directory = folder.images_dir(source)
-    with pq.ParquetWriter(partial, schema, **_writer_options(schema.remove_metadata())) as writer:
+    paging = _A_PAGE_AN_IMAGE if "image" in schema.names and plan.config != "region" else _PAGES_BY_CONTENT
+    with pq.ParquetWriter(partial, schema, **_writer_options(schema.remove_metadata()), **paging) as writer:
         for (start, end), rows in zip(pairwise(plan.groups), _local_groups(plan), strict=True):
             own = images.take(plan.images[start:end])
             added = {"sha256": own["public_sha256"]}
@@ -90,7 +94,6 @@ def _writer_options(schema: pa.Schema) -> dict[str, Any]:
         "use_dictionary": False,
         "write_statistics": text,
         "write_page_index": True,
-        "use_content_defined_chunking": True,
     }
 
 
