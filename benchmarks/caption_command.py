@@ -46,8 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("coco", type=Path)
     parser.add_argument("--checkout", type=lambda path: Path(path).resolve(), help="another version of mircaps")
-    parser.add_argument("--server", help="the address of llama.cpp, or another server, with SmolVLM-256M")
-    parser.add_argument("--baseline-images", type=int, default=2, help="for `generate` and the server")
+    parser.add_argument("--server", help="the address of a server whose name for its model holds SmolVLM-256M")
+    parser.add_argument("--baseline-images", type=int, default=8, help="for `generate` and the server")
     parser.add_argument("--only", choices=("images", "regions"))
     args = parser.parse_args()
     half, few = half_of(args.coco, tuning=False), args.baseline_images

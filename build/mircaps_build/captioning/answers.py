@@ -91,7 +91,8 @@ _DANGLING = re.compile(
     r"|(?:is|are) (?:putting|holding|carrying|using|placing|taking|making|having|getting|being|giving|in|at))\W*\Z"
 )
 _IN_THE_IMAGE = re.compile(
-    r" (?:is|are) (?:(?:shown|seen|visible|present|pictured) in th(?:e|is) (?:image|picture|photo)|shown)(?=\.\Z)"
+    r" (?:is|are) (?:(?:shown|seen|visible|present|pictured|depicted) in th(?:e|is) (?:image|picture|photo)|shown)"
+    r"(?=\.\Z)"
 )
 _CAMERA = r"camera angle|time ?stamp|watermark|overlay|(?:cctv|surveillance|camera|security) (?:footage|feed|video)"
 # What the dataset's image does not have, or what is only true of the camera.
@@ -102,7 +103,8 @@ _OF_THE_VIEW: dict[View, re.Pattern[str]] = {
     ),
     "focused": re.compile(
         rf"\b(?:{_CAMERA}|(?:back|fore)ground|backdrop|gr[ae]y(?: colou?r\w*)? (?:surface|area|wall|sky|floor|space)"
-        r"|greyed|grayed|cut[- ]?out|cropped|isolated|silhouette|torn|floating|in the air|cartoon|drawing)",
+        r"|greyed|grayed|cut[- ]?out|cropped|isolated|silhouette|torn|floating|in the air|cartoon|drawing"
+        r"|on (?:an?|the) (?:\w+ ){0,2}(?:road|street|ground|floor|surface|table)\b)",
         re.I,
     ),
 }
@@ -142,8 +144,8 @@ def statements_of(reply: Reply, form: Form) -> list[str]:
     return [f"{sentences[0]} {answer[0]}", *answer[1:]] if answer and sentences[0].endswith("?") else [""]
 
 
-def without_the_unseen(sentence: str, view: View, *, given: str | None) -> tuple[str, Reason | None]:
-    """Less a closing clause about the view; or else with the reason why it is no caption.
+def without_the_unseen(sentence: str, view: View, *, given: str | None, forbids: str = "") -> tuple[str, Reason | None]:
+    """Less a closing clause about the view, or one that the aspect `forbids`; or else with the reason for a blank.
 
     With the prompt as `given`, the same goes for any lettering or proper name that the prompt does not have.
     """
@@ -152,6 +154,8 @@ def without_the_unseen(sentence: str, view: View, *, given: str | None) -> tuple
         lettering = (each[each.lastindex or 0] for each in _LETTERING.finditer(sentence) if given is not None)
         if found := _OF_THE_VIEW[view].search(sentence):
             words, reason = found[0], Reason.ABOUT_THE_VIEW
+        elif forbids and (found := re.search(forbids, sentence, re.I)):
+            words, reason = found[0], Reason.OFF_TOPIC
         elif words := next((word for word in lettering if not re.search(rf"\b{word}\b", given or "")), ""):
             reason = Reason.QUOTATION
         else:
@@ -203,9 +207,7 @@ def misfit_of(sentence: str, aspect: Aspect, names: Collection[str]) -> Reason |
         return Reason.UNNAMED
     if namings and namings >= 3:
         return Reason.LOOP
-    if not re.search(aspect.needs, plain, re.I) or (aspect.forbids and re.search(aspect.forbids, plain, re.I)):
-        return Reason.OFF_TOPIC
-    return None
+    return None if re.search(aspect.needs, plain, re.I) else Reason.OFF_TOPIC
 
 
 def repeats(sentence: str, others: Iterable[str], names: Collection[str]) -> bool:

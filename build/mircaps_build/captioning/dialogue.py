@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Self
 
 from mircaps_build.captioning.answers import (
@@ -102,11 +103,12 @@ class Captioner:
 
     def guess(self, names: Iterable[str]) -> Dialogue[Self]:
         """With `guesses` for boxes of these names. Run it on `views.blank`."""
-        asked = [
+        views: tuple[View, ...] = ("plain", "focused")
+        asked = dict.fromkeys(
             (name, request)
-            for name in names
-            for request in _Description(self, 0, "region", Facts(name), {}, "plain").first_requests()
-        ]
+            for name, view in product(names, views)
+            for request in _Description(self, 0, "region", Facts(name), {}, view).first_requests()
+        )
         guesses: dict[str, list[str]] = {}
         for (name, _), reply in zip(asked, (yield [request for _, request in asked]), strict=True):
             guesses.setdefault(name, []).append(reply.text)
@@ -233,7 +235,7 @@ class _Description:
 
     def _fault(self, name: str, sentence: str, finish: Finish = "stop", *, opening: bool = True) -> Reason | None:
         """Only an answer's opening has to name the subject and keep to the aspect."""
-        aspect = self._aspects[name] if opening else Aspect("-", forbids=self._aspects[name].forbids, names=False)
+        aspect = self._aspects[name] if opening else Aspect("-", names=False)
         if reason := fault_of(sentence, finish) or misfit_of(sentence, aspect, self._names()):
             return reason
         if lists_labels(sentence, self._facts.known):
@@ -253,14 +255,15 @@ class _Description:
         )
 
     def _read(self, name: str, request: Request, reply: Reply) -> AspectOutcome:
-        form = self._aspects[name].answer_form
+        form, forbids = self._aspects[name].answer_form, self._aspects[name].forbids
         statements = statements_of(reply, form)
         # A longer answer that was cut off has only lost its last sentence.
         finish = "stop" if form != "sentence" and reply.finish == "length" and statements[0] else reply.finish
         kept: list[str] = []
         reason = None
         for statement in statements:
-            text, unseen = without_the_unseen(statement, self._view, given=request.prompt if self._small else None)
+            given = request.prompt if self._small else None
+            text, unseen = without_the_unseen(statement, self._view, given=given, forbids=forbids)
             fault = fault_of(statement, finish) or unseen or self._fault(name, text, opening=not kept)
             if fault and not kept:
                 reason = fault

@@ -70,8 +70,9 @@ _PARTS = frozenset(
 )
 _CLAUSE_START = re.compile(
     r",? (?:and|with|while|near|next to|in front of|behind|beside|surrounded by|which|against|as well as"
-    r"|that is) |, | that (?=says|reads)"
+    r"|that is) |, | that (?=says|reads|are )"
     r"|(?<!looking)(?<!staring)(?<!pointing)(?<!ed) (?:on|in|at|inside|under|down|along|through|across) "
+    r"| (?P<verb>is|are)(?= )"
 )
 _COLOUR = f"(?:{'|'.join(sorted(_COLOURS))})\\b"
 _COLOUR_LIST = re.compile(
@@ -167,8 +168,11 @@ def without_clause_about(sentence: str, thing: str) -> str | None:
         return f"{thing.rpartition(' ')[0]} {listed}" if last else None
     named = re.search(rf"\b{re.escape(thing)}\b", sentence, re.IGNORECASE)
     for cut in reversed([cut for cut in _CLAUSE_START.finditer(sentence) if named and cut.end() <= named.start()]):
-        kept = sentence[: cut.start()]
+        kept = sentence[: cut.start()].rstrip(",")
         words = words_of(kept)
+        # "A car with a red roof" stands without its verb.
+        if cut["verb"] and not re.match(r"An? .+ with ", kept):
+            continue
         # A cut after "a red" would fall inside a noun phrase, and one after "A cat, a dog" inside a list.
         opening = words[:1] in (["around"], ["behind"]) and "," not in kept
         if words and not (opening or _is_function_word(words[-1]) or _is_adjective(words[-1]) or kept.count('"') % 2):

@@ -124,3 +124,27 @@ def test_broken_sentences_label_lists_and_overlays_are_no_captions():
 )
 def test_lettering_that_the_prompt_lacks_is_cut_off(sentence, left):
     assert without_the_unseen(sentence, "plain", given="The aircraft is a Boeing 737.") == (left, None)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "view", "left"),
+    [
+        ("A surfboard is held by a man in the foreground.", "plain", "A surfboard is held by a man."),
+        ("A man with a bald head is on the left side of the image.", "plain", "A man with a bald head."),
+        (
+            "Around the cup, there is a green cloth, possibly a napkin.",
+            "plain",
+            "Around the cup, there is a green cloth.",
+        ),
+        ("The cup is placed on the right.", "plain", None),
+        ("The man has a watch on the left wrist.", "plain", "The man has a watch on the left wrist."),
+        ("A car with a red roof is parked on the road.", "plain", "A car with a red roof is parked on the road."),
+        ("A car with a red roof is parked on the road.", "focused", "A car with a red roof."),
+    ],
+)
+def test_a_box_loses_clauses_that_its_view_cannot_bear_out(sentence, view, left):
+    forbids = load_recipe().aspects_for("region", "car", small=False)["object"].forbids
+
+    text, reason = without_the_unseen(sentence, view, given=None, forbids=forbids)
+
+    assert (None if reason else text) == left

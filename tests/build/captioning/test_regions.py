@@ -108,13 +108,22 @@ def test_no_caption_speaks_of_the_mark(root, run, shown):
     assert {row["text"] for row in shown("crowd", "region") if row["aspect"] == "detail"} == {"The car has a dent."}
 
 
+def test_a_boxs_share_of_its_view_is_no_caption(add_cars, run, shown):
+    add_cars()
+
+    run(but("size", "The car takes up most of the image.", "The car is as long as a van."), level="region")
+
+    assert [row["text"] for row in shown(level="region") if row["aspect"] == "size"] == ["The car is as long as a van."]
+
+
 def test_a_box_that_is_tiny_or_unrecognised_is_asked_less(add_cars, run, server):
     add_cars(boxes=[("car", [2, 2, 21, 21]), ("bird", [50, 10, 40, 40])])
 
     summary = run(lambda call: "No" if "Is there a bird" in call.prompt else good(call), level="region")
 
     assert {aspect_of(call) for call in server.calls} == {None, "object", "colour", "action", "scene"}
-    assert summary.missing == {"caption skipped: the box is too small or unclear to show it": 3 + 7}
+    assert views_by_aspect(server, "bird").keys() == {"scene"}
+    assert summary.missing == {"caption skipped: the box is too small or unclear to show it": 3 + 6}
 
 
 def test_a_small_models_guesses_readings_and_extra_colours_are_left_out(add_cars, run, shown):
@@ -124,7 +133,7 @@ def test_a_small_models_guesses_readings_and_extra_colours_are_left_out(add_cars
         "colors of": "The bird is red, green and blue.",
         "doing": "The bird is perching.",
         "background": "Around the bird, there is a lawn.",
-        "Describe the bird": "A bird with a logo of MEC.",
+        "Describe the bird": "The bird has the word MEC on it.",
     }
 
     def respond(call):
@@ -142,6 +151,22 @@ def test_a_small_models_guesses_readings_and_extra_colours_are_left_out(add_cars
         "Around the bird, there is a lawn.",
     ]
     assert summary.missing["caption dropped: the model says the same without the pixels"] == 1
+
+
+def test_a_small_models_guess_about_a_cut_out_is_left_out(root, run, shown):
+    add_crowd([BLOCKS["red"], ("car", CROWD[1][1])])
+
+    def respond(call):
+        if is_question(call):
+            return odds(4)
+        if "Describe the car.\n" in call.prompt:
+            return "A car with four doors."
+        return "The car is grey." if call.image.getcolors(1) else "The car is red."
+
+    summary = run(respond, level="region", model=SMALL)
+
+    assert {row["text"] for row in shown("crowd", "region")} == {"The car is red."}
+    assert summary.missing["caption dropped: the model says the same without the pixels"] == 2
 
 
 def test_images_without_labels_get_regions_that_last(root, run, server, detector, tmp_path):

@@ -32,6 +32,8 @@ def test_things_are_found(sentence, things):
     [
         ("A man is standing next to a zebra.", "A man is standing."),
         ("The yard has a shed, a tree, and a zebra.", "The yard has a shed and a tree."),
+        ("A man with a hat is leading a zebra.", "A man with a hat."),
+        ("A man with a beard, wearing a green shirt, is near a zebra.", "A man with a beard, wearing a green shirt."),
         ("A man is leading a black and white zebra.", None),
         ("A man is looking at a zebra.", None),
         ("A zebra is standing next to a man.", None),
