@@ -12,6 +12,7 @@ from huggingface_hub import HfApi
 from mircaps_core.errors import MircapsError
 from mircaps_fetch import add, inputs
 from mircaps_fetch.labels import dataset_boxes, dataset_formats
+from mircaps_fetch.tables import records
 from tests.builders import encoded, is_red, jpeg, make_image, rows, write
 from tests.standins.hub import Hub
 
@@ -221,7 +222,7 @@ def test_the_other_fields_of_objects_are_named_with_options_that_read_them(root)
     [
         (dataset_formats, "MOST_FILES", lambda: table({}, {}, {}), "over 2 rows, the limit"),
         (dataset_formats, "MOST_FILES", lambda: cars().to_iterable_dataset(), "over 2 rows, the limit"),
-        (dataset_formats, "MOST_COLUMNS", lambda: table({"a": 1, "b": 2}), "over 2 columns, the limit"),
+        (records, "MOST_COLUMNS", lambda: table({"a": 1, "b": 2}), "over 2 columns, the limit"),
         (
             inputs,
             "MOST_SHARDS",
