@@ -1,6 +1,8 @@
-"""Masks, discovery and scenes of real models on COCO val2017 photographs. A second run resumes.
+"""Masks, discovery and scenes of real models on COCO photographs. A second run resumes.
 
-python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 20] [--model ID] [--overlays]
+python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 12] [--model ID] [--overlays]
+
+The prompts and filters were chosen on val2017 photographs, so the figures are of the train2017 ones.
 """
 
 import argparse
@@ -28,27 +30,25 @@ from mircaps_fetch import add
 
 SEGMENTER, MODEL = "facebook/sam-vit-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
 RUNS: dict[str, dict[str, Any]] = {
-    "labelled": {
-        "segmenter": SEGMENTER,
-    },
+    "labelled": {"segmenter": SEGMENTER},
     "bare": {"segmenter": SEGMENTER, "detector": "facebook/detr-resnet-50", "stages": "masks"},
 }
 Row = dict[str, Any]
 
 
 class Photos:
-    """The val2017 photographs that have objects, fewest objects first."""
+    """The photographs of a split that have objects, fewest objects first."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, split: str = "val2017") -> None:
         self._directory, self._labels = directory, json.loads((directory / "instances.json").read_text())
         self.names = {each["id"]: category_of(each["name"]) for each in self._labels["categories"]}
         self.objects: dict[int, list[Row]] = defaultdict(list)
         self.crowds: dict[int, list[Row]] = defaultdict(list)
         for each in self._labels["annotations"]:
             (self.crowds if each["iscrowd"] else self.objects)[each["image_id"]].append(each)
-        held_out = [each for each in self._labels["images"] if "val2017" in each["coco_url"]]
+        own = [each for each in self._labels["images"] if split in each["coco_url"]]
         self.images = sorted(
-            (each for each in held_out if self.objects[each["id"]]), key=lambda e: (len(self.objects[e["id"]]), e["id"])
+            (each for each in own if self.objects[each["id"]]), key=lambda e: (len(self.objects[e["id"]]), e["id"])
         )
 
     def add(self, images: list[Row], root: Path, *, labelled: bool) -> None:
@@ -57,7 +57,9 @@ class Photos:
         for image in images:
             shutil.copy(self._directory / "images" / image["file_name"], source)
         if labelled:
-            own = {"images": images, "annotations": [each for image in images for each in self.objects[image["id"]]]}
+            # Without COCO's outlines, which `ground` would keep in place of making masks.
+            boxes = [each | {"segmentation": []} for image in images for each in self.objects[image["id"]]]
+            own = {"images": images, "annotations": boxes}
             (source / "instances.json").write_text(json.dumps(self._labels | own))
         add(source, "coco", root=root)
 
@@ -111,10 +113,11 @@ def report_scenes(rows: list[Row], briefs: int) -> None:
         print(f"{method}: {len(counts) / len(rows):.0%} of images, {mentioned / objects:.1%} of objects mentioned")
     descriptions = [text for row in rows for text in row["objects"]["description"] if text]
     objects = [each for row in rows for each in zip(row["objects"]["bbox"], row["objects"]["description"], strict=True)]
-    large = [text for (_, _, width, height), text in objects if width * height >= 64 * 64]
-    long = sum(len((text or "").split()) >= 40 for text in large)
-    print(f"objects of 64 by 64 pixels or more: {len(large)}, {sum(map(bool, large))} described, {long} in 40 words")
-    levels = {"scene": [row["caption"] for row in rows], "object": descriptions, "such objects": [*filter(None, large)]}
+    for side in (64, 192):
+        counts = [len((text or "").split()) for (_, _, width, height), text in objects if width * height >= side**2]
+        long = sum(count >= 40 for count in counts)
+        print(f"objects of {side} by {side} pixels or more: {mean(counts):.1f} words; {long} of {len(counts)} reach 40")
+    levels = {"scene": [row["caption"] for row in rows], "object": descriptions}
     for level, texts in levels.items():
         words, sentences = mean(len(t.split()) for t in texts), mean(len(list(sentences_in(t))) for t in texts)
         print(f"{level}: {mean(map(len, texts)):.0f} characters, {words:.1f} words, {sentences:.1f} sentences")
@@ -146,13 +149,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--images", type=int, default=20)
-    parser.add_argument("--most-objects", type=int, default=1000, help="leave out images with more")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--images", type=int, default=12)
+    parser.add_argument("--most-objects", type=int, default=6, help="leave out images with more")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-500M-Video-Instruct")
     parser.add_argument("--only", choices=RUNS, help="one of the two runs")
     parser.add_argument("--overlays", action="store_true", help="draw each row into WORK_DIR")
     arguments = parser.parse_args()
-    photos, work = Photos(arguments.coco), arguments.work
+    photos, work = Photos(arguments.coco, "train2017"), arguments.work
     photos.images = [each for each in photos.images if len(photos.objects[each["id"]]) <= arguments.most_objects]
     prepare(photos, work, arguments.images)
     for name in [arguments.only] if arguments.only else RUNS:

@@ -13,12 +13,13 @@ from mircaps_build.verification.things import stem, things_in, words_of
 from mircaps_build.verification.verifier import Verifier
 from mircaps_core.categories import category_of
 from mircaps_core.text.nouns import noun_for
+from mircaps_core.text.phrases import PEOPLE
 
 # Besides the recipe's `other_names`. Each is true of every member, or the usual word for one.
 _ALSO_CALLED = {
     "vehicle": "car, bus, truck, motorcycle, train, aircraft, watercraft",
     "animal": "bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe",
-    "spectator shopper passerby passersby figure individual student tourist catcher batter umpire": "person",
+    " ".join([*PEOPLE, "passerby passersby figure individual"]): "person",
     "sofa": "couch",
     "television monitor screen": "tv",
     "fridge": "refrigerator",

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,32 +15,39 @@ from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
 from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene
 from mircaps_build.grounding.scenes.writer import Scene, scene_objects
-from mircaps_build.verification.things import content_words, with_article
+from mircaps_build.verification.things import content_words, is_plural, with_article
 from mircaps_build.verification.verifier import SentenceVerdict
 from mircaps_core.text.compose import compose
-from mircaps_core.text.linking import Composition, SceneObject, Span, differ, link, traits_of
+from mircaps_core.text.linking import Composition, SceneObject, Span, described_traits, differ, link, traits_of
 from mircaps_core.text.phrases import is_person, phrases_in
+from mircaps_core.text.weave import closed, describe
 
 # A small model repeats long instructions in place of following them. Each question has the start of its answer.
 _BRIEF = "Write a short caption for this picture of {a_name}."
 _LOOKS = (
-    ("What parts of the {name} can be seen?", "The {name} has"),
     ("Describe this {name} in detail: its colours, parts and materials.", "The {name}"),
+    ("What parts of the {name} can be seen?", "The {name} {has}"),
+    ("What shape and surface does the {name} have?", "The {name} {be}"),
 )
+# Asked about hair, hands or shoes, it makes them up.
 _LOOKS_OF_PEOPLE = (
     ("What is the {name} wearing?", "The {name} is wearing"),
     ("Describe this {name} in detail: hair, clothes and pose.", "The {name}"),
 )
 _SURROUNDINGS = (
-    ("What is the {name} doing, and where?", "The {name} is"),
+    ("What {be} the {name} doing, and where?", "The {name} {be}"),
     ("Describe this {name} and what is next to it.", "The {name}"),
+    ("What is beside the {name}?", "Next to the {name}"),
+    ("What can be seen behind the {name}?", "Behind the {name}"),
 )
 _SCENE = "Describe this image in one paragraph. It shows: {names}."
 _DETAIL_TOKENS, _SCENE_TOKENS, _MOST_NAMES = 64, 128, 6
 # In pixels. Of a smaller object, it describes what such things usually look like.
 _LEAST_AREA_FOR_DETAILS = 64 * 64
 # The longer it goes on, the more it makes up.
-_MOST_DETAILS_A_VIEW = 3
+_MOST_DETAILS_A_VIEW = 4
+# Most of the details that it only just confirms are false.
+_LEAST_SCORE_OF_A_DETAIL = 0.7
 
 # From here on, it guesses or pads.
 _GUESS = re.compile(
@@ -59,6 +66,12 @@ _MADE_UP_PLACE = re.compile(
     r"|driving|lying|floating|flying|resting))\b.*|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
     r" (?:an?|the) (?:[\w-]+ ){0,3}(?:background|backdrop|surface|floor|ground|room|street|road|lot|table|wall)\b.*"
 )
+# A sentence that ends so holds without the side.
+_SIDE = re.compile(r"(?<!\bis)(?<!\bare)(?<!ed) on (?:the|its|his|her) (?:left|right)(?: side)?(?: of \w+ \w+)?(?=\.$)")
+_NEXT_CLAUSE = re.compile(r", and (?=(?:it|he|she|they|its|his|her|there)\b|the (?:\w+ ){1,3}(?:is|are|has) )")
+_SUBJECT = re.compile(r"(?:(?P<owner>Its|His|Her|Their)|(?:It|He|She|They)(?P<be>'s| is| are)|It|He|She)\b")
+_DEFINITION = re.compile(r"The (?:[\w-]+ ){1,3}?is (an? .*)")
+_PRONOUNS = {frozenset(["male"]): "He", frozenset(["female"]): "She"}
 _REFERS_BACK = re.compile(r"(?:Its?|He|His|She|Her|They|Their|This|These|Another|Additionally|Also)\b")
 _OPENER = re.compile(r"\AIn th(?:e|is) (?:image|picture|photo), (\w)")
 
@@ -82,7 +95,7 @@ class PlainDescriber(ObjectDescriber):
             if is_large and found.text and found.final and not views.shows_a_look_alike(item):
                 dialogue = self._extended(item, found, _SURROUNDINGS, on_grey=False)
                 (found,) = yield [Job(partial(views.close_up, item), dialogue)]
-            return keep(item, brief if found.final and found.text == found.brief else found)
+            return keep(item, brief if found.final and found.text == found.brief else self._polished(item, found))
 
         yield [one(item) for item in items]
 
@@ -94,54 +107,95 @@ class PlainDescriber(ObjectDescriber):
         if not (is_large and brief.final) or (item.discovered and not brief.text):
             return brief, brief
         # A label vouches for "A dog.", which details can follow though no brief caption holds.
-        label = with_article(self._lexicon.name(item.category))
-        bare = f"{label[0].upper()}{label[1:]}."
-        start = brief if brief.text else ObjectDescription(bare, bare)
+        start = brief if brief.text else ObjectDescription(self._bare(item), self._bare(item))
         questions = _LOOKS_OF_PEOPLE if is_person(item.category) else _LOOKS
         return brief, (yield from self._extended(item, start, questions, on_grey=True))
 
     def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, Reason | None]:
-        return super()._read_brief(item, replace(reply, text=_unplaced(reply.text)))
+        return super()._read_brief(item, replace(reply, text=_SIDE.sub("", _unplaced(reply.text))))
+
+    def _bare(self, item: Instance) -> str:
+        return _capitalised(f"{with_article(self._lexicon.name(item.category))}.")
+
+    def _name(self, item: Instance, so_far: ObjectDescription) -> str:
+        """What its brief caption calls it, so that "a man" does not go on as "the person"."""
+        parts = describe(so_far.brief, item.category) if so_far.brief else None
+        is_known = parts and parts.name and self._lexicon.agrees(f"the {parts.name}", item.category)
+        return parts.name if parts and is_known else self._lexicon.name(item.category)
 
     def _extended(
         self, item: Instance, so_far: ObjectDescription, questions: Sequence[tuple[str, str]], *, on_grey: bool
     ) -> Dialogue[ObjectDescription]:
-        name, said = self._lexicon.name(item.category), list(sentences_in(so_far.text or ""))
+        name, said = self._name(item, so_far), list(sentences_in(so_far.text or ""))
+        words = {"name": name, **({"be": "are", "has": "have"} if is_plural(name) else {"be": "is", "has": "has"})}
         replies = yield [
-            Request(question.format(name=name), _DETAIL_TOKENS, answer_start=start.format(name=name))
+            Request(question.format_map(words), _DETAIL_TOKENS, answer_start=start.format_map(words))
             for question, start in questions
         ]
-        written = [each for reply in replies for each in self._usable_sentences(item, reply)[0]]
-        trimmed = (_unplaced(each) if on_grey else each for each in map(_without_guesses, written))
-        fit = [each for each in trimmed if each and self._is_of_the_object(item, each)]
+        written = [each for reply in replies for each in self._statements(item, name, words["be"], reply)]
+        trimmed = (_without_guesses(_SIDE.sub("", each)) for each in written)
+        fit = [each for each in (map(_unplaced, trimmed) if on_grey else trimmed) if _is_a_statement(each)]
         new = self._new(item, fit, said)
         self._asking.rejected["detail dropped: a guess, a repeat, or about something else"] += len(written) - len(new)
         verifier = self._verifier(item, new)
         verdicts = (yield from verifier.check(new)) if verifier and new else [SentenceVerdict()] * len(new)
         if error := next(filter(None, [each.error for each in replies] + [each.error for each in verdicts]), None):
             return replace(so_far, reason=Reason.ERROR, detail=error)
-        passed = [(sentence, verdict.score) for sentence, verdict in zip(new, verdicts, strict=True) if verdict.passed]
+        passed = [
+            (sentence, verdict.score)
+            for sentence, verdict in zip(new, verdicts, strict=True)
+            if verdict.passed and (verdict.score or 1) >= _LEAST_SCORE_OF_A_DETAIL
+        ]
         self._asking.rejected[f"detail {Reason.UNVERIFIED.text}"] += len(new) - len(passed)
         kept = dict(passed[:_MOST_DETAILS_A_VIEW])
         scores = [score for score in (so_far.score, *kept.values()) if score is not None]
         return replace(so_far, text=" ".join([*said, *kept]), score=min(scores, default=None))
 
-    def _is_of_the_object(self, item: Instance, sentence: str) -> bool:
-        """Left to go on, it describes a thing that it has just made up, and then that thing's parts."""
-        is_own = re.match(rf"(?:Its?|He|His|She|Her|The {re.escape(self._lexicon.name(item.category))}'s) ", sentence)
-        is_sentence = not fault_of(sentence, "stop") and re.search(
-            r"\b(?:is|are|has|have|\w+s (?:an?|the))\b", sentence
-        )
-        return bool(is_sentence and (is_own or self._lexicon.is_about(sentence, item.category)))
+    def _statements(self, item: Instance, name: str, be: str, reply: Reply) -> Iterator[str]:
+        """Each clause as a sentence that names the object, so that it can be verified alone. Empty for any other.
+
+        Left to go on, the model describes a thing that it has just made up, and then that thing's parts.
+        """
+        is_own = True
+        for sentence in self._usable_sentences(item, reply)[0]:
+            for clause in _NEXT_CLAUSE.split(sentence):
+                clause = _capitalised(closed(clause))
+                if pronoun := _SUBJECT.match(clause):
+                    link = "'s" if pronoun["owner"] else f" {be}" if pronoun["be"] else ""
+                    clause = f"The {name}{link}{clause[pronoun.end() :]}"
+                elif re.match(r"An?(?:other)? ", clause):
+                    is_own = False
+                else:
+                    is_own = clause.startswith(f"The {name}'s ") or self._lexicon.is_about(clause, item.category)
+                yield re.sub(r"^The \w+(?= (?:is|has|also) )", lambda _: f"The {name}", clause) if is_own else ""
+
+    def _polished(self, item: Instance, found: ObjectDescription) -> ObjectDescription:
+        """Say first what it is, in place of a bare label if that is all there is, and then not always by name."""
+        if not (found.brief and found.text):
+            return found
+        brief, name = found.brief, self._name(item, found)
+        details = sorted(sentences_in(found.text[len(brief) :].strip()), key=lambda each: not _DEFINITION.match(each))
+        definition = _DEFINITION.match(details[0]) if details and brief == self._bare(item) else None
+        if definition and not self._misfit(item, fuller := _capitalised(definition[1])):
+            brief, details = fuller, details[1:]
+        _, sex = described_traits(SceneObject("", item.category, item.bbox, [brief]))
+        pronoun = "They" if is_plural(name) else _PRONOUNS.get(sex) if is_person(item.category) else "It"
+        text, may_refer = brief, True
+        for detail in details:
+            rest = detail.removeprefix(f"The {name} ")
+            text += f" {pronoun} {rest}" if pronoun and may_refer and rest != detail else f" {detail}"
+            may_refer = rest != detail and not may_refer
+        return replace(found, brief=brief, text=text)
 
     def _new(self, item: Instance, sentences: Iterable[str], said: Sequence[str]) -> list[str]:
-        """Those that are half new, and give the object no other colour or sex than it has been given."""
+        """Those that are half new, do not say again what the object is, and give it no other colour or sex."""
         kind, new = frozenset([item.category]), list[str]()
         for sentence in sentences:
             earlier = " ".join([*said, *new])
             words = content_words(sentence) - self._lexicon.stems(item.category)
             traits = [traits_of(phrase) for phrase in phrases_in(earlier, kind)]
             conflicts = any(differ(traits_of(phrase), each) for phrase in phrases_in(sentence, kind) for each in traits)
+            conflicts |= bool(_DEFINITION.match(sentence) and any(map(_DEFINITION.match, [*said, *new])))
             if 2 * len(words - content_words(earlier)) >= max(len(words), 1) and not conflicts:
                 new.append(sentence)
         return new
@@ -228,6 +282,14 @@ def _without_guesses(sentence: str) -> str:
         is_whole = guess[0].startswith((",", " and")) and re.search(r"\b(?:is|are|has|have)\b", head)
         sentence = f"{head}." if is_whole else ""
     return "" if _PADDING.search(sentence) or _BEYOND_IT.search(sentence) else sentence
+
+
+def _is_a_statement(sentence: str) -> bool:
+    return bool(re.search(r"\b(?:is|are|has|have|\w+s (?:an?|the))\b", sentence)) and not fault_of(sentence, "stop")
+
+
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _unplaced(sentence: str) -> str:

@@ -114,8 +114,8 @@ def _count_results(plan: ChunkPlan, summary: GroundSummary) -> None:
     boxes, results = np.flatnonzero(_chosen(plan, "masks")), plan.results
     summary.objects += len(boxes)
     summary.discovered += int(plan.discovered[boxes].sum())
-    masks = results.rows("masks", ["settled", "reason"], boxes)
-    summary.masks += len(masks["settled"].filter(masks["reason"].is_null()).drop_null())
+    masks = results.rows("masks", ["origin", "reason"], boxes)
+    summary.masks += len(masks["origin"].filter(masks["reason"].is_null()).drop_null())
     summary.descriptions += len(results.rows("descriptions", ["brief"], boxes)["brief"].drop_null())
     images = np.flatnonzero(plan.chosen)
     scenes = results.rows("scenes", ["method", "mentioned"], images).to_pylist()

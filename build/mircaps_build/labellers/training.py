@@ -37,10 +37,10 @@ def train_drc(
         with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels),
         filters.open(GROUNDED.name, "train"),
     )
-    examples, own = (
-        RegionExamples(GroundedImages(chosen)),
-        {"train_vision": train_vision, "id_embedding": id_embedding},
-    )
+    images = GroundedImages(chosen)
+    # A model that learns from its own output only learns its mistakes again.
+    examples = RegionExamples(images, images.described_by_a_drc())
+    own = {"train_vision": train_vision, "id_embedding": id_embedding}
 
     def load(dtype: "torch.dtype") -> "Learner":
         from mircaps_build.training.drc import drc_learner

@@ -6,7 +6,7 @@ from itertools import islice
 from operator import attrgetter
 
 from mircaps_core.text.contacts import CARRIED, Contact, contact_of
-from mircaps_core.text.linking import Composition, LinkedPhrase, SceneObject, links_in
+from mircaps_core.text.linking import PAIR, Composition, LinkedPhrase, SceneObject, links_in
 from mircaps_core.text.nouns import Noun, noun_for, spoken_noun
 from mircaps_core.text.paragraph import Mention, Paragraph
 from mircaps_core.text.phrases import PEOPLE
@@ -145,6 +145,8 @@ class _ScenePlan:
         mention, phrase = self._mention(link.objects), link.phrase
         is_title = not phrase.name.islower() and (phrase.determiner or phrase.modifiers or phrase.name.isupper())
         mention.known, mention.plural = phrase.name if is_title else phrase.name.lower(), phrase.plural
+        if phrase.name == PAIR:
+            mention.known = mention.noun.several(2)
         return mention
 
     def _descriptions(self, named: set[str]) -> dict[str, Description]:
@@ -156,9 +158,12 @@ class _ScenePlan:
             for at, caption in enumerate(captions):
                 if caption in said or not (description := describe(caption, category)):
                     continue
-                is_repeat = region_id in named and description.modifiers.lower() in self._opening.lower()
-                if is_repeat and not adds_to(self._opening, caption.split()[1:]):
-                    continue
+                if region_id in named:
+                    more = tuple(each for each in description.more if adds_to(self._opening, each.split()[2:]))
+                    description = description._replace(more=more)
+                    is_repeat = not more and description.modifiers.lower() in self._opening.lower()
+                    if is_repeat and not adds_to(self._opening, description.rest.split()):
+                        continue
                 if not best or description.form is not Form.QUOTED:
                     best = at, description
                 if description.form is not Form.QUOTED:

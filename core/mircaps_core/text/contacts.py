@@ -7,7 +7,7 @@ from mircaps_core.masks import share_within
 from mircaps_core.text.linking import SceneObject, area_of
 from mircaps_core.text.phrases import is_person
 
-Contact = Literal["wearing", "holding", "on", "in", "part"]
+Contact = Literal["wearing", "holding", "carrying", "on", "in", "part"]
 
 _FOOD = frozenset(["apple", "banana", "orange", "broccoli", "carrot", "donut", "cake", "sandwich", "hot dog", "pizza"])
 _TABLEWARE = frozenset(["bottle", "wine glass", "cup", "fork", "knife", "spoon", "bowl", "plate", "vase"])
@@ -62,7 +62,8 @@ def contact_of(
         return None
     touching, holders, carriers = covering(people, 0.01), covering(bowls, _MOSTLY), covering(supports, _MOSTLY)
     if touching:  # what a person touches may be in the air above the table
-        return ("holding", touching[0]) if len(touching) == 1 and item.category in _HELD and not carriers else None
+        contact: Contact = "carrying" if item.category == "cell phone" else "holding"  # it may be on a belt
+        return (contact, touching[0]) if len(touching) == 1 and item.category in _HELD and not carriers else None
     if holders:
         return ("in", holders[0]) if len(holders) == 1 else None
     return ("on", carriers[0]) if len(carriers) == 1 else None

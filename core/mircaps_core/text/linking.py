@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from mircaps_core.text.phrases import COLOURS, Phrase, phrases_in
 
+PAIR = "two"
+"""The `name` of a phrase such as "a man and a woman"."""
+
 # A box with this many times the area of the next of its kind is the one that a caption speaks of.
 _DOMINANCE = 4
 # "Some cars" are all the cars only if there are few, and none is a speck beside the largest.
@@ -172,7 +175,7 @@ def _paired(text: str, found: list[Phrase]) -> list[Phrase]:
         one, other = found[at : at + 2]
         is_alike = one.categories == other.categories and one.number == other.number == 1
         if is_alike and text[one.end : other.start] == " and ":
-            both = one._replace(end=other.end, modifiers="", name="two", number=2, plural=True)
+            both = one._replace(end=other.end, modifiers="", name=PAIR, number=2, plural=True)
             return [*found[:at], both, *_paired(text, found[at + 2 :])]
     return found
 

@@ -83,8 +83,7 @@ class Paragraph:
 
         anchor, direction = (None, "") if first.known else self._anchor_for(mentions)
         if first.description:
-            self._locate(where, anchor, direction)
-            self._describe(first, first.description)
+            self._describe(first, first.description, where, anchor, direction)
         else:
             plural = len(mentions) > 1 or (first.plural if first.known else len(first.objects) > 1)
             if first.known or (not anchor and not first.carried and (where.startswith("across") or self._turn % 2)):
@@ -133,11 +132,17 @@ class Paragraph:
         else:
             self.text += f"also {where}" if where == self._last_place else where
 
-    def _describe(self, mention: Mention, description: Description) -> None:
+    def _describe(
+        self, mention: Mention, description: Description, where: str, anchor: Mention | None, direction: str
+    ) -> None:
         modifiers, _, rest, form, plural, more = description
         if mention.known and (predicate := predicate_of(description)):
             rest, form = predicate, Form.CLAUSE
-        self.text += ", " if form is Form.CLAUSE else " are " if plural else " is "
+        if mention.known and rest == ".":
+            rest = _being(where, plural=plural, spread=False, also=where == self._last_place) + rest
+        else:
+            self._locate(where, anchor, direction)
+            self.text += ", " if form is Form.CLAUSE else " are " if plural else " is "
         if not mention.known:
             self._link(self._introduce(mention), mention)
         elif plural != mention.plural:  # "flames" after "a fire"
@@ -165,20 +170,18 @@ class Paragraph:
         """Write ", wearing a helmet", ", with two cups on it" or ", three of them wearing helmets"."""
         together: dict[tuple[Contact, frozenset[str]], list[Mention]] = {}
         for (contact, _), (things, hosts) in host.carried.items():
-            key = frozenset(hosts if contact in ("wearing", "holding") else ())
-            together.setdefault((contact, key), []).append(things)
+            together.setdefault((contact, frozenset(hosts)), []).append(things)
         for at, ((contact, bearers), listed) in enumerate(together.items()):
-            if not bearers:
+            share = f"{'one' if len(bearers) == 1 else NUMBERS[len(bearers) - 2]} of them"
+            is_every = len(bearers) == len(host.objects)
+            if contact in ("on", "in"):
                 self.text += " and " if at else " has " if as_sentence else ", with "
                 self._list(listed)
-                self.text += f" {contact} {'it' if len(host.objects) == 1 else 'them'}"
+                self.text += f" {contact} {'it' if len(host.objects) == 1 else 'them' if is_every else share}"
                 continue
             self.text += " and " if at else " is " if as_sentence else ", "
             if len(host.objects) > 1:
-                if len(bearers) == len(host.objects):
-                    self.text += "both " if len(bearers) == 2 else "all "
-                else:
-                    self.text += f"{'one' if len(bearers) == 1 else NUMBERS[len(bearers) - 2]} of them "
+                self.text += f"{share} " if not is_every else "both " if len(bearers) == 2 else "all "
             self.text += f"{contact} "
             self._list(listed, counted=len(bearers) == 1, plain=True)
 
@@ -232,4 +235,4 @@ def _being(where: str, *, plural: bool, spread: bool, also: bool) -> str:
         return f"{too} {'take' if plural else 'takes'} up most of the frame"
     if where.startswith("across") and not spread:
         return f"{too} {'stretch' if plural else 'stretches'} {where}"
-    return f" {'are' if plural else 'is'}{too} {'spread ' * where.startswith('across')}{where}"
+    return f" {'are' if plural else 'is'}{too} {'spread ' * (spread and where.startswith(('across', 'down')))}{where}"

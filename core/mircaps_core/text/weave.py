@@ -52,7 +52,7 @@ _COMMON_OPENERS = _BEFORE_NOUNS | PEOPLE | frozenset(
     "it he she they their there these one someone only part men women people".split()
 )  # fmt: skip
 # Not after an initial or a title, as in "U.S. Navy" and "St. Paul".
-_SENTENCE_BREAK = re.compile(r" (?<=[.!?] )(?<![A-Z]\. )(?<![A-Z][a-z]\. )(?=[A-Z])")
+_SENTENCE_BREAK = re.compile(r" (?<=[.!?] )(?<!\b[A-Z]\. )(?<!\b(?!It)[A-Z][a-z]\. )(?=[A-Z])")
 
 
 def is_lone_token(caption: str) -> bool:

@@ -151,8 +151,9 @@ def good_scene(call, leave_out=()):
 def kind_of(call):
     kinds = {"Yes or No": "check", "Merge them": "merge", "numbered": "scene", "is outlined": "detail"}
     kinds |= {"List the kinds": "tags", "What is it?": "name", "cut out": "brief"}
-    kinds |= {"in one paragraph": "plain scene", "short caption": "plain brief", "can be seen": "looks"}
+    kinds |= {"in one paragraph": "plain scene", "short caption": "plain brief", "can be seen?": "looks"}
     kinds |= {"in detail": "looks", "wearing?": "looks", "doing, and": "surroundings", "next to it": "surroundings"}
+    kinds |= {"shape and surface": "looks", "seen behind": "surroundings", "is beside": "surroundings"}
     return next(kind for sign, kind in kinds.items() if sign in call.prompt)
 
 

@@ -6,8 +6,9 @@ import pytest
 from mircaps_fetch import add
 from tests.build.grounding.stand_ins import BLOCKS, add_blocks, links, packed, pixels_of
 from tests.builders import coco_json, jpeg, write
+from tests.standins.chat_server import Answer
 
-SMALL = "SmolVLM2-500M-Video-Instruct"
+SMALL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 RED, BLUE, GREEN, _ = (box for _, box in BLOCKS.values())
 
 
@@ -27,7 +28,7 @@ def describe(tmp_path, root, models):
 def test_looks_come_from_the_object_alone_and_its_place_from_a_close_up(describe, models):
     said = describe(looks="The car has a bent roof.", surroundings="The car is parked by a wall.")
 
-    assert said == "A red car. The car has a bent roof. The car is parked by a wall."
+    assert said == "A red car. It has a bent roof. The car is parked by a wall."
     alone, close_up = (models.calls(kind)[0].image for kind in ("looks", "surroundings"))
     assert pixels_of(alone, "red").any()
     assert np.ptp(np.asarray(alone)[:8]) < 8 < np.ptp(np.asarray(close_up)[:8])
@@ -36,19 +37,38 @@ def test_looks_come_from_the_object_alone_and_its_place_from_a_close_up(describe
 @pytest.mark.parametrize(
     ("looks", "kept"),
     [
-        ("The car has a bent roof, suggesting a crash.", " The car has a bent roof."),
+        ("The car has a bent roof, suggesting a crash.", " It has a bent roof."),
+        ("The car has a dent on the left side.", " It has a dent."),
+        ("The car has a dent, and it's carrying a unicorn.", " It has a dent."),
+        ("The car has a dent. A van waits. It has a ladder.", " It has a dent."),
+        ("The car has a dent. Its roof is bent.", " It has a dent. The car's roof is bent."),
         ("The car is likely used for racing.", ""),
         ("The car is in good condition.", ""),
         ("The car has the number 180 on it.", ""),
         ("The car is a blue car with wide tyres.", ""),
         ("The car is a red car.", ""),
-        ("The car has a roof rack. The rack is shiny.", " The car has a roof rack."),
+        ("The car has a roof rack. The rack is shiny.", " It has a roof rack."),
         ("The car is parked on a street.", ""),
         ("The car has a unicorn.", ""),
     ],
 )
 def test_guesses_repeats_and_contradictions_are_dropped(describe, looks, kept):
     assert describe(looks=looks) == "A red car." + kept
+
+
+def test_details_go_on_with_the_brief_captions_name(describe, models):
+    said = describe(looks="The car has a dent. It has a roof rack.", **{"plain brief": "A red taxi."})
+
+    assert said == "A red taxi. It has a dent. The taxi has a roof rack."
+    assert all("taxi" in call.prompt for call in models.calls("looks"))
+
+
+def test_a_detail_that_is_only_just_confirmed_is_dropped(describe, models):
+    models.answers["check"] = lambda call: Answer(
+        "Yes", top_logprobs={"Yes": 0, "No": -1.2 if "rack" in call.prompt else -5}
+    )
+    said = describe(looks="The car has a dent. It has a roof rack.")
+    assert said == "A red car. It has a dent."
 
 
 @pytest.mark.parametrize("boxes", [[(100, 100, 90, 80), (150, 120, 90, 80)], [(100, 100, 40, 40)]])
@@ -76,6 +96,13 @@ def test_plain_sentences_are_checked_linked_and_completed(tmp_path, root, models
     assert bool(models.calls("scene")) == (model == "large")
 
 
-@pytest.mark.parametrize(("looks", "said"), [("The car has a dent.", "A car. The car has a dent."), ("", None)])
+@pytest.mark.parametrize(
+    ("looks", "said"),
+    [
+        ("The car has a dent.", "A car. It has a dent."),
+        ("The car has a dent. It is a red car with wide tyres.", "A red car with wide tyres. It has a dent."),
+        ("", None),
+    ],
+)
 def test_details_follow_the_label_where_no_brief_caption_holds(describe, looks, said):
     assert describe(looks=looks, **{"plain brief": "A red unicorn car."}) == said

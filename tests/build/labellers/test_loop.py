@@ -17,7 +17,7 @@ from mircaps_core.chosen import Filters
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.store import read_folder
 from tests.build.grounding.stand_ins import add_blocks, good_model, kind_of, links, packed
-from tests.grounded_streets import hide_bottom
+from tests.grounded_streets import hide_bottom, stored_rows
 from tests.standins.chat_server import ChatServer
 
 pytest.importorskip("peft")
@@ -82,6 +82,21 @@ def test_the_trained_models_replace_both_stages_and_that_is_recorded(trained, ta
         assert {each["origin"] for each in stored(fresh, kind)} == {f"model:{run[kind][model]}"}
     with pytest.raises(MircapsError, match="an SCM wrote them"):
         train_scm(Training(out=fresh.parent / "again"), Filters(fresh))
+
+
+def test_a_drc_does_not_learn_what_a_drc_wrote(trained, taught, tmp_path):
+    root = shutil.copytree(taught, tmp_path / "mircaps")
+    redo = {"stages": "objects", "redo": True, "root": root, **BOXES}
+    training = Training(out=tmp_path / "out", model=taught.parent / "base", steps=1, workers=0, dtype="float32")
+
+    ground(drc=trained["drc"], verify=False, **redo)
+    with pytest.raises(MircapsError, match=r"no description to learn from.*a DRC described them"):
+        train_drc(training, Filters(root))
+
+    row = next(row for row in stored_rows(root) if row["split"] == "train")
+    with ChatServer(teacher) as server:
+        ground(endpoint=server.url, ids=row["objects"]["region_id"][0], **redo)
+    assert "1 of the objects left out: a DRC described them" in str(train_drc(training, Filters(root)))
 
 
 def test_eval_shows_a_drc_what_training_did_and_reads_a_references_file(trained, taught, root, monkeypatch):

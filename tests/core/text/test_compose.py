@@ -100,10 +100,10 @@ def test_a_paragraph_opens_with_the_image_caption_and_refers_back_to_it():
     result = compose(WIDTH, HEIGHT, ["NA", "A bus in a quiet street."], objects)
 
     assert result.caption == (
-        "A bus in a quiet street. In the centre is the red bus. It is parked at a stop. "
+        "A bus in a quiet street. The red bus is in the centre. It is parked at a stop. "
         "To the right of the bus is a man in a long coat. Two birds are at the top left."
     )
-    assert phrases(result) == ["A bus", "the red bus", "the bus", "a man", "Two birds"]
+    assert phrases(result) == ["A bus", "The red bus", "the bus", "a man", "Two birds"]
 
 
 def test_the_subjects_of_the_opening_are_not_introduced_again():
@@ -111,6 +111,16 @@ def test_the_subjects_of_the_opening_are_not_introduced_again():
     assert said("A man sleeping with his cat next to him.", cat, person) == (
         "The man is on the right, and the cat stretches across the bottom."
     )
+
+
+def test_a_pair_is_referred_back_to_by_what_both_are():
+    people = [thing("person", (x, 100, 50, 100)) for x in (10, 80)]
+    assert said("A man and a woman are waiting.", *people) == "The two people are on the left."
+
+
+def test_a_description_does_not_repeat_the_opening():
+    tv = thing("tv", (10, 120, 60, 60), "A TV. The TV stands on a wooden shelf. It has a black frame.")
+    assert said("A TV stands on a wooden shelf.", tv) == "The TV is on the left. It has a black frame."
 
 
 def test_a_later_caption_opens_only_if_it_alone_can_be_linked_and_stands_alone():
@@ -208,9 +218,17 @@ def test_on_in_and_holding_rest_on_masks_and_not_on_boxes():
     narrow = {table: (230, 220, 200, 80), bowl: (180, 160, 40, 60), person: (540, 0, 60, 140)}
     apart = said("A day.", *(thing(*each, mask=narrow.get(each, True)) for each in scene))
 
-    assert re.search("a table, with a cup on it.*a person, holding a cell phone.*a bowl, with an apple in it", touching)
+    assert re.search(
+        "a table, with a cup on it.*a person, carrying a cell phone.*a bowl, with an apple in it", touching
+    )
     for caption in (apart, said("A day.", *(thing(*each) for each in scene))):
-        assert not re.search("on it|in it|holding", caption)
+        assert not re.search("on it|in it|carrying", caption)
+
+
+def test_what_lies_in_one_of_several_is_not_said_of_all():
+    bowls = [thing("bowl", (x, 120, 50, 50), mask=True) for x in (10, 70, 130)]
+    apple = thing("apple", (20, 130, 20, 20), mask=True)
+    assert said("A day.", *bowls, apple) == "On the left are three bowls, with an apple in one of them."
 
 
 def test_people_wear_their_helmets_and_their_heads_are_no_objects_beside_them():
