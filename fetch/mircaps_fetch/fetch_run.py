@@ -182,7 +182,7 @@ class _PaperFetch(Driver):
                 f"{prepared.lacking} The copy here, with {counted(existing, 'image')}, was left as it is."
             )
         summary = ingest(folder, prepared.spec, prepared.labelled, prepared.captions, preparer.report)
-        verdict = prepared.part.verdict(folder.root / "reports") if prepared.part else OrderVerdict()
+        verdict = prepared.part.verdict(folder) if prepared.part else OrderVerdict()
         reasons = set(pc.unique(folder.table(name, "unmatched", ["reason"])["reason"]).to_pylist())
         final = reasons <= _FINAL_REASONS and not prepared.licences_lacking
         state = Fetched(preparer.request, prepared.images_from, not prepared.lacking, final, verdict.by_order)

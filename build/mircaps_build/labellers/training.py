@@ -33,13 +33,9 @@ def train_drc(
         train_vision: Also train the vision encoder.
         id_embedding: False leaves the new layer at zero, to measure what it adds.
     """
-    training, chosen = (
-        with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels),
-        filters.open(GROUNDED.name, "train"),
-    )
-    images = GroundedImages(chosen)
-    # A model that learns from its own output only learns its mistakes again.
-    examples = RegionExamples(images, images.described_by_a_drc())
+    training = with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels)
+    chosen = filters.open(GROUNDED.name, "train")
+    examples = RegionExamples(GroundedImages(chosen))
     own = {"train_vision": train_vision, "id_embedding": id_embedding}
 
     def load(dtype: "torch.dtype") -> "Learner":

@@ -31,6 +31,7 @@ EXCLUDED = pa.schema(
 EXCLUDED_REASON = "image dropped: it or a near-duplicate is on the takedown list"
 
 _SCREENED = pa.schema({"state": pa.string()})
+_REPORTS_WITH_PIXELS = ("assessment/report.html", "assessment/restricted-images.css", "reports/*-box-order.html")
 
 
 def excluded(folder: Folder) -> pa.Table:
@@ -103,9 +104,9 @@ def apply_exclusions(folder: Folder) -> list[str]:
     requests = spread(_seeds(folder, entries), pairs)
     dropped = [image_id for source in folder.manifest.sources for image_id in _take_out(folder, source, requests)]
     folder.write_list("screened", table_of(_SCREENED, state=list(_states(folder).values())))
-    # The report holds thumbnails.
-    for name in ("report.html", "restricted-images.css") if dropped and not folder.scratch else ():
-        (folder.root / "assessment" / name).unlink(missing_ok=True)
+    for pattern in _REPORTS_WITH_PIXELS if dropped and not folder.scratch else ():
+        for report in folder.root.glob(pattern):
+            report.unlink()
     return dropped
 
 

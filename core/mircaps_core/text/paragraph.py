@@ -7,10 +7,9 @@ from mircaps_core.text.contacts import Contact
 from mircaps_core.text.linking import Composition, SceneObject, Span
 from mircaps_core.text.nouns import NUMBERS, Noun, noun_for, with_article
 from mircaps_core.text.phrases import PEOPLE, VERBS
-from mircaps_core.text.places import Corners, relation
+from mircaps_core.text.places import MOST_OF_THE_FRAME, Corners, relation
 from mircaps_core.text.weave import Description, Form, predicate_of
 
-_MOST_OF_THE_FRAME = "across most of the frame"
 # As a share of the frame: nobody finds a cup by the fork beside it.
 _LEAST_ANCHOR = 0.015
 # Labellers stop at about a dozen of a kind, and mark the rest as a crowd.
@@ -99,11 +98,8 @@ class Paragraph:
             self.text += "."
         if not extends:
             self.text = self.text[:start] + self.text[start].upper() + self.text[start + 1 :]
-        self._can_extend, self._last_place, self._last_anchor = (
-            is_short and not extends,
-            "" if anchor else where,
-            anchor,
-        )
+        self._can_extend = is_short and not extends
+        self._last_place, self._last_anchor = "" if anchor else where, anchor
         for mention in mentions:
             left, top, right, bottom = mention.boxes[0]
             if len(mention.objects) == 1 and (right - left) * (bottom - top) > _LEAST_ANCHOR:
@@ -231,7 +227,7 @@ class Paragraph:
 def _being(where: str, *, plural: bool, spread: bool, also: bool) -> str:
     """The verb and the place that follow a subject."""
     too = " also" * also
-    if where == _MOST_OF_THE_FRAME:
+    if where == MOST_OF_THE_FRAME:
         return f"{too} {'take' if plural else 'takes'} up most of the frame"
     if where.startswith("across") and not spread:
         return f"{too} {'stretch' if plural else 'stretches'} {where}"

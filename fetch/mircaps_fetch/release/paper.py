@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from mircaps_core.catalogue import RELEASE_RECORD
 from mircaps_core.columns import run_starts
 from mircaps_core.errors import MircapsError
+from mircaps_core.folder.store import Folder
 from mircaps_core.parallel import on_threads
 from mircaps_core.report import Report
 from mircaps_fetch.captions.join import Captions, Joined, find_images
@@ -107,9 +108,9 @@ class ReleasePart:
         # Regions first: their category column shows what the prompts of both were told.
         return [*filter(None, [self._regions]), _ImageCaptions(self._captions, self._regions, self._mistake)]
 
-    def verdict(self, reports: Path) -> OrderVerdict:
-        """After the join: what the user should know of it. Anything to look at is written to `reports`."""
-        return self._regions.verdict(reports) if self._regions else OrderVerdict()
+    def verdict(self, folder: Folder) -> OrderVerdict:
+        """After the join: what the user should know of it. Anything to look at is written to `reports/`."""
+        return self._regions.verdict(folder) if self._regions else OrderVerdict()
 
     def _release_labels(self) -> list[tuple[str, list[Box]]]:
         names = yolo.ClassNames(UNIFIED_NAMES)

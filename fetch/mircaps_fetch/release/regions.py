@@ -6,7 +6,6 @@ category. The rest are left unmatched, or with `--box-order upstream` joined by 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -17,6 +16,7 @@ import pyarrow.compute as pc
 from mircaps_core.boxes import crop_windows
 from mircaps_core.columns import Column, Indices, Mask, first_of_each, texts
 from mircaps_core.folder.files import replace_file
+from mircaps_core.folder.store import Folder
 from mircaps_core.printable import counted
 from mircaps_core.report import Report
 from mircaps_fetch.captions.boxes import Counting, rows_by_coordinates, rows_by_index
@@ -102,13 +102,16 @@ class RegionCaptions:
             label_rows[known] = found[boxes.of_record]
         return Joined(self.rows, images, label_rows, self._notes(targets, label_rows, by_order, report))
 
-    def verdict(self, reports: Path) -> OrderVerdict:
+    def verdict(self, folder: Folder) -> OrderVerdict:
         name, evidence = self.source.name, self._evidence
-        page = reports / f"{name}-box-order.html"
+        page = folder.root / "reports" / f"{name}-box-order.html"
         if evidence is None:
             page.unlink(missing_ok=True)
             return OrderVerdict()
-        replace_file(page, [order_page(name, evidence, self._samples).encode()])
+        # The takedown list is applied after the join.
+        kept = set(folder.table(name, "images", ["original_path"])["original_path"].to_pylist())
+        samples = [sample for sample in self._samples if sample.image.path in kept]
+        replace_file(page, [order_page(name, evidence, samples).encode()])
         if self.settings.box_order == "upstream":
             first = (
                 f"Joined {counted(self._placeable, 'region caption')} by upstream box order, with a note in "

@@ -1,9 +1,11 @@
 """A region caption lands on its own box or on none. Crops are checked by the colour that their captions name."""
 
 import random
+import re
 
 import pytest
 
+import mircaps
 from mircaps_fetch import FetchIncomplete, fetch
 from mircaps_fetch.release.regions import BY_ORDER_NOTE
 from tests.standins import sources
@@ -42,6 +44,19 @@ def test_people_in_another_order_are_held_aside_and_only_people_are_joined(world
     assert "--box-order upstream` would join 16" in notes
     page = (root / "reports/crowdhuman-box-order.html").read_text()
     assert page.count("data:image/jpeg") == 2 and "Its colour is" in page
+
+
+def test_a_takedown_leaves_no_crop_of_the_image_in_the_box_order_page(world, root):
+    mini, page = sources.crowdhuman(), root / "reports/crowdhuman-box-order.html"
+    run(world, mini)
+    shown = re.findall(r'alt="(.+?)\.jpg, index', page.read_text())
+    assert len(shown) == 2
+
+    mircaps.exclude(f"crowdhuman/{shown[0].replace(',', '_')}")
+    assert not page.exists()
+
+    fetch("crowdhuman", accept_license=True, again=True)
+    assert re.findall(r'alt="(.+?)\.jpg, index', page.read_text()) == shown[1:]
 
 
 def test_upstream_order_joins_the_rest_marks_them_and_can_be_undone_without_a_download(world, root):
