@@ -35,7 +35,9 @@ def train_drc(
     """
     training = with_chat_defaults(training, "qwen2.5-vl", 4, max_pixels)
     chosen = filters.open(GROUNDED.name, "train")
-    examples = RegionExamples(GroundedImages(chosen))
+    images = GroundedImages(chosen)
+    # A model that learns from its own output only learns its mistakes again.
+    examples = RegionExamples(images, images.described_by_a_drc())
     own = {"train_vision": train_vision, "id_embedding": id_embedding}
 
     def load(dtype: "torch.dtype") -> "Learner":
