@@ -1,5 +1,6 @@
 """`view`, `assess` and `review`."""
 
+import os
 import shlex
 import signal
 import sys
@@ -50,6 +51,8 @@ def view(
     **shared: Any,
 ) -> None:
     """Browse and correct the images' boxes and captions."""
+    # Parquet's reader keeps to the allocator that Arrow was imported with, and Arrow's own holds 150 MB too much.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     viewed = mircaps.view(**keywords(locals()))
     if hasattr(viewed, "url"):
         serve(cast("LocalServer", viewed), "The viewer")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from http import HTTPStatus
 
 import numpy as np
@@ -209,7 +209,7 @@ class Shown:
         found: Mask = self._per_item(index.named(text)).copy()
         if not (terms := parse(search)):
             return found
-        categories = WordIndex(texts(index.categories))
+        categories = _index_of(*index.categories)
         # A word that is whole already stays so: `cat` does not bring "catcher" while the cursor is behind it.
         indexes = (categories, *(each.words for each in index.captions))
         if self.query.typing and not any(words.has(terms[-1].words[-1]) for words in indexes):
@@ -240,6 +240,11 @@ class Shown:
         keys <<= 32
         keys |= ties
         return keys
+
+
+@lru_cache(1)
+def _index_of(*names: str) -> WordIndex:
+    return WordIndex(texts(names))
 
 
 def _only(item: int, count: int) -> Mask:

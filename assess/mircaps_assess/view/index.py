@@ -147,6 +147,8 @@ class FolderIndex:
     @cached_property
     def alive(self) -> Mask:
         """The images that the command chose, as they are now."""
+        if not self.filters.keywords:  # then an edit's answer need not wait for the facets
+            return self._current
         alive = self._current & self._chosen(self.image_values, len(self.keys))
         if self.filters.ids:
             alive &= self.joined(lambda part: part.listed_images, bool)

@@ -276,9 +276,11 @@ class PartCaptions:
 
 def any_in_runs(mask: Mask, starts: NDArray[np.integer]) -> Mask:
     """For each run from one start to the next, whether the mask is set anywhere in it."""
-    if not mask.any():
-        return np.zeros(len(starts) - 1, bool)
-    found: Mask = np.logical_or.reduceat(np.append(mask, False), starts)[:-1] & (starts[1:] > starts[:-1])
+    found = np.zeros(len(starts) - 1, bool)
+    if np.count_nonzero(mask) < len(starts) // 2:  # then looking each up is quicker than going through the runs
+        found[starts.searchsorted(np.flatnonzero(mask).astype(starts.dtype), "right") - 1] = True
+    else:
+        np.logical_and(np.logical_or.reduceat(np.append(mask, False), starts)[:-1], starts[1:] > starts[:-1], out=found)
     return found
 
 

@@ -7,7 +7,7 @@ The subject of a scene that drew on region captions takes those in too, to the s
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -101,7 +101,8 @@ class Grounding(dict[Kind, GroundingResults]):
         for kind in KINDS:
             store = grounding_results(folder, kind)
             parts = [store.parts[number] for number in chunk.parts.get(store.name, [])] if chunk else store.parts
-            self[kind] = GroundingResults(store, store.pieces() if with_logs else list(parts))
+            read = partial(GroundingResults, store, store.pieces() if with_logs else list(parts))
+            self[kind] = read() if with_logs else folder.kept((store.name, *parts), read)
         self.published_runs = [at for at, run in enumerate(folder.manifest.grounding.runs) if "published" in run]
 
 

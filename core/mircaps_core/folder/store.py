@@ -56,7 +56,7 @@ class Folder:
         self._saved = saved
         self._commit_lock = FileLock(root / HISTORY / _LOCK, thread_local=False)
         self._remembered: dict[tuple[object, str], Any] = {}
-        self._reads: dict[tuple[str | int, ...], pa.Table] | None = None
+        self._reads: dict[tuple[object, ...], Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stream takes its folder into DataLoader workers, where neither the lock nor what was read belongs."""
@@ -130,7 +130,7 @@ class Folder:
             with self.parquet(stored, metadata) as file:
                 return file.read_row_groups(groups, columns)
 
-        rows = self._kept((stored.path, *groups, *(columns or ())), read)
+        rows = self.kept((stored.path, *groups, *(columns or ())), read)
         return conformed(rows.slice(start - bounds[groups[0]], end - start), TABLES[name], columns)
 
     def _row_groups(self, stored: StoredFile) -> tuple[pq.FileMetaData, list[int]]:
@@ -153,14 +153,16 @@ class Folder:
         self._reads = (self._reads or {}) if keep else None
 
     def read(self, stored: StoredFile, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._kept((stored.path, *(columns or ())), lambda: self._read(stored, columns))
+        return self.kept((stored.path, *(columns or ())), lambda: self._read(stored, columns))
 
-    def _kept(self, key: tuple[str | int, ...], read: Callable[[], pa.Table]) -> pa.Table:
+    def kept(self, key: tuple[object, ...], read: Callable[[], Made]) -> Made:
+        """`read()`, which under `keep_reads` is called once for each key."""
         if (reads := self._reads) is None:
             return read()
         if key not in reads:
             reads[key] = read()
-        return reads[key]
+        made: Made = reads[key]
+        return made
 
     def _read(self, stored: StoredFile, columns: Sequence[str] | None) -> pa.Table:
         with self.parquet(stored) as file:
