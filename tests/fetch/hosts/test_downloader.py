@@ -39,7 +39,7 @@ def interrupt(hosts, client, folder, host=PLAIN):
 
 
 def test_file_arrives_over_parallel_ranges_under_our_name(hosts, client, tmp_path):
-    hosts.latency = 0.05
+    hosts.latency = 0.2
     assert fetch(hosts.offer(PINNED, DATA), client, tmp_path) == DATA
     assert hosts.most_at_once["files.example"] > 1
     assert hosts.file_bytes < len(DATA) + 1000

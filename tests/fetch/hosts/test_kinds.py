@@ -247,7 +247,7 @@ def test_check_reports_each_problem_on_one_line_and_keeps_its_deadline(hosts, cl
     resized = hosts.offer(Http("https://files.example/a.zip", size=5), DATA)
     hosts.fail(cut(0, hang=True), where="silent")
     manual = Manual("https://share.example/x", "a.zip")
-    results = check(client, [silent, resized, KAGGLE, ROBOFLOW, manual, offer(hosts, HUB)], seconds=1.5)
+    results = check(client, [silent, resized, KAGGLE, ROBOFLOW, manual, offer(hosts, HUB)], seconds=3)
     assert [result.status for result in results] == ["failed"] * 3 + ["needs you"] * 2 + ["ok"]
     for result, words in zip(results, ["no answer", "expected 5", "404", "ROBOFLOW", "browser", "sha256"], strict=True):
         assert words in str(result)

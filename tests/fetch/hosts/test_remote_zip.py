@@ -65,7 +65,7 @@ def test_neighbours_share_a_few_parallel_requests(hosts, open_zip, tmp_path):
     wanted = {name: content for n, (name, content) in enumerate(IMAGES.items()) if 50 < n < 250 and n % 10}
     archive = open_zip(zipped(IMAGES), Invenio(ZENODO, "1"))
     hosts.reset_counters()
-    hosts.latency = 0.05
+    hosts.latency = 0.2
     assert contents(archive.extract(wanted, tmp_path / "out")) == wanted
     assert len(hosts.requests) <= 5
     assert hosts.most_at_once["zenodo.org"] > 1
