@@ -37,13 +37,18 @@ class LabelRows:
         names = [category or name for name, category in zip(self.class_names, self.categories, strict=True)]
         return np.unique(np.array(names, str), return_inverse=True)[1].astype(np.int64)
 
+    @cached_property
+    def _by_image_and_category(self) -> tuple[Indices, Indices]:
+        """The rows in that order, followed by -1, and the group of each."""
+        groups = self.image * len(self.class_names) + self.category_code_of_class[self.class_codes]
+        order = np.argsort(groups, kind="stable")
+        return np.append(order, -1), groups[order]
+
     def nth_of_category(self, images: Indices, category_codes: Indices, n: Indices) -> Indices:
         """The row that is the image's n-th (from 0) of the category, or -1."""
-        width = len(self.class_names)
-        groups = self.image * width + self.category_code_of_class[self.class_codes]
-        order = np.append(np.argsort(groups, kind="stable"), -1)
-        wanted = images * width + category_codes
-        first, end = (np.searchsorted(groups[order[:-1]], wanted, side) for side in ("left", "right"))
+        order, groups = self._by_image_and_category
+        wanted = images * len(self.class_names) + category_codes
+        first, end = (np.searchsorted(groups, wanted, side) for side in ("left", "right"))
         return order[np.where((category_codes >= 0) & (n >= 0) & (first + n < end), first + n, -1)]
 
 
