@@ -85,7 +85,7 @@ class CaptionStep:
         if self.segmenter:
             # Before the engine, which takes for its batches whatever memory is still free.
             self._sam = sam = perception.open_segmenter(self.segmenter, options.device, options.dtype)
-            self._embedding = lru_cache(maxsize=1)(lambda file, size: sam.embed(self._image_at(file).whole(), size))
+            self._masks = lru_cache(maxsize=1)(lambda file, size: sam.for_boxes(self._image_at(file).whole(), size))
             announce(f"Masks for crowded boxes by {sam.origin.removeprefix('model:')}.")
         models = Models(options).open(*self.revisions)
         self._engine = models.engine
@@ -129,7 +129,7 @@ class CaptionStep:
             self._image_at(subject.file).frame()
         except UNREADABLE:
             return ""  # the subject's own job fails next, with the cause
-        ((mask, score),) = self._embedding(subject.file, size).from_boxes(corners_of(np.array([subject.bbox])))
+        ((mask, score),) = self._masks(subject.file, size).from_boxes(corners_of(np.array([subject.bbox])))
         found: dict[str, Any] = (
             {"counts": mask["counts"], "score": score} if masks.area(mask) else {"reason": Reason.NO_PIXELS}
         )

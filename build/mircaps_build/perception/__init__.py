@@ -27,11 +27,13 @@ class Detection(NamedTuple):
     corners: Sequence[float]
 
 
-class Embedding(Protocol):
-    """An image that has been encoded, once, and can be prompted any number of times."""
-
+class BoxMasks(Protocol):
     def from_boxes(self, corners: Floats) -> list[ScoredMask]:
         """A mask within each box."""
+
+
+class Embedding(BoxMasks, Protocol):
+    """An image that has been encoded, once, and can be prompted any number of times."""
 
     def from_points(self, points: Floats, corners: Floats) -> list[ScoredMask]:
         """A mask within each box for its points, given as [box, point, x and y]."""
@@ -45,6 +47,9 @@ class Segmenter(Protocol):
 
     def embed(self, image: Image.Image, size: Sequence[int]) -> Embedding:
         """Masks will have this height and width, of which `image` may lack the last rows."""
+
+    def for_boxes(self, image: Image.Image, size: Sequence[int]) -> BoxMasks:
+        """As `embed`, for a few of the image's boxes. Where that is slow, their masks may be a little coarser."""
 
 
 class Detector(Protocol):

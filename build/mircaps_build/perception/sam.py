@@ -1,7 +1,8 @@
-"""Segment Anything: one encoding an image, prompts in batches, and each mask enlarged only within its own box."""
+"""Segment Anything: an image is encoded once, prompts go in batches, and a mask is enlarged only within its box."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from mircaps_build.checkpoints import Checkpoint, loading
 from mircaps_build.engines.local.devices import choose_device, choose_dtype
 from mircaps_build.engines.local.linear import Linear, attend_one_head, can_pack
-from mircaps_build.perception import ScoredMask
+from mircaps_build.perception import BoxMasks, ScoredMask
 from mircaps_build.perception.loading import origin_of, running
+from mircaps_build.runs.views import context_window
 from mircaps_core import masks
 from mircaps_core.boxes import Floats
 from mircaps_core.masks import Rle
@@ -26,6 +28,7 @@ _MEAN, _DEVIATION = np.array([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 # Segment-everything keeps SAM's published thresholds. Specks, and masks of the whole frame, are no objects.
 _LEAST_SCORE, _LEAST_STABILITY = 0.88, 0.95
 _SHARES_OF_THE_FRAME = (0.003, 0.9)
+_CLOSE_UP_CONTEXT = 0.25
 
 
 def load_sam(name: str, device: str | None, dtype: str | None) -> "Sam":
@@ -65,6 +68,39 @@ class Sam:
             torch.from_numpy(pixels).permute(0, 3, 1, 2).to(self.device, self.dtype)
         )
         return SamEmbedding(self, features, image.size, (width / image.width, height / image.height), size)
+
+    def for_boxes(self, image: Image.Image, size: Sequence[int]) -> BoxMasks:
+        return CloseUps(self, image, size) if self.device.type == "cpu" else self.embed(image, size)
+
+
+class CloseUps:
+    """Encodes each box's crop at the size of one attention window, which takes a twentieth of a whole image's time."""
+
+    def __init__(self, sam: Sam, image: Image.Image, size: Sequence[int]) -> None:
+        self._sam, self._image, self._size = sam, image, size
+
+    def from_boxes(self, corners: Floats) -> list[ScoredMask]:
+        return list(map(self._mask, corners))
+
+    def _mask(self, corners: Floats) -> ScoredMask:
+        window = context_window([*corners[:2], *(corners[2:] - corners[:2])], self._image.size, _CLOSE_UP_CONTEXT)
+        crop, side = self._image.crop(window), self._sam.side
+        scale = side / crop.width, side / crop.height
+        embedding = SamEmbedding(self._sam, self._features(crop), crop.size, scale, crop.size[::-1])
+        ((mask, score),) = embedding.from_boxes(corners[None] - np.tile(window[:2], 2))
+        return ScoredMask(masks.encode_window(masks.decode(mask), *window[:2], self._size), score)
+
+    @running("segmenter")
+    @torch.inference_mode()
+    def _features(self, crop: Image.Image) -> Tensor:
+        encoder, config = self._sam.model.vision_encoder, self._sam.model.config.vision_config
+        resized = crop.resize((config.window_size * config.patch_size,) * 2, Image.Resampling.BICUBIC)
+        pixels = torch.from_numpy((np.asarray(resized, np.float32) - _MEAN) / _DEVIATION).permute(2, 0, 1)[None]
+        positions = nn.functional.adaptive_avg_pool2d(encoder.pos_embed.permute(0, 3, 1, 2), config.window_size)
+        states = (encoder.patch_embed.projection(pixels.to(self._sam.dtype)) + positions).permute(0, 2, 3, 1)
+        for layer in encoder.layers:
+            states = layer(states)
+        return nn.functional.interpolate(encoder.neck(states), self._sam.positions.shape[2:], mode="bilinear")
 
 
 class SamEmbedding:
@@ -169,11 +205,9 @@ class FusedAttention(nn.Module):
         super().__init__()
         self.qkv, self.proj = Linear(attention.qkv), Linear(attention.proj)
         self._heads, self._scale = attention.num_attention_heads, attention.scale
-        side = (len(attention.rel_pos_h) + 1) // 2
-        offsets = torch.arange(side)[:, None] - torch.arange(side) + side - 1
-        self._by_row, self._by_column = attention.rel_pos_h.detach()[offsets], attention.rel_pos_w.detach()[offsets]
-        one_hot = torch.eye(side, dtype=attention.rel_pos_h.dtype)
-        self._places = torch.cat([one_hot.repeat_interleave(side, 0), one_hot.repeat(side, 1)], 1)
+        tables = attention.rel_pos_h.detach(), attention.rel_pos_w.detach()
+        self._offsets = cache(lambda side: [attention.get_rel_pos(side, side, table) for table in tables])
+        del attention.qkv, attention.proj  # or the weights would be kept twice
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
         windows, side, _, channels = hidden_states.shape
@@ -181,10 +215,13 @@ class FusedAttention(nn.Module):
             self.qkv(hidden_states).view(windows, side * side, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
         )
         grid = query.unflatten(2, (side, side))
-        rows = torch.einsum("bnhwc,hkc->bnhwk", grid, self._by_row).flatten(2, 3)
-        columns = torch.einsum("bnhwc,wkc->bnhwk", grid, self._by_column).flatten(2, 3)
+        by_row, by_column = self._offsets(side)
+        rows = torch.einsum("bnhwc,hkc->bnhwk", grid, by_row).flatten(2, 3)
+        columns = torch.einsum("bnhwc,wkc->bnhwk", grid, by_column).flatten(2, 3)
         query = torch.cat([query * self._scale, rows, columns], -1)
-        key = torch.cat([key, self._places.expand(windows, self._heads, -1, -1)], -1)
+        one_hot = torch.eye(side, dtype=key.dtype)
+        places = torch.cat([one_hot.repeat_interleave(side, 0), one_hot.repeat(side, 1)], 1)
+        key = torch.cat([key, places.expand(windows, self._heads, -1, -1)], -1)
         attend = _attend_by_head if side * side > 4 * _QUERIES_AT_ONCE else _attend
         output = torch.stack([attend(*window) for window in zip(query, key, value, strict=True)])
         return self.proj(output.transpose(1, 2).reshape(windows, side, side, channels)), None

@@ -56,6 +56,8 @@ class ColourSegmenter:
         self.encodings += 1
         return _ColourEmbedding([masks.encode_window(pixels_of(image, colour), 0, 0, size) for colour in COLOURS])
 
+    for_boxes = embed
+
 
 class _ColourEmbedding:
     def __init__(self, blocks):

@@ -128,6 +128,17 @@ def test_real_sam_segments_everything_but_what_is_taken():
 
 
 @pytest.mark.slow
+def test_real_sam_finds_a_loosely_boxed_object_from_its_close_up():
+    sam, image = open_segmenter(downloadable("facebook/sam-vit-base"), "cpu", None), blocks_image(0)
+    corners = np.array([[16.0, 96, 104, 154], [126, 36, 174, 164]])
+
+    found = sam.for_boxes(image, SIZE[::-1]).from_boxes(corners)
+
+    for (mask, _), colour in zip(found, ("red", "green"), strict=True):
+        assert masks.iou(mask, masks.encode(pixels_of(image, colour))) > 0.9
+
+
+@pytest.mark.slow
 def test_real_detr_and_sam_find_the_people_in_an_unlabelled_photograph(tmp_path, root, shared_data):
     coco = pytest.importorskip("pycocotools.mask")
     models = {"segmenter": downloadable("facebook/sam-vit-base"), "detector": downloadable("facebook/detr-resnet-50")}
