@@ -3,27 +3,19 @@
 python -m benchmarks.composer COCO_DIR [--half tuning|held-out] [--paper-categories] [--show N] [--sheets DIR]
 
 The linker's rules were chosen on every other photograph by id (`tuning`). `--sheets` draws 100 of the openings' links,
-20 to a sheet, for somebody to judge. `--packing` times the making of `grounded` rows for a folder's sources instead.
+20 to a sheet, for somebody to judge.
 """
 
 import argparse
-import gc
 import json
 import random
 import time
 from collections import defaultdict
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image, ImageDraw, ImageFont
 
 from mircaps_core.categories import CATEGORIES, category_of
-from mircaps_core.folder.chunks import read_chunk
-from mircaps_core.folder.grounding import GroundedChunk, Grounding
-from mircaps_core.folder.in_use import Layers
-from mircaps_core.folder.rows import RowBuilder
-from mircaps_core.folder.store import read_folder
 from mircaps_core.masks import rle_of
 from mircaps_core.text.cleanse import cleanse
 from mircaps_core.text.compose import compose
@@ -111,26 +103,6 @@ def crowds(count):
         yield 1000, 800, ["A crowd of people walks down a street.", "A woman crosses a road."], objects
 
 
-def packing(root):
-    """CPU seconds to pack a dataset folder, but for its crops and files. Nothing is written to it."""
-    folder, total = read_folder(root), 0.0
-    for source in folder.manifest.sources:
-        layers, leaking, seconds = Layers(folder, source), folder.table(source, "leaking")[0], 0.0
-        for place in layers.places:
-            start = time.process_time()
-            chunk = read_chunk(folder, source, place)
-            chunk.digest()
-            grounded = GroundedChunk(Grounding(folder, place), layers.over(chunk, place))
-            builder = RowBuilder(folder, source, grounded)
-            for _, rows in builder.configs(leaking):
-                pq.write_table(rows, pa.BufferOutputStream(), compression="zstd")
-            builder.crops()
-            seconds += time.process_time() - start
-        total += seconds
-        print(f"{source:22} {seconds:6.2f} s")
-    print(f"{'all':22} {total:6.2f} s")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path)
@@ -138,11 +110,7 @@ def main():
     parser.add_argument("--paper-categories", action="store_true", help="keep only boxes of the paper's 15")
     parser.add_argument("--show", type=int, default=0, help="print this many captions")
     parser.add_argument("--sheets", type=Path)
-    parser.add_argument("--packing", action="store_true", help="DIRECTORY is a dataset folder")
     args = parser.parse_args()
-    if args.packing:
-        gc.set_threshold(50_000)  # as the command line does
-        return packing(args.directory)
     photos = list(photographs(args.directory, args.half, args.paper_categories))
     for file, arguments in photos[: args.show]:
         caption, spans = compose(*arguments)
