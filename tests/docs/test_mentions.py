@@ -79,9 +79,11 @@ def test_every_command_and_option_is_documented():
 
 
 def test_the_variables_are_those_that_the_code_reads():
+    tests = "\n".join(path.read_text(encoding="utf-8") for path in CHECKOUT.glob("tests/**/*.py"))
     read = set(re.findall(r'"(MIRCAPS_[A-Z_]+)"', source_text()))
+    of_the_tests = set(re.findall(r'environ.get\("(MIRCAPS_[A-Z_]+)"', tests))
 
-    assert set(re.findall(r"MIRCAPS_[A-Z_]+", MANUAL)) - {"MIRCAPS_OTHER_PYTHONS"} == read
+    assert set(re.findall(r"MIRCAPS_[A-Z_]+", MANUAL)) == read | of_the_tests
 
 
 def resolves(name):
