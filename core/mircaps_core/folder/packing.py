@@ -1,8 +1,9 @@
 """The Parquet shards in `shards/` that `load_dataset` reads, and the same rows made straight from the store."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mircaps_core.columns import Column, Mask, is_in, numbers, release_memory, texts, whole
+from mircaps_core.columns import Column, Mask, conformed, is_in, numbers, release_memory, texts, whole
 from mircaps_core.folder.changes import RowComparison
 from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, read_chunk, rows_about
 from mircaps_core.folder.crops import NO_CROPS, cut_unlisted_crops, ensure_crops
@@ -24,6 +25,8 @@ from mircaps_core.progress import progress
 from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, TABLES
 
 ROWS_PER_GROUP = 1000
+# A shard is patched so many rows at a time. With captions of every box, a whole one takes 250 MB.
+_ROWS_AT_ONCE = 4000
 # The rows of more images than this are made `in_chunks`.
 MOST_IMAGES_AT_ONCE = 200
 # Statistics let a reader skip row groups. Those of long texts would cost much and skip none.
@@ -163,7 +166,8 @@ class _Packer:
         shards = []
         for config, rows in ahead(builder.configs(self._leaking), len(CONFIGS)):
             for split in SPLITS:
-                shards += self._store(config, split, _of_split(rows, split))
+                own = _of_split(rows, split)
+                shards += self._store(config, split, [own], len(own))
         return _Packed(shards, imported.images["image_id"], builder.crops(), builder.categories())
 
     def patch(self, place: ChunkPlace, shards: list[Shard], image_ids: Column) -> _Packed:
@@ -177,13 +181,15 @@ class _Packer:
             (config, split), before = item, former.get(item, [])
             if split not in splits:
                 return before, False
-            rows = self._folder.rows(before[0]) if before else ROWS[config].empty_table()
-            new = _of_split(made[config], split)
-            edited = is_in(rows["image_id"], image_ids)
-            if (old := rows.filter(edited)).equals(new):
+            count, read = sum(shard.file.rows for shard in before), partial(self._pieces, before)
+            # A small shard is read only once.
+            pieces = read if count > _ROWS_AT_ONCE else partial(iter, list(read()))
+            edited = (rows.filter(is_in(rows["image_id"], image_ids)) for rows in pieces())
+            old, new = pa.concat_tables([ROWS[config].empty_table(), *edited]), _of_split(made[config], split)
+            if old.equals(new):
                 return before, False
             self._comparison.add_both(config, old, new)
-            after = self._store(config, split, _spliced(rows, edited, new))
+            after = self._store(config, split, _spliced(pieces(), image_ids, new), count - len(old) + len(new))
             self._comparison.account_for(*before, *after)
             return after, not old["image"].equals(new["image"])
 
@@ -191,11 +197,17 @@ class _Packer:
         crops = builder.crops() if any(recropped for _, recropped in results) else None
         return _Packed([shard for own, _ in results for shard in own], image_ids, crops, builder.categories())
 
-    def _store(self, config: str, split: str, rows: pa.Table) -> list[Shard]:
-        if not len(rows):  # a shard without rows would break its whole config
+    def _pieces(self, shards: list[Shard]) -> Iterator[pa.Table]:
+        for shard in shards:
+            with self._folder.parquet(shard.file) as file:
+                for batch in file.iter_batches(_ROWS_AT_ONCE):
+                    yield conformed(pa.Table.from_batches([batch]), ROWS[shard.config])
+
+    def _store(self, config: str, split: str, pieces: Iterable[pa.Table], count: int) -> list[Shard]:
+        if not count:  # a shard without rows would break its whole config
             return []
         stem = f"shards/{config}/{self._source}-{split}"
-        file = self._folder.store(stem, ROWS[config], [rows], ROWS_PER_GROUP, write_statistics=_FILTERED_BY)
+        file = self._folder.store(stem, ROWS[config], pieces, ROWS_PER_GROUP, write_statistics=_FILTERED_BY)
         return [Shard(config, split, file)]
 
 
@@ -207,10 +219,14 @@ def _of_split(rows: pa.Table, split: str) -> pa.Table:
     return rows.filter(pc.equal(rows["split"], split)).drop_columns("split")
 
 
-def _spliced(rows: pa.Table, replaced: Mask, new: pa.Table) -> pa.Table:
-    both = pa.concat_tables([rows, new])
-    kept = np.flatnonzero(np.concatenate([~replaced, np.ones(len(new), bool)]))
-    return both.take(kept[numbers(pc.sort_indices(both["image_id"].take(kept)))])
+def _spliced(pieces: Iterable[pa.Table], image_ids: Column, new: pa.Table) -> Iterator[pa.Table]:
+    """The pieces with `new` in place of these images' rows. All are sorted by `image_id`."""
+    for rows in pieces:
+        end = bisect_right(new["image_id"], rows["image_id"][-1].as_py(), key=pa.StringScalar.as_py)
+        both, new = pa.concat_tables([rows, new[:end]]), new[end:]
+        kept = np.flatnonzero(np.append(~is_in(rows["image_id"], image_ids), np.ones(end, bool)))
+        yield both.take(kept[numbers(pc.sort_indices(both["image_id"].take(kept)))])
+    yield new
 
 
 def edited_images(folder: Folder, *files: StoredFile | None) -> list[str]:

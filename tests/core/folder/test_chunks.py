@@ -57,6 +57,7 @@ def test_after_any_small_changes_the_files_are_those_of_one_chunk_built_anew(roo
     chance, layout = random.Random(seed), root / "datasets/14_street"
     with monkeypatch.context() as patch:
         patch.setattr(chunks, "_MOST_WEIGHT", 110)
+        patch.setattr("mircaps_core.folder.packing._ROWS_AT_ONCE", 3)  # which parts an image's regions
         add_street("in", count=24)
         for turn in range(5):
             add_street(f"in{turn}", count=2, first_seed=100 + 2 * turn, prefix=f"{chance.choice('aqz')}{turn}")
