@@ -15,7 +15,7 @@ demo: .venv/.installed
 test: .venv-dev/.installed
 	$(PYTEST) -m "not slow"
 
-# Kills and full disks, a Ray cluster, and real models, which are downloaded.
+# Kills and full disks, long random tests, a Ray cluster, training, and real models, which are downloaded.
 test-slow: .venv-dev/.installed
 	$(PYTEST) -m slow
 

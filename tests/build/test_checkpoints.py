@@ -35,6 +35,7 @@ get_kernel("a-quantization/kernel")
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_names_a_hub_kernel_loads_without_it(tmp_path):
     write_checkpoint("llava", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -77,7 +77,7 @@ def test_each_seg_gets_the_union_of_its_objects_masks():
 def test_tags_that_do_not_match_the_objects_are_refused():
     with pytest.raises(MircapsError, match="<obj4>"):
         from_denseworld("A bus <obj4>.", IDS)
-    with pytest.raises(MircapsError, match="1 phrases"):
+    with pytest.raises(MircapsError, match="1 phrase of"):
         from_glamm("<p> A bus </p> [SEG].", [])
 
 

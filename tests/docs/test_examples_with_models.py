@@ -165,6 +165,7 @@ def test_review(reader, root):
 
 
 @pytest.mark.usefixtures("tiny_models", "able_models")
+@pytest.mark.slow
 def test_training(reader, monkeypatch):
     monkeypatch.setitem(APPENDIX_F, "epochs", 2)
     add_one_for_each_split()
@@ -197,6 +198,7 @@ def test_evaluating(reader, root):
 
 
 @pytest.mark.usefixtures("tiny_models")
+@pytest.mark.slow
 def test_architecture(reader, world, root, monkeypatch, tmp_path):
     """The source is added to a copy of the checkout, in which its commands then run."""
     demo()

@@ -34,6 +34,7 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_damaged_tracks_and_rows(root, name):
     sample = SAMPLES[name] if name == "a.parquet" else SAMPLES[name].encode()
 

@@ -93,6 +93,7 @@ def read_tree(path, read):
 
 
 @pytest.mark.parametrize("name", LABELS)
+@pytest.mark.slow
 def test_damaged_labels(root, name):
     sample = LABELS[name].encode()
 
@@ -102,6 +103,7 @@ def test_damaged_labels(root, name):
 
 
 @pytest.mark.parametrize("kind", CAPTIONS)
+@pytest.mark.slow
 def test_damaged_captions(root, kind):
     path, sample = fresh(YOLO), CAPTIONS[kind].encode()
 

@@ -109,6 +109,7 @@ with machine.Machine().start(Squaring(seconds_an_item=1), needs()) as workers:
     assert "Traceback" not in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_model_on_two_gpus_writes_what_it_does_on_one(gpus, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     from tests.build.engines.tiny_models import tiny

@@ -27,6 +27,8 @@ from safetensors.torch import load_file
 from mircaps_build.training.drc import RegionCaptioner
 from tests.build.training.tiny_checkpoints import write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 BOXES = {"boxes_only": True, "yes": True}
 SAID = "A red car with sharp corners. The car has a notch. Its surface is smooth."
 

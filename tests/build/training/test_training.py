@@ -63,6 +63,7 @@ def smolvlm(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "blip", "blip2"])
+@pytest.mark.slow
 def test_each_family_learns_to_say_what_it_sees(colours, tmp_path, family):
     base = write_checkpoint(family, tmp_path / "base")
     training = Training(out=tmp_path / "out", model=base, steps=40, learning_rate=4e-3, **QUICK)
@@ -213,7 +214,7 @@ def test_a_copyright_strip_is_hidden_from_scored_models(root, tmp_path, monkeypa
                 sizes.append(job.load().size)
                 yield at, "A street."
 
-    monkeypatch.setattr("mircaps_build.grounding.perception.open_detector", lambda *_: Model())
+    monkeypatch.setattr("mircaps_build.perception.open_detector", lambda *_: Model())
     monkeypatch.setattr("mircaps_build.training.describing.open_engine", lambda *_, **__: Model())
 
     evaluate_captions(ModelRun(str(tmp_path)), scoring, metrics="bleu")
@@ -293,6 +294,7 @@ def test_validation_gives_cocos_map(street, scale, expected):
     assert _mean_ap(model, processor, examples, 1) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_rt_detr_starts_from_the_papers_settings_and_learns_to_find_the_car(street, tmp_path):
     base = write_checkpoint("rt_detr", tmp_path / "base")
 

@@ -222,6 +222,7 @@ class Dataset(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("chunk_weight", [30, 80_000])
+@pytest.mark.slow
 def test_the_rows_are_right_after_any_sequence_of_changes(root, monkeypatch, chunk_weight):
     monkeypatch.setattr(chunks, "_MOST_WEIGHT", chunk_weight)
     examples = int(os.environ.get("MIRCAPS_TEST_SEQUENCES", 8))

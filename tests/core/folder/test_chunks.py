@@ -53,6 +53,7 @@ def generate(root, chance, name):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_after_any_small_changes_the_files_are_those_of_one_chunk_built_anew(root, monkeypatch, seed):
     chance, layout = random.Random(seed), root / "datasets/14_street"
     with monkeypatch.context() as patch:
