@@ -13,9 +13,9 @@ from mircaps_build.engines.tasks import Task
 from mircaps_build.grounding.asking import Asking
 from mircaps_build.grounding.image import GroundingImage, Instance, Views
 from mircaps_build.grounding.objects import ObjectDescriber, ObjectDescription
-from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene
+from mircaps_build.grounding.scenes.checks import Fault, Finding, check_scene, ids_in
 from mircaps_build.grounding.scenes.writer import Scene, scene_objects
-from mircaps_build.verification.things import content_words, is_plural, with_article
+from mircaps_build.verification.things import content_words, is_plural, with_article, without_clause_about
 from mircaps_build.verification.verifier import SentenceVerdict
 from mircaps_core.text.compose import compose
 from mircaps_core.text.linking import Composition, SceneObject, Span, described_traits, differ, link, traits_of
@@ -55,7 +55,11 @@ _GUESS = re.compile(
     r"|suggest\w*|indicat\w+|adding|adds|providing|creating|giving|emphasi\w+|highlighting|enjoying|engag\w+|designed"
     r"|used (?:for|to)|typical\w*|common(?:ly)?|(?:appear|seem)(?:s|ing)? to|m(?:ay|ight) be|could be)\b|, which "
 )
-_PADDING = re.compile(r"\b(?:atmosphere|overall|captures|condition|well-maintained|design|main (?:focus|subject))\b")
+_PADDING = re.compile(
+    r"\b(?:atmosphere|overall|captures|condition|well-maintained|design|(?:main|central) (?:focus|subject|object)"
+    r"|(an? \w+ (?!and\b)\w+)\b.* \1)\b"
+)
+_JUST_BEING_THERE = content_words("sitting placed positioned located situated")
 # It cannot read, tell left from right or judge an age, and it gives every face the same eyes.
 _BEYOND_IT = re.compile(
     r'[\d"\u201c]|\b(?:left|right|cent(?:er|re)|text|words?|logo|letters?|twenties|thirties|eyes|made of|not|no)\b'
@@ -63,7 +67,7 @@ _BEYOND_IT = re.compile(
 # About an object on grey, where it is and whether it moves are made up.
 _MADE_UP_PLACE = re.compile(
     r",?(?: and)?(?: it)?(?: (?:is|are))?(?: (?:parked|placed|shown|seen|displayed|positioned|sitting|standing|walking"
-    r"|driving|lying|floating|flying|resting))\b.*|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
+    r"|driving|lying|floating|flying|resting|scattered))\b.*|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
     r" (?:an?|the) (?:[\w-]+ ){0,3}(?:background|backdrop|surface|floor|ground|room|street|road|lot|table|wall)\b.*"
 )
 # A sentence that ends so holds without the side.
@@ -73,7 +77,7 @@ _SUBJECT = re.compile(r"(?:(?P<owner>Its|His|Her|Their)|(?:It|He|She|They)(?P<be
 _DEFINITION = re.compile(r"The (?:[\w-]+ ){1,3}?is (an? .*)")
 _PRONOUNS = {frozenset(["male"]): "He", frozenset(["female"]): "She"}
 _REFERS_BACK = re.compile(r"(?:Its?|He|His|She|Her|They|Their|This|These|Another|Additionally|Also)\b")
-_OPENER = re.compile(r"\AIn th(?:e|is) (?:image|picture|photo), (\w)")
+_OPENER = re.compile(r"\A(?:In th(?:e|is) (?:image|picture|photo),|The image captures(?: an? \w+ scene of)?) (\w)")
 
 
 class PlainDescriber(ObjectDescriber):
@@ -112,7 +116,8 @@ class PlainDescriber(ObjectDescriber):
         return brief, (yield from self._extended(item, start, questions, on_grey=True))
 
     def _read_brief(self, item: Instance, reply: Reply) -> tuple[str, Reason | None]:
-        return super()._read_brief(item, replace(reply, text=_SIDE.sub("", _unplaced(reply.text))))
+        brief = "" if _PADDING.search(reply.text) else _SIDE.sub("", _unplaced(reply.text))
+        return super()._read_brief(item, replace(reply, text=brief))
 
     def _bare(self, item: Instance) -> str:
         return _capitalised(f"{with_article(self._lexicon.name(item.category))}.")
@@ -163,7 +168,7 @@ class PlainDescriber(ObjectDescriber):
                 if pronoun := _SUBJECT.match(clause):
                     link = "'s" if pronoun["owner"] else f" {be}" if pronoun["be"] else ""
                     clause = f"The {name}{link}{clause[pronoun.end() :]}"
-                elif re.match(r"An?(?:other)? ", clause):
+                elif re.match(r"(?:An?|Another|There) ", clause):
                     is_own = False
                 else:
                     is_own = clause.startswith(f"The {name}'s ") or self._lexicon.is_about(clause, item.category)
@@ -192,7 +197,7 @@ class PlainDescriber(ObjectDescriber):
         kind, new = frozenset([item.category]), list[str]()
         for sentence in sentences:
             earlier = " ".join([*said, *new])
-            words = content_words(sentence) - self._lexicon.stems(item.category)
+            words = content_words(sentence) - self._lexicon.stems(item.category) - _JUST_BEING_THERE
             traits = [traits_of(phrase) for phrase in phrases_in(earlier, kind)]
             conflicts = any(differ(traits_of(phrase), each) for phrase in phrases_in(sentence, kind) for each in traits)
             conflicts |= bool(_DEFINITION.match(sentence) and any(map(_DEFINITION.match, [*said, *new])))
@@ -213,7 +218,7 @@ class PlainWriter:
     def write(self, image: GroundingImage, views: Views) -> Task[Scene]:
         ((sentences, error),) = yield [Job(views.whole, self._verified(image))]
         objects = scene_objects(image.items)
-        opening = " ".join(self._checked(image, objects, sentences))
+        opening = " ".join(self._checked(image, objects, _while_linked(sentences, objects, image.width)))
         scene = compose(image.width, image.height, [opening] if opening else [], objects, every=True)
         # A paragraph without any link is no better than the image's own caption, which a composed scene opens with.
         is_written = scene.caption.startswith(opening) and scene.spans[0].end <= len(opening)
@@ -233,6 +238,10 @@ class PlainWriter:
         if reply.error or not verifier or not asked:
             return sentences, reply.error
         verdicts = dict(zip(asked, (yield from verifier.check(asked)), strict=True))
+        # The paragraph is lost with its first sentence, which may hold without the clause in doubt.
+        doubted = sentences[0] and verdicts[sentences[0]].doubted
+        if doubted and (shorter := without_clause_about(sentences[0], doubted)):
+            sentences[0], (verdicts[shorter],) = shorter, (yield from verifier.check([shorter]))
         if error := next((verdict.error for verdict in verdicts.values() if verdict.error), None):
             return [], error
         self._asking.rejected[Finding(Fault.UNVERIFIED, "").reason] += sum(not v.passed for v in verdicts.values())
@@ -240,9 +249,9 @@ class PlainWriter:
 
     def _checked(self, image: GroundingImage, objects: Sequence[SceneObject], sentences: list[str]) -> list[str]:
         """Without a sentence the others may link otherwise, so the first that fails goes, and the rest start over."""
-        while True:
-            for at, sentence in enumerate(sentences):
-                if _REFERS_BACK.match(sentence) and not (at and sentences[at - 1]):
+        while sentences and sentences[0]:  # only the first says what the image shows
+            for at, sentence in enumerate(sentences[1:], 1):
+                if _REFERS_BACK.match(sentence) and not sentences[at - 1]:
                     sentences[at] = ""
             places = [at for at, sentence in enumerate(sentences) if sentence]
             linked = _linked([sentences[at] for at in places], objects, image.width)
@@ -253,6 +262,16 @@ class PlainWriter:
                     break
             else:
                 return [sentence.caption for sentence in linked]
+        return []
+
+
+def _while_linked(sentences: list[str], objects: Sequence[SceneObject], width: int) -> list[str]:
+    """The longest start that links the most objects: a later "the boat" may make "a sailboat" doubtful."""
+
+    def linked_objects(start: list[str]) -> int:
+        return len(ids_in([link(" ".join(filter(None, start)), objects, width)]))
+
+    return max((sentences[:count] for count in range(len(sentences), -1, -1)), key=linked_objects)
 
 
 def _linked(sentences: Sequence[str], objects: Sequence[SceneObject], width: int) -> list[Composition]:

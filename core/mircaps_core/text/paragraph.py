@@ -153,7 +153,7 @@ class Paragraph:
             self.text += " "
             subject = f"The {description.name or mention.noun.name}"
             if sentence.startswith(f"{subject} ") and sentence[len(subject) + 1 :].partition(" ")[0] in VERBS:
-                self._link(subject, mention)
+                self._link(f"The {mention.known}" if plural == mention.plural else subject, mention)
                 sentence = sentence[len(subject) :]
             self.text += sentence
         if mention.carried:

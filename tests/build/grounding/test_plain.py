@@ -42,6 +42,7 @@ def test_looks_come_from_the_object_alone_and_its_place_from_a_close_up(describe
         ("The car has a dent, and it's carrying a unicorn.", " It has a dent."),
         ("The car has a dent. A van waits. It has a ladder.", " It has a dent."),
         ("The car has a dent. Its roof is bent.", " It has a dent. The car's roof is bent."),
+        ("The car has a bent roof, a dent and a bent roof.", ""),
         ("The car is likely used for racing.", ""),
         ("The car is in good condition.", ""),
         ("The car has the number 180 on it.", ""),
@@ -94,6 +95,23 @@ def test_plain_sentences_are_checked_linked_and_completed(tmp_path, root, models
     assert (first, third) == (("A person", [GREEN]), ("The person", [GREEN]))
     assert (second[0], set(second[1])) == ("two cars", {RED, BLUE})
     assert bool(models.calls("scene")) == (model == "large")
+
+
+@pytest.mark.parametrize(
+    ("written", "opening"),
+    [
+        ("A man is waiting with a unicorn. The man is tall.", "A man is waiting. The man is tall. The man is in "),
+        ("A man waits. The person is tall.", "A man waits. The man is in the centre."),
+        ("A unicorn grazes. Behind it, a man waits.", "The image shows "),
+    ],
+)
+def test_a_scene_opens_with_a_linked_first_sentence_or_is_composed(tmp_path, root, models, written, opening):
+    add_blocks(tmp_path / "in", root, seeds=[0])
+    models.answers["plain scene"] = lambda _: written
+
+    models.ground(stages="scene", model=SMALL)
+
+    assert packed(root)[0]["caption"].startswith(opening)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,11 @@ def test_a_description_does_not_repeat_the_opening():
     assert said("A TV stands on a wooden shelf.", tv) == "The TV is on the left. It has a black frame."
 
 
+def test_an_object_keeps_the_openings_name_in_every_sentence():
+    person = thing("person", (10, 120, 60, 60), "A person. The person has a beard.")
+    assert said("A man waits.", person) == "The man is on the left. The man has a beard."
+
+
 def test_a_later_caption_opens_only_if_it_alone_can_be_linked_and_stands_alone():
     bus = [thing("bus")]
     assert compose(WIDTH, HEIGHT, ["A street.", "A bus waits."], bus).caption.startswith("A bus waits. ")
