@@ -2,7 +2,7 @@
 
 python -m benchmarks.ground_quality ../shared/data/coco WORK_DIR [--images 12] [--model ID] [--overlays]
 
-The prompts and filters were chosen on val2017 photographs, so the figures are of the train2017 ones.
+The prompts were chosen on val2017 photographs, so the figures are of the train2017 ones.
 """
 
 import argparse

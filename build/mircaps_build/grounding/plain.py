@@ -46,7 +46,7 @@ _DETAIL_TOKENS, _SCENE_TOKENS, _MOST_NAMES = 64, 128, 6
 _LEAST_AREA_FOR_DETAILS = 64 * 64
 # The longer it goes on, the more it makes up.
 _MOST_DETAILS_A_VIEW = 4
-# Most of the details that it only just confirms are false.
+# Of the details that it only just confirms, too many are false.
 _LEAST_SCORE_OF_A_DETAIL = 0.7
 
 # From here on, it guesses or pads.
@@ -67,7 +67,8 @@ _BEYOND_IT = re.compile(
 # About an object on grey, where it is and whether it moves are made up.
 _MADE_UP_PLACE = re.compile(
     r",?(?: and)?(?: it)?(?: (?:is|are))?(?: (?:parked|placed|shown|seen|displayed|positioned|sitting|standing|walking"
-    r"|driving|lying|floating|flying|resting|scattered))\b.*|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
+    r"|driving|lying|floating|flying|resting|scattered))\b.*"
+    r"|,?(?: (?:is|are))?(?: \w+ing)? (?:on|in|against|near|next to)"
     r" (?:an?|the) (?:[\w-]+ ){0,3}(?:background|backdrop|surface|floor|ground|room|street|road|lot|table|wall)\b.*"
 )
 # A sentence that ends so holds without the side.
