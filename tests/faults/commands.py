@@ -117,6 +117,7 @@ PAIRS = [
 # Narrow places that a few seeded points would miss: the command, the last operation that matches, and the fault.
 WEAK_POINTS = [
     ("repair after a move", "README.md", Kill),
+    ("repair after a move", "README.md", Pause),
     ("second add", "create.*labels/q0.txt", lambda at: Kill(at, torn=9)),
     ("verify --repair", "create.*labels/", lambda at: FullDisk(at, room=9)),
     ("verify --repair", "crops/.*jpg$", lambda at: Kill(at, torn=9)),

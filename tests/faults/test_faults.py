@@ -59,7 +59,8 @@ def try_kills(bench, case, *kills, then_clean=False):
         ended = run(bench.arguments(case.line), kill)
         assert ended.code in (0, -signal.SIGKILL, -signal.SIGXFSZ) or case.is_done(ended), (where, ended.output)
         assert_whole(bench, states, where)
-    if then_clean and (bench.root / "manifest.json").exists():
+    # After `clean` there is nothing to undo.
+    if then_clean and not case.line.startswith("undo") and (bench.root / "manifest.json").exists():
         # It commits what models had finished, so the rows may then lie between the two states.
         cleaned = run(["clean"])
         assert cleaned.code == 0 or case.start == "damaged", (where, cleaned.output)

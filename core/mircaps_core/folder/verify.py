@@ -1,5 +1,6 @@
 """`mircaps verify`: every file against the manifest."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,12 @@ import pyarrow as pa
 
 from mircaps_core.columns import is_in, texts
 from mircaps_core.folder.commit import commit, open_folder, writing
-from mircaps_core.folder.files import sha256_of
+from mircaps_core.folder.files import as_json, sha256_of
 from mircaps_core.folder.layout import checksum_of
+from mircaps_core.folder.locks import Busy
 from mircaps_core.folder.manifest import StoredFile
 from mircaps_core.folder.readme import README, readme_is_current
-from mircaps_core.folder.store import Folder, Root
+from mircaps_core.folder.store import Folder, Root, locked_for_edits
 from mircaps_core.parallel import in_parallel
 from mircaps_core.printable import Printable, counted
 
@@ -63,7 +65,10 @@ def verify(root: Root = None, *, repair: bool = False) -> FolderCheck:
         repair: Make the damaged shards, crops, labels and CSVs anew.
     """
     if not repair:
-        return _FileChecker(open_folder(root)).run()
+        check = _FileChecker(folder := open_folder(root)).run()
+        if check.problems:
+            _refuse_if_written_to(folder)
+        return check
     with writing(root) as folder, folder.committing():
         found = _FileChecker(folder).run().problems
         for source in folder.manifest.sources:
@@ -71,6 +76,14 @@ def verify(root: Root = None, *, repair: bool = False) -> FolderCheck:
         commit(folder, restore_layout=True)
         left = _FileChecker(folder).run()
     return FolderCheck(left.files_checked, left.problems, [each for each in found if each not in left.problems])
+
+
+def _refuse_if_written_to(folder: Folder) -> None:
+    """A commit rewrites the README, labels and CSVs in place, which would pass for damage."""
+    if os.access(folder.root, os.W_OK):
+        with locked_for_edits(folder.root, 0) as current:
+            if as_json(current.manifest) != as_json(folder.manifest):
+                raise Busy(f"Another mircaps command changed {folder.root} during the check. Run this one again.")
 
 
 class _FileChecker:

@@ -7,10 +7,11 @@ import datasets
 import pyarrow as pa
 import pytest
 
+from mircaps import edit
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder import chunks
 from mircaps_core.folder.clean import clean, remove
-from mircaps_core.folder.commit import commit, writing
+from mircaps_core.folder.commit import commit, open_folder, writing
 from mircaps_core.folder.generated import Subjects, caption_results
 from mircaps_core.folder.manifest import CaptionSet
 from mircaps_core.folder.verify import verify
@@ -127,6 +128,21 @@ def test_verify_finds_each_kind_of_damage_and_repairs_what_is_derived(root):
     assert rows(root, "region") == before
     (LAYOUT / "images/p2.jpg").write_bytes(jpeg(77))
     assert [problem.kind for problem in verify(repair=True).problems] == ["image"]
+
+
+def test_verify_does_not_take_another_commands_change_for_damage(root, monkeypatch):
+    add_street("in", count=2)
+
+    def opened_just_before_an_edit(root):
+        folder = open_folder(root)
+        edit([{"id": "street/p0", "field": "caption", "new": "One more."}])
+        return folder
+
+    with monkeypatch.context() as patch, pytest.raises(MircapsError, match="during the check"):
+        patch.setattr("mircaps_core.folder.verify.open_folder", opened_just_before_an_edit)
+        verify()
+
+    assert verify().problems == []
 
 
 def test_a_running_job_survives_every_change_but_clean(root):
