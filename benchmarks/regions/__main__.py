@@ -28,8 +28,8 @@ JUDGE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 def figures(args: argparse.Namespace, work: Path) -> Iterator[tuple[str, bool]]:
     """Each line of the report, and whether it meets its target."""
-    half, options = half_of(args.coco, tuning=args.tuning_half), ["--model", args.model] if args.model else []
-    wanted = args.measure or MEASURES
+    half, wanted = half_of(args.coco, tuning=args.tuning_half), args.measure or MEASURES
+    options = [f"--{name}={value}" for name in ("model", "dtype") if (value := getattr(args, name))]
     if "colour" in wanted:
         photos = planted(half, 56)
         counts = measures.whose_colour(
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--checkout", type=lambda path: Path(path).resolve(), default=HERE)
     parser.add_argument("--work", type=Path, help="keep the runs and their contact sheets here; they are not repeated")
     parser.add_argument("--model")
+    parser.add_argument("--dtype", help="also keeps the image encoder out of 8 bits")
     parser.add_argument("--judge", default=JUDGE)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -108,9 +108,10 @@ _OF_THE_VIEW: dict[View, re.Pattern[str]] = {
         re.I,
     ),
 }
-# Quoted words, words that announce a text, and names or capitals inside a sentence.
+# Quoted words, words that announce a text, figures, and names or capitals inside a sentence.
 _LETTERING = re.compile(
     r"""["\u201c]\W*(\w+)|(?<!\w)'(\w+)|\b(says|reads|words?|letters?|named?|called|titled?|brand|author)\b"""
+    r"|\b(number(?! of)|\w*\d\d\w*)\b"
     r"|(?<=[\w,] )(?!(?:TV|SUV|T|I)s?\b)([A-Z]\w*)"
 )
 _LIST_ITEM = re.compile(r"(?:\A|(?<=, )|(?<=\band )|(?<=\bof ))(?:an?|many) (\w+(?: \w+)?)(?=,| and |\.\Z)")

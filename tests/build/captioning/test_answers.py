@@ -119,6 +119,9 @@ def test_broken_sentences_label_lists_and_overlays_are_no_captions():
         ('A book lies on a desk, with the title "EDUCATION".', "A book lies on a desk."),
         ("A red backpack with a MEC logo.", "A red backpack."),
         ("The aircraft is a Boeing 737 with a red tail.", "The aircraft is a Boeing 737 with a red tail."),
+        ("A blue bus with the number 5 on it.", "A blue bus."),
+        ("A white car with the plate AB1234.", "A white car."),
+        ("A bus with a number of windows.", "A bus with a number of windows."),
         ("A man in a T-shirt watches TV.", "A man in a T-shirt watches TV."),
     ],
 )
@@ -137,6 +140,7 @@ def test_lettering_that_the_prompt_lacks_is_cut_off(sentence, left):
             "Around the cup, there is a green cloth.",
         ),
         ("The cup is placed on the right.", "plain", None),
+        ("Around the cup, there are several items.", "plain", None),
         ("The man has a watch on the left wrist.", "plain", "The man has a watch on the left wrist."),
         ("A car with a red roof is parked on the road.", "plain", "A car with a red roof is parked on the road."),
         ("A car with a red roof is parked on the road.", "focused", "A car with a red roof."),
