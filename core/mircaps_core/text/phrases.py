@@ -30,9 +30,13 @@ _NAMES = {
     "train": "| locomotive tram",
     "helmet": "hardhat hard_hat |",
     "fire": "flame blaze | wildfire bonfire campfire",
-    "bird": "| gull seagull pigeon sparrow duck goose swan parrot canary owl eagle hawk heron pelican chicken "
-    "albatross auklet blackbird bunting cardinal cormorant crow cuckoo finch flycatcher goldfinch grebe grosbeak "
-    "hummingbird jay kingbird kingfisher mallard oriole raven swallow tern vireo warbler woodpecker wren",
+    "bird": "| albatross auklet blackbird bobolink bunting canary cardinal catbird chicken cockatoo cormorant cowbird "
+    "crow cuckoo duck eagle egret falcon finch flamingo flycatcher frigatebird fulmar gadwall goldfinch goose grackle "
+    "grebe grosbeak guillemot gull hawk hen heron hummingbird jaeger jay junco kingbird kingfisher kittiwake lark loon "
+    "lorikeet macaw mallard meadowlark merganser mockingbird nighthawk nuthatch oriole ostrich ovenbird owl parakeet "
+    "parrot peacock pelican penguin pewee pigeon pipit puffin raven redstart roadrunner robin rooster seabird seagull "
+    "shrike songbird sparrow starling stork swallow swan tanager tern thrasher towhee vireo vulture warbler "
+    "waterthrush waxwing woodpecker wren yellowthroat",
     "cat": "kitty | kitten",
     "dog": "| puppy",
     "horse": "| pony foal",

@@ -32,6 +32,7 @@ def linked(text, *objects):
             {"A plume of thick smoke": "0", "flames": "1"},
         ),
         ("A baby elephant and a passenger jet.", ["person", "elephant"], {"A baby elephant": "1"}),
+        ("A scarlet tanager perches on a twig.", ["bird"], {"A scarlet tanager": "0"}),
         ("A man eats pizza.", ["pizza"], {"pizza": "0"}),
         ("A Boeing 747 on a runway.", ["aircraft"], {"A Boeing 747": "0"}),
         ("A ferry at sea. The ferry is white.", ["watercraft"], {"A ferry": "0", "The ferry": "0"}),
