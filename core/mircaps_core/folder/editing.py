@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from mircaps_core.folder.in_use import Layers
 from mircaps_core.folder.manifest import FORMAT_VERSION, StoredFile
 from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE, edited_images, in_chunks, rows_of_images
 from mircaps_core.folder.store import Folder, Root, locked_for_edits
+from mircaps_core.parallel import on_threads
 from mircaps_core.printable import Printable, counted
 
 # An edit reads the same files three times, and keeps them if they are those of no more images than this.
@@ -94,10 +96,12 @@ def edit_records(folder: Folder, records: Sequence[EditRecord]) -> Edited:
             refusals[number] = stale(records[number], f"No image has the id {records[number].id!r}")
             continue
         pieces = [layers.edits.filter(~is_in(layers.edits["image_id"], texts(list(by_image))))]
-        # No record depends on another image's, so memory holds one chunk's images at a time.
-        for image_ids in by_chunk(layers.places, by_image).values():
-            own = sorted(number for image_id in image_ids for number in by_image[image_id])
-            editor = Editor(folder, source, layers, [records[number] for number in own])
+        # No record depends on another image's, so memory holds only a few chunks' images at a time.
+        chunks = by_chunk(layers.places, by_image).values()
+        groups = [sorted(number for image_id in image_ids for number in by_image[image_id]) for image_ids in chunks]
+        chosen = ([records[number] for number in own] for own in groups)
+        editors = on_threads(partial(Editor, folder, source, layers), chosen, 1, 2)
+        for own, editor in zip(groups, editors, strict=True):
             for number in own:
                 try:
                     made += editor.apply(records[number])

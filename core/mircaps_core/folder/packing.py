@@ -200,7 +200,8 @@ class _Packer:
     def _pieces(self, shards: list[Shard]) -> Iterator[pa.Table]:
         for shard in shards:
             with self._folder.parquet(shard.file) as file:
-                for batch in file.iter_batches(_ROWS_AT_ONCE):
+                # Shards are patched side by side, and Arrow's threads would only add their own cost.
+                for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
                     yield conformed(pa.Table.from_batches([batch]), ROWS[shard.config])
 
     def _store(self, config: str, split: str, pieces: Iterable[pa.Table], count: int) -> list[Shard]:
