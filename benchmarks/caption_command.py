@@ -47,13 +47,14 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("--checkout", type=lambda path: Path(path).resolve(), help="another version of mircaps")
     parser.add_argument("--server", help="the address of a server whose name for its model holds SmolVLM-256M")
-    parser.add_argument("--baseline-images", type=int, default=8, help="for `generate` and the server")
+    parser.add_argument("--baseline-images", type=int, default=8, help="for `generate`")
+    parser.add_argument("--server-images", type=int, default=2)
     parser.add_argument("--only", choices=("images", "regions"))
     args = parser.parse_args()
-    half, few = half_of(args.coco, tuning=False), args.baseline_images
-    contenders = {"mircaps": (HERE, COMMAND, IMAGES), "batched generate": (HERE, ON_GENERATE, few)}
+    half = half_of(args.coco, tuning=False)
+    contenders = {"mircaps": (HERE, COMMAND, IMAGES), "batched generate": (HERE, ON_GENERATE, args.baseline_images)}
     contenders |= {"the other checkout": (args.checkout, COMMAND, IMAGES)} if args.checkout else {}
-    contenders |= {"the server": (HERE, COMMAND, few, "--endpoint", args.server)} if args.server else {}
+    contenders |= {"the server": (HERE, COMMAND, args.server_images, "--endpoint", args.server)} if args.server else {}
     with tempfile.TemporaryDirectory() as scratch:
         times = {}
         for name, (checkout, *command) in contenders.items() if args.only != "regions" else ():
