@@ -41,7 +41,7 @@ def wrong_in_command(mention):
 
 @each_page
 def test_commands_and_options_in_the_text_exist(page):
-    benchmarks = "\n".join(path.read_text() for path in CHECKOUT.glob("benchmarks/*.py"))
+    benchmarks = "\n".join(path.read_text() for path in CHECKOUT.glob("benchmarks/**/*.py"))
     known = {option for _, command in all_commands() for option in options_of(command)}
     known |= (
         OTHER_PROGRAMS_OPTIONS
