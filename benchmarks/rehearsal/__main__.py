@@ -56,7 +56,9 @@ def run(step, work, scale, endpoint):
             [*_PROGRAMS.get(step.kind, ["-m", "mircaps_cli"]), *words],
             work,
             lambda line: step.kind == "page" and shows_its_page(line, route),
-            MIRCAPS_MIRROR=endpoint,  # every file is local; should one be missed, no real host is asked for it
+            # Every file is local. Should one be missed, no real host is asked for it.
+            MIRCAPS_MIRROR=endpoint,
+            HF_HUB_OFFLINE="1",
         )
     except subprocess.CalledProcessError as error:
         print(f"{step.label} failed:\n{error.output[-2000:]}")

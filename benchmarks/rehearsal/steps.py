@@ -110,7 +110,8 @@ STEPS = [
     with_model("`eval grounded`", "eval grounded predicted/grounded.json"),
     with_model("`eval` of a server, one source", "eval captions --source ppe --metric cider --endpoint {endpoint}"),
     training("captioner", "idefics3"),
-    training("detector", "rt_detr"),
+    # With validation images to hold out, the model would spend minutes on scoring them.
+    training("detector", "rt_detr", "--split train --split validation"),
     training("drc", "idefics3"),
     training("scm", "idefics3", "--composed"),
     untimed("captions_of_everything"),

@@ -25,7 +25,7 @@ from mircaps_fetch.ingest.boxes import named_map
 from mircaps_fetch.ingest.pipeline import Summary, ingest, ingest_with
 from mircaps_fetch.ingest.repeats import LastAdd
 from mircaps_fetch.ingest.splitting import find_own_splits
-from mircaps_fetch.inputs import Given, find_input, open_input
+from mircaps_fetch.inputs import Given, find_input, open_input, with_originals
 from mircaps_fetch.labels.formats import FORMATS, LABEL_FORMATS, read_labels, with_labels
 from mircaps_fetch.tables.headers import BBOX_FORMATS
 from mircaps_fetch.tree import Member, file_member, open_tree
@@ -126,7 +126,7 @@ def add(
         )
         ids = memory.update(f"class ids {input}", {old: new for old, new in class_map.items() if old.isdecimal()})
         skip = find_root(root)
-        members, how = trees.enter_context(open_input(opened, folder, name, skip, report))
+        members, how, exported = trees.enter_context(open_input(opened, folder, name, skip, report))
         everything, labels = members, reading.get("labels")
         relabelled = labels is not None and labels != str(opened.path and opened.path.resolve())
         if labels and relabelled:
@@ -142,6 +142,7 @@ def add(
         last = LastAdd(folder, name, [*everything, *given_files], (asked, sorted(reading.items()), joining))
         if summary := last.repeated(report):
             return summary
+        members = with_originals(members, folder, name) if exported else members
         format = reading.get("format")
         how = dataclasses.replace(
             how,

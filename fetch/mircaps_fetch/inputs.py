@@ -65,8 +65,11 @@ def find_input(given: Given, config: str | None) -> Input:
 @contextmanager
 def open_input(
     found: Input, folder: Folder, source: str, skip: Path, report: Report
-) -> Iterator[tuple[Sequence[Member], ReadOptions]]:
-    """The input's files, and what readers need beside them. What a failed run has unpacked stays for the next."""
+) -> Iterator[tuple[Sequence[Member], ReadOptions, bool]]:
+    """The input's files, what readers need beside them, and whether it is an export of ours.
+
+    What a failed run has unpacked stays for the next.
+    """
 
     @cache
     def stored() -> dict[str, str]:
@@ -81,8 +84,8 @@ def open_input(
             return opened.enter_context(open_tree(inputs, folder.root, report, skip=skip))
 
         members = files_of([("", found.path)]) if found.path else [Member(path, 0, "", "") for path in found.datasets]
-        if any(each.name == EXPORT_MARK for each in members):
-            members = _with_originals([each for each in members if each.name != EXPORT_MARK], folder, source)
+        if exported := any(each.name == EXPORT_MARK for each in members):
+            members = [each for each in members if each.name != EXPORT_MARK]
         features = None
         if found.config or any(each.path == "README.md" for each in members):
             members, features = _by_the_card(members, found, report)
@@ -96,7 +99,7 @@ def open_input(
                 raise MircapsError(f"There are over {MOST_SHARDS} archives, the limit. Add them in parts.")
             members = [*files_of(shards.items()), *(each for each in members if each.path not in shards)]
             members.sort(key=lambda each: each.path)
-        yield members, ReadOptions(workspace=workspace, features=features, datasets=found.datasets)
+        yield members, ReadOptions(workspace=workspace, features=features, datasets=found.datasets), exported
     shutil.rmtree(workspace.images, ignore_errors=True)
 
 
@@ -150,7 +153,7 @@ def _download(repo: str, revision: str | None, config: str | None) -> tuple[Path
     raise MircapsError(f"{repo} {problem}.")
 
 
-def _with_originals(members: list[Member], folder: Folder, source: str) -> list[Member]:
+def with_originals(members: Sequence[Member], folder: Folder, source: str) -> list[Member]:
     """An export's files, with the source's own image in place of each that only lost its metadata or was converted.
 
     So labels that were corrected in an export come back to the images that they were exported with.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mircaps_assess.pixels.cache import KnownValues, keys_of
 from mircaps_core.assessment import assessment_dir
 from mircaps_core.boxes import Keys
-from mircaps_core.columns import Column, joined, positions, python_values, take_or_null
+from mircaps_core.columns import Column, is_in, joined, positions, python_values, runs, take_or_null
 from mircaps_core.folder.files import replace_file
 from mircaps_core.folder.store import Folder
 from mircaps_core.images.files import FILE_COLUMNS, visible_content
@@ -32,9 +32,12 @@ class StoredScores:
 
     def of(self, subjects: Column, captions: Column) -> NDArray[np.float32]:
         """Each caption's score, or NaN. A subject is an image's SHA-256, or the path of a region's crop."""
-        whole_images = take_or_null(self._content, positions(subjects, self._images["sha256"]))
+        subjects, run = runs(subjects)
+        # Narrowed first, because a hash table of all images takes longer to build than to use.
+        own = is_in(self._images["sha256"], subjects)
+        whole_images = take_or_null(self._content.filter(own), positions(subjects, self._images["sha256"].filter(own)))
         crops = pc.replace_substring_regex(subjects, r"^.*[/\\]([^/\\]+)[/\\]([^/\\]+)$", r"\1/\2")
-        values, found = self._known.get(pair_keys(pc.coalesce(whole_images, crops), captions))
+        values, found = self._known.get(pair_keys(pc.coalesce(whole_images, crops).take(run), captions))
         return np.where(found, values[:, 0], np.float32("nan"))
 
 

@@ -22,6 +22,7 @@ from mircaps_core.schemas import CONFIGS, IMAGE_FACTS
 
 _PLURALS = {"image": "images", "box": "boxes", "caption": "captions", "region caption": "region captions"}
 _PLURALS |= {"mask": "masks", "grounded caption": "grounded captions"}
+_ITEMS_AT_ONCE = 2_000_000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -102,25 +103,30 @@ class RowComparison:
             self._counts += counts
 
     def changes(self) -> Changes:
-        changes, gone = Changes(), {}
-        for kind in _PLURALS.values():
-            old, new = (np.concatenate([np.zeros((0, 3), np.uint64), *self._items[kind, now]]) for now in (False, True))
-            old, new = _differing(old, new)
-            subjects, codes = np.unique(np.concatenate([old[:, 1], new[:, 1]]), return_inverse=True)
-            left, came = (np.bincount(own, minlength=len(subjects)) for own in np.split(codes, [len(old)]))
-            changed = int(np.minimum(left, came).sum())
-            gone[kind] = old[came[codes[: len(old)]] == 0] if kind != "boxes" else old
-            for counts, count in (
-                (changes.added, len(new) - changed + self._counts[kind, True]),
-                (changes.changed, changed),
-                (changes.removed, len(old) - changed + self._counts[kind, False]),
-            ):
-                counts |= {kind: count} if count else {}
-        lost = gone["region captions"]
-        changes.set_aside = int(
-            (is_in(lost[:, 1], gone["boxes"][:, 1]) & ~is_in(lost[:, 0], gone["images"][:, 0])).sum()
-        )
-        return changes
+        added, changed, removed, set_aside = Counter[str](), Counter[str](), Counter[str](), 0
+        # Images are compared in parts: the tables for ten million captions at once would take gigabytes.
+        parts = 1 + sum(len(items) for own in self._items.values() for items in own) // _ITEMS_AT_ONCE
+        for part in range(parts):
+            gone = {}
+            for kind in _PLURALS.values():
+                old, new = _differing(*(_part_of(self._items[kind, now], part, parts) for now in (False, True)))
+                subjects, codes = np.unique(np.concatenate([old[:, 1], new[:, 1]]), return_inverse=True)
+                left, came = (np.bincount(own, minlength=len(subjects)) for own in np.split(codes, [len(old)]))
+                both = int(np.minimum(left, came).sum())
+                gone[kind] = old[came[codes[: len(old)]] == 0] if kind != "boxes" else old
+                added[kind] += len(new) - both
+                changed[kind] += both
+                removed[kind] += len(old) - both
+            lost = gone["region captions"]
+            set_aside += int((is_in(lost[:, 1], gone["boxes"][:, 1]) & ~is_in(lost[:, 0], gone["images"][:, 0])).sum())
+        for (kind, now), count in self._counts.items():
+            (added if now else removed)[kind] += count
+        return Changes(dict(+added), dict(+changed), dict(+removed), set_aside)
+
+
+def _part_of(pieces: list[NDArray[np.uint64]], part: int, parts: int) -> NDArray[np.uint64]:
+    """The items of some images. All of an image's items fall in the same part."""
+    return np.concatenate([np.zeros((0, 3), np.uint64), *(items[items[:, 0] % parts == part] for items in pieces)])
 
 
 def _differing(old: NDArray[np.uint64], new: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:

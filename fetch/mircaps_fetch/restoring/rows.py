@@ -32,6 +32,7 @@ from mircaps_core.schemas import BBOX, GROUNDED, SPLITS, TABLES
 from mircaps_fetch.restoring.version import Version
 
 _IMAGE_COLUMNS = ("image_id", "file_name", "sha256", "width", "height", "license", "attribution", "metadata", "tags")
+_BOXES_AT_ONCE = 65_536
 _PLAIN_NAME = r"[^\x00-\x1f/\\:]{1,250}"
 
 
@@ -115,8 +116,12 @@ def published_keys(version: Version, boxes: pa.Table, path_of: Mapping[str, str]
     if version.release.mircaps_release_format == 1:
         return numbers(boxes["box"])
     key_of = cache(lambda image_id: blinding_key(read_small(path_of[image_id])))
-    rows = zip(boxes["image_id"].to_pylist(), region_ids(boxes).to_pylist(), bbox_of(boxes).tolist(), strict=True)
-    return box_keys_of(texts([blinded_id(region_id, bbox, key_of(image_id)) for image_id, region_id, bbox in rows]))
+    keys = [np.zeros(0, np.uint64)]
+    # As Python objects, a million boxes would take half a gigabyte.
+    for some in (boxes.slice(start, _BOXES_AT_ONCE) for start in range(0, len(boxes), _BOXES_AT_ONCE)):
+        rows = zip(some["image_id"].to_pylist(), region_ids(some).to_pylist(), bbox_of(some).tolist(), strict=True)
+        keys.append(box_keys_of(texts([blinded_id(name, bbox, key_of(image)) for image, name, bbox in rows])))
+    return np.concatenate(keys)
 
 
 def read_captions(version: Version, source: str) -> pa.Table:

@@ -59,6 +59,18 @@ def test_a_nudged_box_is_the_same_region_with_its_captions_mask_and_edits(root):
     }
 
 
+@pytest.mark.parametrize("items_at_once", [2, 1000])
+def test_changes_are_counted_alike_in_a_source_of_any_size(root, monkeypatch, items_at_once):
+    monkeypatch.setattr("mircaps_core.folder.changes._ITEMS_AT_ONCE", items_at_once)
+    add_street("in", count=6)
+    write("in", {f"labels/p{number}.txt": PERSON + CAR + yolo_row(0, (40, 40, 9, 9)) for number in (1, 2, 3)})
+
+    changes = relabel(PERSON).changes
+
+    assert (changes.added, changes.set_aside) == ({"boxes": 3}, 1)
+    assert changes.removed == {"boxes": 1, "region captions": 1}
+
+
 @pytest.mark.parametrize("row", [yolo_row(0, (40, 40, 24, 16)), yolo_row(1, (8, 8, 24, 16)), ""])
 def test_a_box_that_moves_far_or_changes_class_gets_its_captions_back_when_it_returns(root, row):
     add_street("in", count=1)

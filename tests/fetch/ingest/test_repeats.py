@@ -66,3 +66,11 @@ def test_what_the_source_has_lost_since_comes_back(root, first, loss):
 
     assert UNCHANGED not in add().notes
     assert rows(root, "image") == before
+
+
+def test_an_export_that_is_added_again_is_recognised_before_its_images_are_read(root, first, monkeypatch):
+    mircaps.export("yolo", "exported")
+    mircaps.add("exported", "copy")
+    monkeypatch.setattr("mircaps_fetch.adding.with_originals", lambda *_: pytest.fail("the images were read"))
+
+    assert UNCHANGED in mircaps.add("exported", "copy").notes
