@@ -123,6 +123,26 @@ def read_chunk(folder: Folder, source: str, place: ChunkPlace, image_ids: Column
     return Chunk(*(read(name).combine_chunks() for name in IMPORTED_TABLES))
 
 
+def differing_images(one: Chunk, other: Chunk) -> Iterator[str]:
+    """The images whose imported rows are not the same in both. It halves the ids, so it is quick where few differ."""
+    ids = sorted({*one.images["image_id"].to_pylist(), *other.images["image_id"].to_pylist()})
+
+    def among(start: int, end: int, pairs: Iterable[Sequence[pa.Table]]) -> Iterator[str]:
+        if not (pairs := [pair for pair in pairs if not pair[0].equals(pair[1])]):
+            return
+        if (middle := (start + end) // 2) == start:
+            yield ids[start]
+            return
+        cut = [
+            [(rows, bisect_left(rows["image_id"], ids[middle], key=pa.StringScalar.as_py)) for rows in pair]
+            for pair in pairs
+        ]
+        yield from among(start, middle, ([rows[:at] for rows, at in pair] for pair in cut))
+        yield from among(middle, end, ([rows[at:] for rows, at in pair] for pair in cut))
+
+    return among(0, len(ids), ((getattr(one, name), getattr(other, name)) for name in IMPORTED_TABLES))
+
+
 def by_chunk(places: Sequence[ChunkPlace], image_ids: Iterable[str]) -> dict[int, list[str]]:
     """The ids by the number of the chunk that has their image, if any does."""
     firsts, found = [place.first_id for place in places], dict[int, list[str]]()

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import product
+from functools import cached_property, partial
+from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mircaps_core.columns import Column, Mask, conformed, is_in, numbers, release_memory, texts, whole
+from mircaps_core.errors import MircapsError
 from mircaps_core.folder.changes import RowComparison
-from mircaps_core.folder.chunks import CHUNKS_AT_ONCE, Chunk, by_chunk, chunk_places, read_chunk, rows_about
+from mircaps_core.folder.chunks import (
+    CHUNKS_AT_ONCE,
+    Chunk,
+    by_chunk,
+    chunk_places,
+    differing_images,
+    read_chunk,
+    rows_about,
+)
 from mircaps_core.folder.crops import NO_CROPS, cut_unlisted_crops, ensure_crops
 from mircaps_core.folder.grounding import GroundedChunk, Grounding
 from mircaps_core.folder.in_use import ROWS_VERSION, Layers, content_digest
 from mircaps_core.folder.manifest import ChunkPlace, Shard, StoredFile
 from mircaps_core.folder.rows import RowBuilder
-from mircaps_core.folder.store import Folder, digest
+from mircaps_core.folder.store import Folder, digest, read_folder
 from mircaps_core.parallel import ahead, on_threads
 from mircaps_core.progress import progress
 from mircaps_core.schemas import CONFIGS, ROWS, SPLITS, TABLES
@@ -41,10 +51,20 @@ class _Packed(NamedTuple):
     categories: frozenset[str] = frozenset()
 
 
+class _Survey(NamedTuple):
+    imported: Chunk
+    # A digest of all that the chunk's rows are made from, edits aside.
+    key: str
+    # Of that: what holds for every image, the categories that each input labels, and the images that leak.
+    shared: object
+    label_sets: dict[str, list[str]]
+    leaks: set[str]
+
+
 def pack(folder: Folder, source: str, comparison: RowComparison) -> None:
     """Bring the source's crops and shards up to date, keeping every shard that would not change.
 
-    A chunk in which only edits differ is patched: the rows of the edited images are made anew, and the others copied.
+    A chunk in which only edits or a few images differ is patched: their rows are made anew, and the others copied.
     """
     entry, manifest = folder.source(source), folder.manifest
     below_edits = content_digest(folder, source, with_edits=False)
@@ -55,19 +75,21 @@ def pack(folder: Folder, source: str, comparison: RowComparison) -> None:
     former = {key.partition("-")[0]: (key, shards) for key, shards in entry.shards.items()}
     places, edited = packer.layers.places, by_chunk(packer.layers.places, _edited_since_packing(folder, source))
 
-    def patched(item: tuple[int, tuple[str, Chunk | None]]) -> tuple[str, _Packed | Chunk | None]:
-        number, (base, imported) = item
-        key = f"{base}-{packer.edits_digest(number)}"
-        if base not in former:
-            return key, imported
-        if former[base][0] == key:
-            return key, _Packed(former[base][1])
-        return key, packer.patch(places[number], former[base][1], texts(edited[number]))
+    def patched(item: tuple[int, tuple[str, _Survey | None]]) -> tuple[str, _Packed | Chunk | None]:
+        number, (base, survey) = item
+        key, place, own = f"{base}-{packer.edits_digest(number)}", places[number], edited.get(number, [])
+        if base in former:
+            packed_as, shards = former[base]
+            return key, _Packed(shards) if packed_as == key else packer.patch(place, shards, texts(own))
+        if survey and former and (near := packer.nearly_as_saved(place, survey)) and near[0] in former:
+            return key, packer.patch(place, former[near[0]][1], texts(sorted({*own, *near[1]})), SPLITS)
+        return key, survey.imported if survey else None
 
     if entry.packed == wanted and len(former) == len(places):
         found = on_threads(patched, enumerate((base, None) for base in former), 1, CHUNKS_AT_ONCE)
     else:
-        found = map(patched, enumerate(ahead(map(packer.survey, places), CHUNKS_AT_ONCE)))
+        surveys = ahead(map(packer.survey, places), CHUNKS_AT_ONCE)
+        found = map(patched, enumerate((survey.key, survey) for survey in surveys))
     done: dict[str, _Packed] = {}
     with progress(f"{source}: packing", len(places)) as advance:
         for place, (key, result) in zip(places, found, strict=True):
@@ -149,16 +171,33 @@ class _Packer:
     def edits_digest(self, number: int) -> str:
         return f"{self._edit_digests[number].sum():x}"
 
-    def survey(self, place: ChunkPlace) -> tuple[str, Chunk]:
-        """A digest of all that the chunk's rows are made from, edits aside, and what was imported."""
+    def survey(self, place: ChunkPlace) -> _Survey:
         folder, entry = self._folder, self._folder.source(self._source)
         chunk = read_chunk(folder, self._source, place)
-        label_sets = [entry.inputs[key] for key in pc.unique(chunk.images["input"]).to_pylist()]
-        leaks = np.flatnonzero(is_in(chunk.images["sha256"], self._leaking)).tolist()
+        label_sets = {key: entry.inputs[key] for key in pc.unique(chunk.images["input"]).to_pylist()}
+        leaks = chunk.images["image_id"].filter(is_in(chunk.images["sha256"], self._leaking)).to_pylist()
         generated = folder.manifest.generated
         grounded = [generated[name][at] for name, own in place.parts.items() if "grounding/" in name for at in own]
-        made_from = (entry.domain, label_sets, chunk.digest(), leaks, self.layers.parts(place), grounded)
-        return digest(ROWS_VERSION, str(folder.root), made_from), chunk
+        shared = (ROWS_VERSION, str(folder.root), entry.domain, self.layers.parts(place), grounded)
+        return _Survey(chunk, digest(shared, label_sets, chunk.digest(), leaks), shared, label_sets, set(leaks))
+
+    def nearly_as_saved(self, place: ChunkPlace, now: _Survey) -> tuple[str, set[str]] | None:
+        """The key that the chunk has in the saved manifest, and the images that differ from then, if they are few."""
+        # The former tables may be the damaged ones that this commit replaces.
+        with suppress(MircapsError, OSError):
+            saved = self._saved
+            for former in (each for each in saved.layers.places if each.first_id == place.first_id):
+                then = saved.survey(former)
+                relabelled = any(own != then.label_sets.get(key, own) for key, own in now.label_sets.items())
+                if then.shared == now.shared and not relabelled:
+                    differing = {*islice(differing_images(then.imported, now.imported), MOST_IMAGES_AT_ONCE + 1)}
+                    if len(differing) <= MOST_IMAGES_AT_ONCE:
+                        return then.key, differing | (then.leaks ^ now.leaks)
+        return None
+
+    @cached_property
+    def _saved(self) -> "_Packer":
+        return _Packer(read_folder(self._folder.root), self._source, self._comparison)
 
     def write(self, place: ChunkPlace, imported: Chunk | None) -> _Packed:
         imported = imported or read_chunk(self._folder, self._source, place)
@@ -170,10 +209,11 @@ class _Packer:
                 shards += self._store(config, split, [own], len(own))
         return _Packed(shards, imported.images["image_id"], builder.crops(), builder.categories())
 
-    def patch(self, place: ChunkPlace, shards: list[Shard], image_ids: Column) -> _Packed:
+    def patch(self, place: ChunkPlace, shards: list[Shard], image_ids: Column, were_in: Iterable[str] = ()) -> _Packed:
+        """`were_in` are the splits that the images may have left."""
         imported = read_chunk(self._folder, self._source, place, image_ids)
         builder = _builder(self._folder, self._source, place, self.layers.over(imported, place))
-        made, splits = dict(builder.configs(self._leaking)), pc.unique(imported.images["split"]).to_pylist()
+        made, splits = dict(builder.configs(self._leaking)), {*were_in, *imported.images["split"].to_pylist()}
         former = {(shard.config, shard.split): [shard] for shard in shards}
 
         def patched(item: tuple[str, str]) -> tuple[list[Shard], bool]:

@@ -6,8 +6,8 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from mircaps import edit
-from mircaps_core.folder import chunks
+from mircaps import add, edit
+from mircaps_core.folder import chunks, packing
 from mircaps_core.folder.commit import commit, writing
 from mircaps_core.folder.generated import Subjects, caption_results
 from mircaps_core.folder.in_use import choose_use
@@ -16,8 +16,9 @@ from mircaps_core.folder.store import read_folder
 from mircaps_core.folder.takedown import exclude
 from mircaps_core.schemas import GENERATED_CAPTIONS
 from mircaps_fetch import add_captions
-from tests.builders import add_street, write
+from tests.builders import add_street, write, yolo_row
 from tests.changes import change, region
+from tests.grounded_streets import stored_rows
 
 
 def derived(root):
@@ -72,13 +73,32 @@ def test_after_any_small_changes_the_files_are_those_of_one_chunk_built_anew(roo
             edit([change(f"street/p{turn}", "caption", new="By hand."), change(f"street/p{20 + turn % 4}", "drop")])
             edit([change(region(root, f"street/p{15 + turn}", "car"), "bbox", new=f"{8 + 3 * turn} 8 24 16")])
         assert len(read_folder(root).source("street").shards) > 5
-    found = derived(root)
+    assert derived(root) == built_anew(root)
 
-    shutil.rmtree(layout / "labels")
+
+def test_a_few_changed_images_are_patched_into_the_shards_that_a_new_build_would_make(root, monkeypatch):
+    add_street("in", count=20)
+    held_out = next(row for row in stored_rows(root, "image") if row["split"] != "train")["file_name"]
+    made, make = [], packing._builder
+    monkeypatch.setattr(packing, "_builder", lambda *given: made.append(len(given[3].images)) or make(*given))
+    changes = [
+        lambda: add_captions("street", captions=write(".", {"a.csv": "file_name,caption\np7.jpg,More."}) / "a.csv"),
+        lambda: add(write("in", {"labels/p5.txt": yolo_row(1, (3, 3, 30, 30))}), "street"),
+        lambda: add_street("later", count=1, first_seed=90, prefix="q"),
+        lambda: exclude(f"street/{held_out.removesuffix('.jpg')}"),
+    ]
+    for change_it in changes:
+        made.clear()
+        change_it()
+        assert sum(made) <= 1
+        assert derived(root) == built_anew(root)
+
+
+def built_anew(root):
+    shutil.rmtree(root / "datasets/14_street/labels")
     with writing(root) as folder:
         entry = folder.source("street")
         entry.shards, entry.packed = {}, ""
         commit(folder, restore_layout=True)
-
     assert len(entry.shards) == 1
-    assert found == derived(root)
+    return derived(root)
