@@ -255,7 +255,7 @@ def test_a_tab_never_overwrites_or_undoes_what_another_saved(opened, server):
     keys(opened, "t")
     opened.keyboard.type("mine\n")
     expect(opened.locator(".tags .tag")).to_be_visible()
-    opened.route("**/version", lambda _: None)  # so that this tab has not heard of it yet
+    opened.route("**/version*", lambda _: None)  # so that this tab has not heard of it yet
     opened.locator(".captions li").first.click()
     opened.fill("textarea", "From the first tab.")
     other = opened.context.browser.new_page()
