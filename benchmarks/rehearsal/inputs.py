@@ -163,10 +163,12 @@ def predictions():
 def checkpoints():
     """Real architectures at a tiny size, so that what is measured is our work around the model."""
     from tests.build.training.tiny_checkpoints import write_checkpoint
+    from tests.standins.bert import write_bert
     from tests.standins.clip import write_clip
 
     write_clip("models/clip", Sentences(0).about("person"))
     write_checkpoint("rt_detr", "models/rt_detr")
+    write_bert("models/bert")
     path = Path(write_checkpoint("idefics3", "models/idefics3"), "config.json")
     config = json.loads(path.read_text())
     config["text_config"]["max_position_embeddings"] = 32_768

@@ -107,7 +107,7 @@ STEPS = [
     Step("`export glamm`", "export glamm exported/glamm"),
     untimed("predictions"),
     *(Step(f"`eval {task}`", f"eval {task} predicted/{task}.json") for task in ("captions", "detection", "referring")),
-    with_model("`eval grounded`", "eval grounded predicted/grounded.json"),
+    with_model("`eval grounded`", "eval grounded predicted/grounded.json --text-model models/bert"),
     with_model("`eval` of a server, one source", "eval captions --source ppe --metric cider --endpoint {endpoint}"),
     training("captioner", "idefics3"),
     # With validation images to hold out, the model would spend minutes on scoring them.

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.grounded_streets import grounded_streets
+from tests.standins.bert import write_bert
 
 
 @pytest.fixture(scope="package")
@@ -25,14 +26,5 @@ def saved(tmp_path):
 
 @pytest.fixture(scope="package")
 def tiny_bert(tmp_path_factory):
-    """BERT with random weights, in which a word's vector hardly depends on its place or its neighbours."""
-    transformers = pytest.importorskip("transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "red", "car", "blue", "sky", "street", "called", "."]
-    transformers.set_seed(0)
-    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.BertConfig(vocab_size=len(words), **shape)
-    model, directory = transformers.BertModel(config), tmp_path_factory.mktemp("bert")
-    model.embeddings.word_embeddings.weight.data *= 20
-    model.save_pretrained(directory)
-    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(directory)
-    return str(directory)
+    pytest.importorskip("transformers")
+    return write_bert(tmp_path_factory.mktemp("bert"))
