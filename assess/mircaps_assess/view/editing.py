@@ -25,7 +25,7 @@ from mircaps_core.folder.editing import StaleEdit, edit
 from mircaps_core.folder.locks import Busy
 from mircaps_core.folder.packing import MOST_IMAGES_AT_ONCE
 
-# Rewriting shards holds up the next edit, so it waits until nobody touches the page.
+# Shards are rewritten once nobody touches the page, and the next edit stops that.
 # mircaps's own readers do not depend on it.
 IDLE_SECONDS = 2.0
 _MOST_AT_ONCE = 200_000
@@ -58,7 +58,7 @@ class PageEditor:
         self._closing, self._last_touched = threading.Event(), 0.0
         # Runs for as long as the shards are behind.
         self._packer: threading.Thread | None = None
-        self._is_behind = False
+        self._is_behind, self._edit_waits = False, threading.Event()
         # The images of each commit that went straight to the shards.
         self._packed_at_once: dict[int | None, Column] = {}
 
@@ -117,10 +117,7 @@ class PageEditor:
 
     def _answer(self, asked: _PageWrite, latest: tuple[int | None, Changes], answer: dict[str, Any]) -> Response:
         """The edit is stored, so nothing that fails here may say otherwise: the page then asks again by itself."""
-        self._is_behind, self._last_touched = True, time.monotonic()
-        if self._packer is None:
-            self._packer = threading.Thread(target=self._catch_up_when_idle, daemon=False)
-            self._packer.start()
+        self._is_behind = True
         with suppress(MircapsError, OSError):
             index = self._live.current(latest)
             if asked.id and index.image_number(asked.id) is not None:
@@ -131,11 +128,18 @@ class PageEditor:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        self._edit_waits.set()
         with self._lock:
+            self._edit_waits.clear()
             try:
                 yield
             except (MircapsError, OSError) as error:
                 raise _refusal(error) from None
+            finally:
+                self._last_touched = time.monotonic()
+                if self._is_behind and self._packer is None:
+                    self._packer = threading.Thread(target=self._catch_up_when_idle, daemon=False)
+                    self._packer.start()
 
     def _catch_up_when_idle(self) -> None:
         while time.monotonic() - self._last_touched < IDLE_SECONDS and threading.main_thread().is_alive():
@@ -151,7 +155,7 @@ class PageEditor:
             self._packer = None
             if self._is_behind:
                 release_memory()
-                catch_up(self._live.root)
+                catch_up(self._live.root, until=self._edit_waits)
                 self._is_behind = False
 
 

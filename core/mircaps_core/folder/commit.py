@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
@@ -156,9 +157,10 @@ def repaired(folder: Folder) -> Folder:
     return folder
 
 
-def catch_up(root: Root = None) -> None:
-    """Pack the edits that were only stored, and migrate a folder of an older format."""
+def catch_up(root: Root = None, until: threading.Event | None = None) -> None:
+    """Pack the edits that were only stored, and migrate an older format. Raises `Busy` soon after `until` is set."""
     with locked_for_edits(root, SECONDS_TO_WAIT) as folder:
+        folder.wanted_elsewhere = until or folder.wanted_elsewhere
         commit(folder)
 
 

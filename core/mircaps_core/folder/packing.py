@@ -242,6 +242,7 @@ class _Packer:
             with self._folder.parquet(shard.file) as file:
                 # Shards are patched side by side, and Arrow's threads would only add their own cost.
                 for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                    self._folder.give_way()
                     yield conformed(pa.Table.from_batches([batch]), ROWS[shard.config])
 
     def _store(self, config: str, split: str, pieces: Iterable[pa.Table], count: int) -> list[Shard]:

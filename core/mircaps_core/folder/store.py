@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -18,7 +19,7 @@ from xxhash import xxh3_64_hexdigest
 from mircaps_core.columns import conformed
 from mircaps_core.errors import MircapsError
 from mircaps_core.folder.files import PARTIAL, as_json, drafted, is_vacant, move_into_place, replace_file, sha256_of
-from mircaps_core.folder.locks import holding, locked
+from mircaps_core.folder.locks import Busy, holding, locked
 from mircaps_core.folder.manifest import (
     FORMAT_VERSION,
     CaptionSet,
@@ -53,6 +54,8 @@ class Folder:
         self.scratch: str | None = None
         # Logs whose results are in parts by now. The next commit deletes them.
         self.spent_logs: list[Path] = []
+        # Once this is set, work that can be done again later gives up the lock.
+        self.wanted_elsewhere = threading.Event()
         self._saved = saved
         self._commit_lock = FileLock(root / HISTORY / _LOCK, thread_local=False)
         self._remembered: dict[tuple[object, str], Any] = {}
@@ -69,6 +72,10 @@ class Folder:
             self._remembered[key] = make(self, files)
         made: Made = self._remembered[key]
         return made
+
+    def give_way(self) -> None:
+        if self.wanted_elsewhere.is_set():
+            raise Busy(f"Another change to {self.root} came first.")
 
     def source(self, name: str) -> SourceEntry:
         if name not in self.manifest.sources:
@@ -198,6 +205,7 @@ class Folder:
             options = {"write_statistics": False, "dictionary_pagesize_limit": 1 << 16} | options
             with pq.ParquetWriter(partial, schema, write_page_checksum=True, **options) as writer:
                 for group in _regrouped(pieces, rows_per_group):
+                    self.give_way()
                     writer.write_table(group)
                     rows += len(group)
             sha256 = sha256_of(partial)

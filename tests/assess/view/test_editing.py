@@ -7,7 +7,7 @@ import mircaps
 from mircaps_assess.view import editing, view
 from mircaps_core.folder import chunks
 from mircaps_core.folder.packing import pending_images, rows_of_images
-from mircaps_core.folder.store import read_folder
+from mircaps_core.folder.store import Folder, read_folder
 from tests.assess.view.browser import MARKUP, expect
 from tests.assess.view.folders import ask, found, get, post, propose
 from tests.assess.view.small_disk import served_from_a_small_disk
@@ -330,6 +330,27 @@ def test_shards_wait_while_the_page_is_looked_at_and_catch_up_when_it_is_left(op
         if pending_images(read_folder(root)):
             opened.wait_for_timeout(100)
     assert pending_images(read_folder(root)) == []
+
+
+def test_an_edit_does_not_wait_for_the_shards_of_earlier_ones(server, root, monkeypatch):
+    rewriting, store = threading.Event(), Folder.store
+
+    def endless_at_first(folder, stem, *given, **more):
+        if stem.startswith("shards") and not rewriting.is_set():
+            rewriting.set()
+            folder.wanted_elsewhere.wait(60)
+        return store(folder, stem, *given, **more)
+
+    monkeypatch.setattr(Folder, "store", endless_at_first)
+    post(server, "edit", {"edits": [{"id": "street/p0", "field": "caption", "new": "A zebra."}]})
+    assert rewriting.wait(60)
+
+    assert post(server, "edit", {"edits": [{"id": "street/p1", "field": "caption", "new": "A lion."}]})[0] == 200
+
+    assert pending_images(read_folder(root)) == ["street/p0", "street/p1"]
+    server.close()
+    assert [row["captions"][-1] for row in rows(root, "image")[:2]] == ["A zebra.", "A lion."]
+    assert not list(root.rglob("*.partial")) and not mircaps.verify(root=root).problems
 
 
 def test_only_its_own_page_writes_and_only_edits(server):
