@@ -47,7 +47,9 @@ class QuantizedLinear(nn.Module):
     def __init__(self, part: Any, activation: tuple[str, str] | None = None) -> None:
         super().__init__()
         weight = part.weight.detach().float()
-        self._scales = weight.abs().amax(1).clamp_min(1e-12) / 127
+        # Without VNNI, two products are added in 16 bits, which weights of a full 8 would overflow.
+        largest = 127 if torch.cpu._is_vnni_supported() else 63
+        self._scales = weight.abs().amax(1).clamp_min(1e-12) / largest
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
         integers = (weight / self._scales[:, None]).round_().to(torch.int8)
         self._weight = torch.ops.onednn.qlinear_prepack(integers, [_USUAL_ROWS, weight.shape[1]])
@@ -95,8 +97,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def can_quantize(device: torch.device) -> bool:
-    """Without VNNI, sums of 8-bit products saturate."""
-    return device.type == "cpu" and can_pack(torch.empty(0)) and bool(torch.cpu._is_vnni_supported())
+    return device.type == "cpu" and can_pack(torch.empty(0))
 
 
 def speed_up(vision: Any, *, quantized: bool = False) -> None:
@@ -105,6 +106,8 @@ def speed_up(vision: Any, *, quantized: bool = False) -> None:
     for module in list(vision.modules()):
         if activation and hasattr(module, "fc1") and hasattr(module, "activation_fn"):
             module.fc1, module.activation_fn = product(module.fc1, activation=activation), nn.Identity()
+        if isinstance(module, nn.Conv2d):  # or the patches come out transposed, and every layer has to copy them
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         for name, child in module.named_children():
             if type(child) is nn.Linear:
                 # A few of the inputs of `fc2` are a hundred times the rest, which 8 bits would round to nothing.
