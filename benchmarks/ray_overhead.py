@@ -32,7 +32,7 @@ SCORE_TOLERANCE = 1e-3
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=int, default=72)
+    parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
     return parser.parse_args()
 

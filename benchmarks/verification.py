@@ -59,7 +59,7 @@ class Half:
         return self._answers.run(jobs)
 
     def captions(self, captioner: Captioner) -> Captions:
-        """As `mircaps caption --level image` writes them for images without labels."""
+        """As `mircaps caption --level image --no-discover` writes them for images without labels."""
         described = self.ask(lambda name: captioner.describe(int(re.sub(r"\D", "", name) or 0), "image", Facts(), {}))
         return {name: [each.text for each in own.outcomes.values() if each.text] for name, own in described.items()}
 
