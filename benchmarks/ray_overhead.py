@@ -4,7 +4,8 @@
 
 The single process has a thread for each core, and Ray's workers divide the cores among them. Ray's own processes run
 on those cores too. Starting the cluster and loading the model are not timed. The model computes in float32, where its
-words do not depend on the batch, and the exit status is 1 unless both runs wrote the same rows.
+words do not depend on the batch, and the exit status is 1 unless both runs wrote the same rows. No boxes are
+detected, since a detector's boxes and SAM's masks round differently with another number of threads.
 """
 
 import argparse
@@ -32,14 +33,14 @@ SCORE_TOLERANCE = 1e-3
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=int, default=16)
+    parser.add_argument("--images", type=int, default=72)
     parser.add_argument("--workers", type=int, default=2)
     return parser.parse_args()
 
 
 def timed_rows(images: Path, root: Path, ray: str | None = None) -> tuple[float, list[dict[str, Any]]]:
     add(images, "photos", root=root)
-    summary = caption(model=MODEL, device="cpu", dtype="float32", yes=True, ray=ray, root=root)
+    summary = caption(model=MODEL, device="cpu", dtype="float32", discover=False, yes=True, ray=ray, root=root)
     print(f"{'Ray' if ray else 'One process'}: {summary.seconds:.1f} s for {summary.new_captions} captions", flush=True)
     rows = pa.concat_tables(caption_results(read_folder(root), summary.set_name).rows(COLUMNS))
     return summary.seconds, rows.sort_by([("subject", "ascending"), ("rank", "ascending")]).to_pylist()
