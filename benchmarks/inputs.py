@@ -18,7 +18,7 @@ from benchmarks.timing import cost_of
 DECODE = """
 import sys, av
 with av.open(sys.argv[1]) as container:
-    container.streams.video[0].thread_type = "AUTO"
+    container.streams.video[0].cctx.thread_type = "AUTO"
     for frame in container.decode(video=0):
         pass
 """
@@ -59,7 +59,7 @@ def write_video(path, photos, seconds):
     backgrounds = [(yard + each).clip(0, 255).astype(np.uint8) for each in noise]
     with av.open(once := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", 25, {"preset": "veryfast", "g": "50"})
-        stream.width, stream.height, stream.bit_rate = 1280, 720, 3_000_000
+        stream.cctx.width, stream.cctx.height, stream.cctx.bit_rate = 1280, 720, 3_000_000
         for number in range(500):
             pixels = backgrounds[number % 13].copy()
             if 0 <= (left := (number - 200) * 12) < 1200:

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -80,7 +79,7 @@ def _decode(file: Member, choice: FrameChoice, directory: Path, advance: Advance
 
     def save(moment: "Moment") -> Frame:
         # Labels were drawn on the pixels as they are stored.
-        data = as_jpeg(moment.frame, video.pixel_shape if labelled is None else Fraction(1))
+        data = as_jpeg(moment.frame, video.pixel_shape if labelled is None else 1)
         # Two threads may save the same bytes, so each writes under its frame's number first.
         write_small(draft := f"{directory}/{moment.number}", data)
         os.replace(draft, directory / (sha256 := hashlib.sha256(data).hexdigest()))

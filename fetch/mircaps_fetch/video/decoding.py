@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from typing import NamedTuple
 
 import av
@@ -44,21 +43,20 @@ class Video:
                 "r",
                 container_options={"format_whitelist": _CONTAINERS},
                 options={"max_pixels": str(MOST_FRAME_PIXELS)},
-                metadata_errors="ignore",
             )
         except av.FFmpegError as error:
             raise Unreadable(f"it is no video, or a damaged one ({error.strerror})") from None
         stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        if not isinstance(stream, av.VideoStream) or (codec := stream.cctx) is None:
             self.close()
             raise Unreadable("it has no video track in a known encoding")
-        if stream.width * stream.height > MOST_FRAME_PIXELS:
+        if codec.width * codec.height > MOST_FRAME_PIXELS:
             self.close()
             raise Unreadable(f"its frames have over {MOST_FRAME_PIXELS:,} pixels, the limit")
-        stream.codec_context.options = {"max_pixels": str(MOST_FRAME_PIXELS)}
-        stream.thread_type, stream.codec_context.thread_count = "AUTO", min(core_count() + 1, 16)
+        codec.options = {"max_pixels": str(MOST_FRAME_PIXELS)}
+        codec.thread_type, codec.thread_count = "AUTO", min(core_count() + 1, 16)
         self._stream = stream
-        self.pixel_shape = stream.sample_aspect_ratio or Fraction(1)
+        self.pixel_shape = float(stream.sample_aspect_ratio or 1)
 
     def close(self) -> None:
         self._container.close()
@@ -132,7 +130,7 @@ def where_changed(moments: Iterable[Moment]) -> Iterator[Moment]:
         yield best[1]
 
 
-def as_jpeg(frame: av.VideoFrame, pixel_shape: Fraction) -> bytes:
+def as_jpeg(frame: av.VideoFrame, pixel_shape: float) -> bytes:
     """As a player shows it: turned and mirrored as the file says. `pixel_shape` is a pixel's width over its height."""
     width = round(frame.width * pixel_shape) if 1 / 4 <= pixel_shape <= 4 else frame.width
     pixels = VideoReformatter().reformat(frame, width, format="rgb24", interpolation="BICUBIC", threads=1).to_ndarray()

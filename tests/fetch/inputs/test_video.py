@@ -22,7 +22,7 @@ def film(path, frames, rate=10, codec="libx264", setup=lambda stream: None, **op
         stream = container.add_stream(codec, rate, {"preset": "ultrafast", "crf": "18"} if codec == "libx264" else {})
         for number, frame in enumerate(frames):
             if not number:
-                stream.width, stream.height = frame.size
+                stream.cctx.width, stream.cctx.height = frame.size
                 setup(stream)
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())
@@ -90,11 +90,25 @@ def test_a_turned_video_comes_in_upright(root, degrees, mirrored):
 
 def test_narrow_pixels_are_widened(root):
     def setup(stream):
-        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.cctx.sample_aspect_ratio = Fraction(2)
 
     add(film("a.mp4", drive(1), setup=setup), "cam")
 
     assert frames_of(root)[0]["image"].size == (384, 128)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.mkv", "libx264")])
+def test_a_camera_may_write_its_tags_in_any_encoding(root, name, codec):
+    def setup(stream):
+        stream.metadata["title"] = stream.container.metadata["title"] = "Entrance"
+
+    clip = film(name, drive(1), codec=codec, setup=setup)
+    assert clip.read_bytes().count(b"Entrance") == 2
+    clip.write_bytes(clip.read_bytes().replace(b"Entrance", "东门入口".encode("gbk")))
+
+    add(clip, "cam")
+
+    assert [row["frame"] for row in frames_of(root)] == [0]
 
 
 def test_each_clip_of_a_folder_stays_in_one_split(root):
