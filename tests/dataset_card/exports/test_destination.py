@@ -1,3 +1,4 @@
+import io
 import tarfile
 
 import numpy as np
@@ -159,7 +160,7 @@ def test_a_copyright_strip_is_painted_over_and_crops_are_left_alone(root, tmp_pa
     for task in ("image", "region"):
         export("webdataset", tmp_path / task, tasks=[task])
         with tarfile.open(next((tmp_path / task).rglob("*.tar"))) as shard:
-            whole.append(np.asarray(Image.open(shard.extractfile(shard.next()))))
+            whole.append(np.asarray(Image.open(io.BytesIO(shard.extractfile(shard.next()).read()))))
     crop = whole.pop()
 
     for pixels in whole:
